@@ -1,0 +1,3 @@
+from dl2c.cli import app
+
+app(prog_name="dl2c")

@@ -1,0 +1,63 @@
+"""A stage as a function: its parameters, its results, and the order of its statements."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from dl2c.ir import graph, ops, sizes
+from dl2c.ir.node import Node, Op
+from dl2c.ir.types import REAL
+
+
+@dataclass(frozen=True)
+class Section:
+    """Nodes that are needed if any of these gradients is wanted; always, if none is listed."""
+
+    wanted: tuple[int, ...]
+    nodes: list[Node]
+
+
+def body(roots: Sequence[Node]) -> list[Node]:
+    return graph.walk(roots, ops.is_given)
+
+
+def size_names(nodes: Sequence[Node]) -> list[str]:
+    attributes = [node.attrs.get(name, 0) for node in nodes for name in ("start", "size")]
+    return sorted(sizes.names([*attributes, *(size for node in nodes for size in node.shape)]))
+
+
+def sections(results: Sequence[Node], gradients: Sequence[Node]) -> list[Section]:
+    """Each section comes after all that it reads."""
+    always = body(results)
+    seen = set(always)
+    users: dict[Node, tuple[int, ...]] = {}
+    for index, gradient in enumerate(gradients):
+        for node in graph.walk([gradient], lambda node: node in seen or ops.is_given(node)):
+            if node not in seen:
+                users[node] = (*users.get(node, ()), index)
+    groups: dict[tuple[int, ...], list[Node]] = {(index,): [] for index in range(len(gradients))}
+    for node, wanted in users.items():
+        groups.setdefault(wanted, []).append(node)
+    ordered = sorted(groups, key=lambda wanted: (-len(wanted), wanted))
+    return [Section((), always), *(Section(wanted, groups[wanted]) for wanted in ordered)]
+
+
+def expanded(roots: Sequence[Node], is_native: Callable[[Op], object]) -> list[Node]:
+    """With each op that is not native replaced by its expansion."""
+
+    def expand(node: Node) -> Node | None:
+        if node.op.expand is None or is_native(node.op):
+            return None
+        result = node.op.expand(*node.args, **node.attrs)
+        return result.named(node.name) if node.name else result
+
+    return graph.rewrite(roots, expand)
+
+
+def detached_from_calls(roots: Sequence[Node], key: Callable[[Node], str]) -> list[Node]:
+    """With each model output replaced by a local, so that the stage stands alone."""
+    outputs = [node for node in body(roots) if node.op is ops.output]
+    return graph.substitute(roots, {x: ops.local(key=key(x), type=x.type) for x in outputs})
+
+
+def is_differentiable(node: Node) -> bool:
+    return ops.is_given(node) and node.dtype is REAL

@@ -1,0 +1,75 @@
+"""Writes the module: the spec, its tables, its functions, then one object for each constraint."""
+
+from dl2c.backend.layout import items, prefixed, render
+from dl2c.backend.names import Namer
+from dl2c.backend.stage import LOCAL_NAMES, Module, Simplify
+from dl2c.backend.wiring import RuleWriter
+from dl2c.ir.rule import Spec
+from dl2c.version import __version__
+
+# Goes up, with `dl2c_runtime.FORMAT`, whenever the runtime's records change.
+FORMAT = 1
+BACKENDS = ("auto", "torch", "compile", "triton")
+RESERVED_NAMES = frozenset(
+    {"torch", "Tensor", "rt", "tl", "tm", "dl2c", "int", "bool", "tuple", "globals"}
+    | {"SPEC", "OPTIONS", "FORMAT", "TYPE_CHECKING"}
+)
+
+_HEAD = '''\
+"""Constraint losses, written by dl2c {version}. To change them, edit the spec and compile it."""
+
+from __future__ import annotations
+
+{typing}import torch
+from torch import Tensor
+
+import dl2c_runtime as rt
+'''
+_KERNEL_IMPORTS = """
+if TYPE_CHECKING:  # the runtime binds these when it first builds a kernel
+    import triton.language as tl
+
+    from dl2c_runtime import triton_math as tm
+"""
+_TAIL = """\
+if FORMAT != rt.FORMAT:  # written for another release of the runtime
+    import dl2c
+
+    globals().update(dl2c.recompile(SPEC, **OPTIONS))
+else:"""
+
+
+def write_module(spec: Spec, backend: str, logic: str | None, simplify: Simplify) -> str:
+    """`simplify` runs on each function's graph, once its derivatives are in it."""
+    exported = [rule.name for rule in spec.rules]
+    kernels = backend in ("auto", "triton")
+    module = Module(
+        spec.source,
+        Namer({*RESERVED_NAMES, *LOCAL_NAMES, *exported}),
+        RESERVED_NAMES,
+        simplify,
+        kernels,
+    )
+    records = [
+        render(prefixed(f"{rule.name} = ", RuleWriter(module, spec, rule).record(backend)), 1)
+        for rule in spec.rules
+    ]
+    typing = "from typing import TYPE_CHECKING\n\n" if kernels else ""
+    options = f'{{"backend": {items(backend)}, "logic": {items(logic)}}}'
+    head = [
+        _HEAD.format(version=__version__, typing=typing) + _KERNEL_IMPORTS * kernels,
+        render(prefixed("__all__ = ", items(exported))) + "\n",
+        f"FORMAT = {FORMAT}",
+        f"OPTIONS = {options}",
+        f"SPEC = {_long_string(spec.source.text)}",
+    ]
+    head += ["\n" + render(prefixed(f"{name} = ", code)) for name, code in module.tables.values()]
+    tail = _TAIL + "\n" + "\n\n".join(records)
+    return "\n\n\n".join(["\n".join(head), *module.functions, tail]) + "\n"
+
+
+def _long_string(text: str) -> str:
+    plain = text.replace("\\", "\\\\").replace('"""', '""\\"')
+    shown = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in plain)
+    closing = '\\\n"""' if shown.endswith('"') else '"""'
+    return f'"""\\\n{shown}{closing}'

@@ -1,0 +1,170 @@
+"""Fusion: cuts a graph at its model calls. Everything between them becomes one stage."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from dl2c.ir import graph, ops
+from dl2c.ir.node import Node
+from dl2c.ir.rule import Rule, Search, Variable
+from dl2c.ir.types import ANY, Type
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    results: Mapping[str, Node]
+    # "loss": the first result has a gradient, for each sample, in the same pass as its value.
+    # "chain": gradients flow back through every result. "none": nothing needs them.
+    gradient: str
+
+
+Step = Stage | Node  # a node is a model call or a weight
+
+
+@dataclass(frozen=True)
+class SearchPlan:
+    search: Search
+    setup: list[Step]  # runs once: the domains, and all that no variable can change
+    margin: list[Step]
+    domains: list[tuple[Variable, dict[str, str], list[Step]]]  # keys by part; per-step work
+    open_key: str | None
+    reads: dict[str, Type]  # what each step needs from the setup and the bindings
+
+
+class Planner:
+    """Plans one rule. Steps pass values by key, and `keys` says which node each key holds."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
+        self.keys: dict[Node, str] = {}
+        self.outputs: dict[Node, list[Node]] = {}  # of each call
+        self._taken = {"#loss", "#satisfied", "#margin"}
+
+    def key(self, node: Node, hint: str = "") -> str:
+        if node.op in ops.BINDINGS and not hint:
+            return node["key"]
+        if node not in self.keys:
+            stem = hint or self._output_name(node)
+            candidates = (f"{stem}#{n}" if n > 1 else stem for n in range(1, len(self._taken) + 2))
+            self.keys[node] = next(key for key in candidates if key not in self._taken)
+            self._taken.add(self.keys[node])
+        return self.keys[node]
+
+    def loss(self) -> list[Step]:
+        assert self.rule.satisfied
+        results = {"#loss": self.rule.body, "#satisfied": self.rule.satisfied}
+        return self._steps(Stage("loss", results, "loss"))
+
+    def witnesses(self) -> list[Step]:
+        fixed = {f"{d.name}*": d.value for search in self.rule.searches for d in search.definitions}
+        return self._steps(Stage("witnesses", fixed, "none")) if fixed else []
+
+    def search(self, search: Search) -> SearchPlan:
+        parts = [node for variable in search.variables for node in variable.domain.values()]
+        roots = [search.goal, *parts]
+        own = {variable.node for variable in search.variables}
+        flags = {variable.inhabited_key for variable in search.variables}
+        moving = graph.dependents(
+            roots, lambda node: node in own or (node.op is ops.local and node["key"] in flags)
+        )
+        hints = {
+            node: f"#{variable.name}.{part}"
+            for variable in search.variables
+            for part, node in variable.domain.items()
+        }
+        # Samples can be left out only if every input can be indexed.
+        opaque = any(arg.op is ops.input_ and arg.dtype is ANY for n in moving for arg in n.args)
+        search = replace(search, open=None) if opaque else search
+        hints |= {search.open: "#open"} if search.open else {}
+        once = {self._local_key(node, hints[node]): node for node in hints if node not in moving}
+        hoisted = {
+            node: ops.local(key=self._local_key(node, f"#{node.name or 'fixed'}"), type=node.type)
+            for node in _frontier(roots, moving)
+        }
+        once |= {local["key"]: node for node, local in hoisted.items()}
+
+        domains = []
+        for variable in search.variables:
+            keys = {
+                part: self._local_key(node, hints[node]) for part, node in variable.domain.items()
+            }
+            varying = {keys[part]: n for part, n in variable.domain.items() if n in moving}
+            varying = dict(
+                zip(varying, graph.substitute(list(varying.values()), hoisted), strict=True)
+            )
+            steps = (
+                self._steps(Stage(f"{variable.name}_domain", varying, "none")) if varying else []
+            )
+            domains.append((variable, keys, steps))
+        (goal,) = graph.substitute([search.goal], hoisted)
+        per_step = graph.substitute([root for root in roots if root in moving], hoisted)
+        reads = {
+            n["key"]: n.type
+            for n in graph.walk([goal, *per_step])
+            if n.op in (ops.input_, ops.local)
+        }
+        for variable, keys, steps in domains:
+            fixed = {part: n for part, n in variable.domain.items() if steps and n not in moving}
+            reads |= {keys[part]: node.type for part, node in fixed.items()}
+        return SearchPlan(
+            search,
+            setup=self._steps(Stage("setup", once, "none"), upstream="none"),
+            margin=self._steps(Stage("margin", {"#margin": goal}, "loss")),
+            domains=domains,
+            open_key=self._local_key(search.open, "#open") if search.open else None,
+            reads={key: type for key, type in reads.items() if key not in flags},
+        )
+
+    def argument_key(self, node: Node) -> str:
+        return self._local_key(node, f"#{node.name or 'argument'}")
+
+    def _local_key(self, node: Node, hint: str) -> str:
+        # A param becomes a tensor only on its way through a stage.
+        return (
+            self.key(node)
+            if ops.is_given(node) and node.op is not ops.param
+            else self.key(node, hint)
+        )
+
+    def _steps(self, last: Stage, upstream: str = "chain") -> list[Step]:
+        upstream = "none" if last.gradient == "none" else upstream
+        steps: list[Step] = []
+        ready: set[Node] = set()
+        for node in graph.walk(last.results.values()):
+            if node.op is ops.output:
+                outputs = self.outputs.setdefault(node.args[0], [])
+                outputs += [node] * (node not in outputs)
+            elif node.op is ops.weight:
+                steps.append(node)
+            elif node.op is ops.call:
+                computed = [x for x in node.args if not ops.is_given(x) and x not in ready]
+                ready.update(computed)
+                if computed:
+                    results = {self.argument_key(x): x for x in computed}
+                    steps.append(Stage(f"{node['model']}_arguments", results, upstream))
+                steps.append(node)
+        results = {
+            key: node
+            for key, node in last.results.items()
+            if not (ops.is_given(node) and self.key(node) == key)
+        }
+        return steps + [replace(last, results=results)] * bool(results)
+
+    def _output_name(self, node: Node) -> str:
+        call = node.args[0]
+        arguments = [
+            self.key(x).rstrip("*") if ops.is_given(x) else x.name or "..." for x in call.args
+        ]
+        layer = f".{node['layer']}" if node["layer"] is not None else ""
+        return f"{call['model']}({', '.join(arguments)[:60]}){layer}"
+
+
+def _frontier(roots: Sequence[Node], moving: set[Node]) -> list[Node]:
+    """The fixed values that moving ones read. Views, constants and inputs are free to redo."""
+
+    def is_edge(node: Node) -> bool:
+        return node not in moving and node.op not in ops.VIEWS
+
+    free = (ops.const, ops.iota, ops.size, ops.input_)
+    nodes = graph.walk([root for root in roots if root in moving or root is roots[0]], is_edge)
+    return [node for node in nodes if is_edge(node) and node.op not in free]

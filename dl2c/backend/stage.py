@@ -1,0 +1,225 @@
+"""Writes one stage: its torch functions, its kernel, and the record that ties them together."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from dl2c.backend import function, triton_text
+from dl2c.backend.derivatives import gradients, seed_of_ones
+from dl2c.backend.lanes import TooLong
+from dl2c.backend.layout import Code, call, definition, items
+from dl2c.backend.names import Namer
+from dl2c.backend.plan import Stage
+from dl2c.backend.scatters import as_gathers
+from dl2c.backend.torch_text import TorchWriter, is_table
+from dl2c.diagnostics import Source
+from dl2c.ir import ops, sizes
+from dl2c.ir.node import Node
+from dl2c.ir.types import BOOL, INT, REAL, WIDE, Type
+
+Simplify = Callable[[list[Node]], list[Node]]
+
+_TABLE_DTYPES = {
+    BOOL: "torch.bool",
+    INT: "torch.int64",
+    REAL: "torch.float64",
+    WIDE: "torch.float64",
+}
+LOCAL_NAMES = {"batch", "dtype", "device", *triton_text.NAMES}
+
+
+@dataclass
+class Module:
+    """The top level of the module that is being written."""
+
+    source: Source
+    namer: Namer
+    reserved: frozenset[str]
+    simplify: Simplify
+    kernels: bool
+    tables: dict[object, tuple[str, Code]] = field(default_factory=dict)
+    functions: list[str] = field(default_factory=list)
+
+    def table(self, node: Node) -> str:
+        if node["value"] not in self.tables:
+            name = self.namer.fresh((node.name or "table").upper())
+            array = node["value"].array
+            dtype = _TABLE_DTYPES[node.dtype]
+            self.tables[node["value"]] = (
+                name,
+                call("torch.tensor", items(array.tolist()), dtype=dtype),
+            )
+        return self.tables[node["value"]][0]
+
+
+class StageWriter:
+    def __init__(self, module: Module, name: str, stage: Stage, key: Callable[[Node], str]) -> None:
+        self._module, self._stage = module, stage
+        self._name = module.namer.fresh(name)
+        roots = function.detached_from_calls(list(stage.results.values()), key)
+        self._results = module.simplify(
+            function.expanded(roots, lambda op: op.derivative or op.torch)
+        )
+        nodes = function.body(self._results)
+        given = [node for node in nodes if ops.is_given(node)]
+        self._inputs = [node for node in given if node.op is not ops.param]
+        self._params = [node for node in given if node.op is ops.param]
+        self._sizes = function.size_names(nodes)
+        computing = [n for n in nodes if n.args and n.op not in (*ops.VIEWS, ops.cast)]
+        # Views are free in torch, and ordinary autograd is right for them.
+        self._only_moves = not computing and stage.gradient != "loss"
+
+    def record(self) -> Code:
+        self._operands = [*self._inputs, *self._params]
+        seeded = self._results[:1] if self._stage.gradient == "loss" else self._results
+        self._seeded = [x for x in seeded if x.dtype is REAL and self._stage.gradient != "none"]
+        self._seeds = [ops.local(key=f"#seed{i}", type=x.type) for i, x in enumerate(self._seeded)]
+        sources = [] if self._only_moves else [x for x in self._operands if x.dtype is REAL]
+        found = self._gradients(self._seeds, sources)
+        self._sources = [x for x, gradient in zip(sources, found, strict=True) if gradient]
+
+        backward = self._in_torch([*self._results, *filter(None, found)])
+        forward = self._in_torch(self._results)
+        self._tables = self._torch_tables(function.body([*forward, *backward]))
+        batched = any(node.batched for node in function.body(backward))
+        self._batch_from = next((x for x in self._inputs if x.batched), None)
+        needs_batch = batched and not self._batch_from
+
+        self._write_torch(self._name, forward, needs_batch, with_gradient=False)
+        gradient = self._module.namer.fresh(f"{self._name}_grad") if self._sources else None
+        if gradient:
+            self._write_torch(gradient, backward, needs_batch, with_gradient=True)
+        return call(
+            "rt.Stage",
+            self._name,
+            gradient=gradient,
+            kernel=self._kernel(),
+            inputs=items([x["key"] for x in self._inputs]) or None,
+            params=items([(x["key"], str(x.dtype)) for x in self._params]) or None,
+            sizes=items([*self._sizes, *["#batch"] * needs_batch]) or None,
+            tables=items(list(self._tables), raw=True) or None,
+            outputs=items(list(self._stage.results)),
+            differentiable=items([self._operands.index(x) for x in self._sources]) or None,
+            shared=items([self._operands.index(x) for x in self._sources if not x.batched]) or None,
+            is_loss="True" if self._stage.gradient == "loss" else None,
+        )
+
+    def _gradients(self, seeds: Sequence[Node], sources: Sequence[Node]) -> list[Node | None]:
+        totals: dict[Node, Node] = {}
+        for result, seed in zip(self._seeded, seeds, strict=True):
+            totals[result] = ops.add(totals[result], seed) if result in totals else seed
+        return gradients(totals, sources)
+
+    def _in_torch(self, roots: list[Node]) -> list[Node]:
+        return self._module.simplify(function.expanded(roots, lambda op: op.torch))
+
+    def _torch_tables(self, nodes: Sequence[Node]) -> dict[str, Node]:
+        tables = {self._module.table(node): node for node in nodes if is_table(node)}
+        if not any(x.dtype is REAL for x in [*self._operands, *tables.values()]):
+            # Something must carry the call's device and precision.
+            carrier = ops.constant([0.0], REAL, "precision")
+            tables[self._module.table(carrier)] = carrier
+        return tables
+
+    def _scope(
+        self, nodes: Sequence[Node], tables: Sequence[str]
+    ) -> tuple[Namer, dict[Node, str], dict[str, str]]:
+        """Names for a function's parameters: by node, and by size."""
+        namer = Namer({*self._module.reserved, *LOCAL_NAMES, *tables})
+        by_key = {x["key"]: namer.fresh(x["key"]) for x in [*self._operands, *self._seeds]}
+        by_node = {
+            node: by_key[node["key"]]
+            for node in [*self._operands, *self._seeds, *nodes]
+            if ops.is_given(node)
+        }
+        by_node |= {node: self._module.table(node) for node in nodes if is_table(node)}
+        return namer, by_node, {size: namer.fresh(size) for size in self._sizes}
+
+    def _write_torch(
+        self, name: str, roots: list[Node], needs_batch: bool, with_gradient: bool
+    ) -> None:
+        namer, given, size_names = self._scope(function.body(roots), list(self._tables))
+        values = [namer.fresh(key) for key in self._stage.results]
+        sources = [given[x] for x in self._sources] if with_gradient else []
+        flags = [namer.fresh(f"want_{source}") for source in sources]
+        targets = values + [namer.fresh(f"d_{source}") for source in sources]
+        writer = TorchWriter(self._module.source, namer, given, size_names)
+        parts = function.sections(roots[: len(values)], roots[len(values) :])
+        lines = writer.statements(parts, dict(zip(targets, roots, strict=True)), flags)
+
+        reals = [given[x] for x in self._operands if x.dtype is REAL]
+        real = (reals or [name for name, x in self._tables.items() if x.dtype is REAL])[0]
+        head = [f"{name} = {real}.{name}" for name in ("dtype", "device") if name in writer.fields]
+        if "batch" in writer.fields and self._batch_from:
+            head.append(f"batch = {given[self._batch_from]}.shape[0]")
+        parameters = [f"{given[x]}: Tensor" for x in self._operands]
+        parameters += [f"{size}: int" for size in [*size_names.values(), *["batch"] * needs_batch]]
+        parameters += [
+            f"{table}: Tensor" + f" = {table}" * (not with_gradient) for table in self._tables
+        ]
+        if with_gradient:
+            parameters += [f"{given[seed]}: Tensor" for seed in self._seeds]
+            parameters += [f"{flag}: bool" for flag in flags]
+        kinds = ["Tensor"] * len(values) + ["Tensor | None"] * len(sources)
+        result = f"return {', '.join(targets)}" if targets[1:] else f"return ({targets[0]},)"
+        self._module.functions.append(
+            definition(name, parameters, [*head, *lines, result], f"tuple[{', '.join(kinds)}]")
+        )
+
+    def _kernel(self) -> Code | None:
+        if (
+            not self._module.kernels
+            or self._only_moves
+            or not all(x.batched for x in self._results)
+        ):
+            return None
+        is_loss = self._stage.gradient == "loss"
+        seeds = [seed_of_ones(x) for x in self._seeded] if is_loss else self._seeds
+        sources = [x for x in self._sources if x.batched]
+        found = [gradient for gradient in self._gradients(seeds, sources) if gradient]
+        roots = function.expanded(as_gathers([*self._results, *found]), triton_text.is_native)
+        roots = self._module.simplify(roots)
+        nodes = function.body(roots)
+        if not all(triton_text.is_native(node.op) for node in nodes):
+            return None
+
+        tables = list(dict.fromkeys(self._module.table(node) for node in nodes if is_table(node)))
+        namer, given, size_names = self._scope(nodes, tables)
+        values = [namer.fresh(key) for key in self._stage.results]
+        flags = [namer.fresh(f"want_{given[x]}".upper()) for x in sources]
+        targets = values + [namer.fresh(f"d_{given[x]}") for x in sources]
+        writer = triton_text.KernelWriter(namer, given, size_names)
+        parts = function.sections(roots[: len(values)], roots[len(values) :])
+        try:
+            lines = writer.statements(parts, dict(zip(targets, roots, strict=True)), flags)
+        except (TooLong, RecursionError):
+            return None
+
+        name = self._module.namer.fresh(f"{self._name}_kernel")
+        pointers = [*(given[x] for x in self._operands), *tables]
+        pointers += [given[seed] for seed in self._seeds if not is_loss and sources]
+        pointers += [*targets, *(f"scratch_{dtype}" for dtype in writer.scratch)]
+        constants = [f"{flag}: tl.constexpr" for flag in (*flags, "REAL", "ROWS")]
+        parameters = [*pointers, *size_names.values(), "batch", *constants]
+        self._module.functions.append(definition(name, parameters, lines))
+
+        scratch = [Type(dtype, (count,)) for dtype, count in writer.scratch.items()]
+        buffers = [*(x.type for x in self._results), *scratch]
+        return call(
+            "rt.Kernel",
+            name,
+            tables=items(tables, raw=True) or None,
+            dtypes=items([str(type.dtype) for type in buffers]),
+            shapes=of_sizes([type.shape for type in buffers], size_names),
+            width=str(writer.width),
+        )
+
+
+def of_sizes(nested: Sequence[sizes.Size], size_names: Mapping[str, str]) -> str:
+    """A lambda from sizes to a shape, or to a list of shapes."""
+
+    def text(item: sizes.Size) -> str:
+        if isinstance(item, Sequence):
+            return f"[{', '.join(map(text, item))}]"
+        return sizes.text(item, size_names.__getitem__)
+
+    return f"lambda {', '.join(size_names.values())}".strip() + f": {text(nested)}"

@@ -1,0 +1,259 @@
+"""Writes a stage as one Triton kernel, in which each program takes a few whole samples.
+
+Elementwise ops and data movement are computed where they are read. Reductions and scatters are
+*realised*: each gets its own loop nest. A realised value stays in registers if it fits one tile
+and is read in the order it was written; otherwise it goes through scratch memory.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from dl2c.backend.function import Section
+from dl2c.backend.lanes import Statements, masks_of, text_of
+from dl2c.backend.names import Namer
+from dl2c.ir import graph, ops, sizes
+from dl2c.ir.lanes import Coordinate, Lane, Position
+from dl2c.ir.node import Node, Op
+from dl2c.ir.sizes import Size
+from dl2c.ir.types import BOOL, REAL, DType
+
+TILE = 1024  # elements of one sample that a program holds at once
+_ASSUMED_LENGTH = 128  # of an axis whose size changes between calls
+_LIVE = "live"
+NAMES = {"row", _LIVE, "batch", "REAL", "ROWS", "tl", "tm", *(f"scratch_{d}" for d in DType)}
+
+
+def is_native(op: Op) -> bool:
+    return bool(op.triton or op.read or op.combine) or op in (
+        ops.scatter_add,
+        ops.const,
+        *ops.BINDINGS,
+    )
+
+
+@dataclass
+class _Realised:
+    register: Lane | None = None
+    flat: Coordinate = 0  # which element each lane of the register holds
+    spill: list[str] = field(default_factory=list)  # where a store can still be added
+    address: str | None = None
+
+
+class KernelWriter(Statements):
+    def __init__(
+        self, namer: Namer, given: Mapping[Node, str], size_names: Mapping[str, str]
+    ) -> None:
+        super().__init__(namer, size_names)
+        self._given = given
+        self._realised: dict[Node, _Realised] = {}
+        self.scratch: dict[DType, Size] = {}  # elements for each sample
+        self.width = 1  # of the largest tile, for one sample
+
+    def statements(
+        self, sections: Sequence[Section], results: Mapping[str, Node], flags: Sequence[str]
+    ) -> list[str]:
+        """`results` are stored through their names. The last are gradients, one for each flag."""
+        stores = list(results.items())
+        first_gradient = len(stores) - len(flags)
+        nodes = [node for section in sections for node in section.nodes]
+        realise = _worth_keeping(nodes)
+        for section in sections:
+            with self._section(" or ".join(flags[index] for index in section.wanted)):
+                for node in section.nodes:
+                    if node.op.combine or node.op is ops.scatter_add or node in realise:
+                        self._realise(node)
+                own = [
+                    stores[first_gradient + i] for i in section.wanted if len(section.wanted) == 1
+                ]
+                for pointer, node in own if section.wanted else stores[:first_gradient]:
+                    with self._over(sizes.count(node.shape)) as flat:
+                        value = self.read(node, self.unflatten(flat, node.shape))
+                        self.emit(self._store(self._row(pointer, node), flat, value))
+        return [
+            "row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]",
+            f"{_LIVE} = row < batch",
+            *self.lines(),
+        ]
+
+    def read(self, node: Node, position: Position) -> Lane:
+        if (node, position) not in self.memo:
+            self.memo[node, position] = self._read(node, position)
+        return self.memo[node, position]
+
+    def _read(self, node: Node, position: Position) -> Lane:
+        if 0 in node.shape:
+            return self.literal(0, node.dtype)
+        if node in self._given:
+            name = self._given[node]
+            start = self._row(name, node) if node.batched else name
+            return self._load(node, start, self.flatten(position, node.shape), node.batched)
+        if node in self._realised:
+            return self._recall(node, self.flatten(position, node.shape))
+        if node.op is ops.const:
+            return self.literal(node["value"].array.item(), node.dtype)
+        if node.op.read:
+            return node.op.read(self, node, position)
+        assert node.op.triton, f"{node} has no Triton text"
+        template = node.op.triton if isinstance(node.op.triton, str) else node.op.triton(node)
+        operands = [ops.read_broadcast(self, arg, position) for arg in node.args]
+        return operands[0] if template == "{0}" else self.let(template, *operands, hint=node.name)
+
+    # Memory
+
+    def _row(self, pointer: str, node: Node) -> str:
+        count = text_of(self.size(sizes.count(node.shape)))
+        return f"{pointer} + row" + (f" * {count}" if count != "1" else "")
+
+    def _load(self, node: Node, start: str, flat: Coordinate, by_row: bool) -> Lane:
+        masks = masks_of(flat) | ({_LIVE} if by_row else set())
+        address = start if flat == 0 else f"{start} + {text_of(flat)}"
+        if masks and isinstance(flat, Lane):
+            # A mask may be wider than the index that it protects.
+            address = f"tm.widen({address}, {_all(masks)})" if len(masks) > 1 + by_row else address
+        load = f"tl.load({address}, {_all(masks)}, 0)" if masks else f"tl.load({address})"
+        convert = {BOOL: " != 0", REAL: ".to(REAL)"}.get(node.dtype, "")
+        return Lane(self.let(load + convert).text, masks)
+
+    def _store(self, start: str, flat: Coordinate, value: Lane) -> str:
+        address = start if flat == 0 else f"{start} + {text_of(flat)}"
+        return f"tl.store({address}, {value.text}, {_all(masks_of(flat) | {_LIVE})})"
+
+    def _allocate(self, node: Node) -> str:
+        offset = self.scratch.get(node.dtype, 0)
+        self.scratch[node.dtype] = sizes.normal(offset + sizes.count(node.shape))
+        start = f"scratch_{node.dtype}"
+        if offset != 0:
+            start += f" + batch.to(tl.int64) * {text_of(self.size(offset))}"
+        return self.hoisted(self._row(start, node), "kept")
+
+    def _recall(self, node: Node, flat: Coordinate) -> Lane:
+        kept = self._realised[node]
+        if kept.register and text_of(flat) == text_of(kept.flat):
+            return kept.register
+        if kept.address is None:
+            assert kept.register
+            kept.address = self._allocate(node)
+            kept.spill += [
+                self._store(kept.address, kept.flat, kept.register),
+                "tl.debug_barrier()",
+            ]
+        return self._load(node, kept.address, flat, by_row=True)
+
+    # Loop nests
+
+    @contextmanager
+    def _section(self, condition: str) -> Iterator[None]:
+        if not condition:
+            yield
+            return
+        with self.block(f"if {condition}:"):
+            yield
+
+    @contextmanager
+    def _over(self, count: Size, width: int | None = None, axis: int = 1) -> Iterator[Coordinate]:
+        """Runs the block for each of `count` elements, laid along tile axis `axis`."""
+        if count == 1:
+            yield 0
+            return
+        width = width or _width(count, TILE)
+        self.width = max(self.width, width)
+        steps = f"tl.arange(0, {width})[None, {':, None' if axis == 1 else 'None, :'}]"
+        lanes, length = self.hoisted(steps, "xr"[axis - 1]), text_of(self.size(count))
+        if axis == 1 and sizes.is_static(count) and count <= width:
+            yield Lane(lanes, frozenset({self.hoisted(f"{lanes} < {length}", "in")}))
+            return
+        start = self.namer.numbered("start")
+        with self.block(f"for {start} in tl.range(0, {length}, {width}):"):
+            index = self.let(f"{start} + {lanes}")
+            yield Lane(index.text, frozenset({self.let(f"{index.text} < {length}").text}))
+
+    def _realise(self, node: Node) -> None:
+        if 0 in node.shape:
+            return
+        if node.op is ops.scatter_add:
+            self._realised[node] = _Realised(address=self._scatter(node))
+            return
+        count = sizes.count(node.shape)
+        fits = sizes.is_static(count) and count <= TILE
+        width = _width(count, TILE if fits or not node.op.combine else 64)
+        kept = _Realised(address=None if fits else self._allocate(node))
+        with self._over(count, width) as flat:
+            position = self.unflatten(flat, node.shape)
+            value = (
+                self._reduce(node, position, width)
+                if node.op.combine
+                else self.read(node, position)
+            )
+            if kept.address:
+                self.emit(self._store(kept.address, flat, value))
+        if fits:
+            kept.register, kept.flat, kept.spill = value, flat, self.emit()
+        else:
+            self.emit("tl.debug_barrier()")
+        self._realised[node] = kept
+
+    def _reduce(self, node: Node, position: Position, outer: int) -> Lane:
+        (x,), axes, combine = node.args, node["axes"], node.op.combine
+        assert combine
+        shape = tuple(x.shape[axis] for axis in axes)
+        count = sizes.count(shape)
+        neutral = self.literal(combine.neutral, node.dtype)
+        axis = 1 if sizes.count(node.shape) == 1 else 2
+        width = _width(count, max(4, TILE // outer))
+        self.width = max(self.width, outer * width)
+
+        total = None
+        if axis == 2 or not (sizes.is_static(count) and count <= width):
+            total = self.namer.numbered("total")
+            tile = (width, 1) if axis == 1 else (outer, width)
+            self.emit(f"{total} = tl.broadcast_to({neutral.text}, (ROWS, {tile[0]}, {tile[1]}))")
+        with self._over(count, width, axis) as flat:
+            kept, reduced = iter(position), iter(self.unflatten(flat, shape))
+            value = self.read(x, tuple(next(reduced if a in axes else kept) for a in range(x.rank)))
+            part = self.let(f"tl.where({_all(masks_of(flat))}, {{0}}, {{1}})", value, neutral)
+            if total:
+                self.emit(f"{total} = {combine.pair.format(total, part.text)}")
+        result = self.let(combine.tile.format(total or part.text, axis), hint=node.name)
+        return Lane(result.text, masks_of(*position) | {_LIVE})
+
+    def _scatter(self, node: Node) -> str:
+        (values, index), axis, address = node.args, node["axis"], self._allocate(node)
+        with self._over(sizes.count(node.shape)) as flat:
+            self.emit(self._store(address, flat, self.literal(0, node.dtype)))
+        self.emit("tl.debug_barrier()")
+        with self._over(sizes.count(values.shape)) as flat:
+            position = self.unflatten(flat, values.shape)
+            place = self.let("{0}.to(tl.int32)", self.read(index, (position[axis],)))
+            target = self.flatten(ops.put(position, axis, place), node.shape)
+            mask = _all(masks_of(flat) | {_LIVE})
+            pointer = f"tm.widen({address} + {text_of(target)}, {mask})"
+            value = self.read(values, position)
+            self.emit(f'tl.atomic_add({pointer}, {value.text}, {mask}, sem="relaxed")')
+        self.emit("tl.debug_barrier()")
+        return address
+
+
+def _all(masks: frozenset[str]) -> str:
+    return " & ".join(sorted(masks))
+
+
+def _width(count: Size, most: int) -> int:
+    length = count if sizes.is_static(count) else _ASSUMED_LENGTH * 2
+    return min(most, 1 << max(0, length - 1).bit_length())
+
+
+def _worth_keeping(nodes: Sequence[Node]) -> set[Node]:
+    """Elementwise values that a gather would otherwise compute several times over."""
+    kept = set()
+    for node in nodes:
+        if node.op is ops.take:
+            source = graph.walk([node.args[0]], lambda x: x.op not in ops.VIEWS)[0]
+            count = sizes.count(source.shape)
+            if (
+                source.op.triton
+                and count != 1
+                and sizes.at_most(2 * count, sizes.count(node.shape))
+            ):
+                kept.add(source)
+    return kept

@@ -1,0 +1,157 @@
+"""Writes the record that tells the runtime how to bind, search and evaluate one rule."""
+
+from dl2c.backend import function
+from dl2c.backend.layout import Code, call, items
+from dl2c.backend.names import Namer
+from dl2c.backend.plan import Planner, SearchPlan, Stage, Step
+from dl2c.backend.stage import Module, StageWriter, of_sizes
+from dl2c.ir import graph, ops, sizes
+from dl2c.ir.node import Node
+from dl2c.ir.rule import Declaration, Rule, Spec
+from dl2c.ir.sizes import Shape
+
+
+class RuleWriter:
+    def __init__(self, module: Module, spec: Spec, rule: Rule) -> None:
+        self._module, self._spec, self._rule = module, spec, rule
+        self._planner = Planner(rule)
+        self._nodes = graph.walk(rule.roots)
+
+    def record(self, backend: str) -> Code:
+        rule, planner = self._rule, self._planner
+        loss, witnesses = planner.loss(), planner.witnesses()
+        searches = [planner.search(search) for search in rule.searches if search.variables]
+        definitions = [d.name for search in rule.searches for d in search.definitions]
+        return call(
+            "rt.Constraint",
+            items(rule.name),
+            signature=self._signature(),
+            loss=self._plan(loss),
+            searches=items([self._search(plan) for plan in searches], raw=True) or None,
+            defined=items(definitions) or None,
+            witnesses=self._plan(witnesses) if witnesses else None,
+            backend=items(backend),
+        )
+
+    def _signature(self) -> Code:
+        used, rule = self._used_declarations(), self._rule
+        least = [(str(size), n) for size, n in rule.least_sizes if size.is_Symbol]
+        indices = [
+            (name, *_shape([length]), from_end) for name, length, from_end in rule.index_inputs
+        ]
+        return call(
+            "rt.Signature",
+            items([self._binding(declaration) for declaration in used], raw=True),
+            unused=items([n for n, d in self._spec.declarations.items() if d not in used]) or None,
+            least_sizes=items(least) or None,
+            indices=items(indices) or None,
+        )
+
+    def _used_declarations(self) -> list[Declaration]:
+        declarations = self._spec.declarations.values()
+        names = {node.attrs.get("model") or node.attrs.get("key") for node in self._nodes}
+        outputs = [node["shape"] for node in self._nodes if node.op is ops.output]
+        known = sizes.names(size for shape in outputs for size in shape)
+        known |= sizes.names(
+            n for d in declarations if d.name in names and d.role != "model" for n in d.type.shape
+        )
+        # A size that nothing in use carries comes from the first declaration that has it.
+        needed = set(function.size_names(self._nodes)) - known
+        for declaration in declarations:
+            carried = sizes.names(declaration.type.shape) & needed
+            if carried and declaration.role != "model":
+                names.add(declaration.name)
+                needed -= carried
+        return [declaration for declaration in declarations if declaration.name in names]
+
+    def _binding(self, declaration: Declaration) -> Code:
+        name, kind, default = declaration.name, declaration.kind, declaration.default
+        if declaration.role == "model":
+            return call("rt.Model", items(name))
+        if name in self._rule.integer_params:
+            kind, default = "int", _integers(default)
+        shape = [items(_shape(declaration.type.shape))] if declaration.type.shape else []
+        return call(
+            f"rt.{declaration.role.title()}",
+            items(name),
+            items(kind),
+            *shape,
+            default=None if default is None else items(default),
+        )
+
+    def _plan(self, steps: list[Step]) -> Code:
+        return call("rt.Plan", *map(self._step, steps))
+
+    def _step(self, step: Step) -> Code:
+        if isinstance(step, Stage):
+            name = f"{self._rule.name}_{step.name}"
+            return StageWriter(self._module, name, step, self._planner.key).record()
+        if step.op is ops.weight:
+            return call(
+                "rt.Weight", items(step["model"]), self._output(step, step["path"], step.shape)
+            )
+        outputs = self._planner.outputs[step]
+        return call(
+            "rt.Call",
+            items(step["model"]),
+            items([self._planner.argument_key(x) for x in step.args]),
+            items([self._output(x, x["layer"], x["shape"]) for x in outputs], raw=True),
+            lead=str(len(step["lead"])) if step["lead"] else None,
+        )
+
+    def _output(self, node: Node, layer: str | None, shape: Shape) -> Code:
+        return call(
+            "rt.Output",
+            items(self._planner.key(node)),
+            items(_shape(shape)),
+            layer=None if layer is None else items(layer),
+            flat="True" if node["flat"] else None,
+            normalised="True" if self._is_normalised(node) else None,
+        )
+
+    def _is_normalised(self, output: Node) -> bool:
+        """Whether the rule takes a softmax of logits that a model returns."""
+        if output.op is not ops.output or output["layer"] is not None:
+            return False
+        model = output.args[0]["model"]
+        return self._spec.declarations[model].kind == "logits" and any(
+            node.op in (ops.softmax, ops.log_softmax)
+            and node.args[0].op is ops.output
+            and node.args[0].args[0]["model"] == model
+            for node in self._nodes
+        )
+
+    def _search(self, plan: SearchPlan) -> Code:
+        variables = []
+        for variable, keys, steps in plan.domains:
+            shape = variable.node.shape
+            namer = Namer(self._module.reserved)
+            names = {name: namer.fresh(name) for name in sorted(sizes.names(shape))}
+            variables.append(
+                call(
+                    "rt.Variable",
+                    items(variable.name),
+                    of_sizes(shape, names),
+                    sizes=items(list(names)) or None,
+                    **{part: items(key) for part, key in keys.items()},
+                    norm=str(variable.ball.norm) if variable.ball else None,
+                    update=self._plan(steps) if steps else None,
+                )
+            )
+        return call(
+            "rt.Search",
+            items(variables, raw=True),
+            setup=self._plan(plan.setup),
+            margin=self._plan(plan.margin),
+            reads=items(list(plan.reads)),
+            shared=items([key for key, type in plan.reads.items() if not type.batched]) or None,
+            open=plan.open_key and items(plan.open_key),
+        )
+
+
+def _shape(shape: Shape | list[sizes.Size]) -> list[int | str]:
+    return [size if sizes.is_static(size) else str(size) for size in shape]
+
+
+def _integers(value: object) -> object:
+    return [_integers(item) for item in value] if isinstance(value, list) else int(value)  # type: ignore[call-overload]

@@ -1,0 +1,92 @@
+"""Faults and warnings about a spec, and how they are shown."""
+
+import difflib
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+_SHOWN_COLUMNS = 100
+
+
+class Span(NamedTuple):
+    """A stretch of source text. Lines and columns count from 1."""
+
+    line: int
+    column: int
+    length: int = 1
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str
+    name: str = "<spec>"
+
+    @cached_property
+    def lines(self) -> list[str]:
+        return self.text.split("\n")
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    message: str
+    span: Span | None
+    hint: str | None = None
+    severity: Literal["error", "warning"] = "error"
+
+    def render(self, source: Source) -> str:
+        line, column, length = self.span or Span(1, 1)
+        text = printable(source.lines[line - 1])
+        first = max(0, column - 1 - _SHOWN_COLUMNS // 2) if len(text) > _SHOWN_COLUMNS else 0
+        shown = text[first : first + _SHOWN_COLUMNS]
+        start = column - 1 - first
+        caret = " " * _width(shown[:start]) + "^" * max(1, _width(shown[start : start + length]))
+        parts = [f"{source.name}:{line}:{column}: {self.severity}: {printable(self.message)}"]
+        parts += [f"    {shown}", f"    {caret}"]
+        if self.hint:
+            parts.append(f"    hint: {printable(self.hint)}")
+        return "\n".join(parts)
+
+
+class Fault(Exception):
+    """One fault, raised inside the compiler. Without a span, it takes that of the current term."""
+
+    def __init__(self, message: str, hint: str | None = None, span: Span | None = None) -> None:
+        super().__init__(message)
+        self.message, self.hint, self.span = message, hint, span
+
+    @property
+    def diagnostic(self) -> Diagnostic:
+        return Diagnostic(self.message, self.span, self.hint)
+
+
+class SpecError(Exception):
+    """A spec cannot be compiled. `diagnostics` lists every fault found."""
+
+    def __init__(self, source: Source, diagnostics: Iterable[Diagnostic]) -> None:
+        self.source = source
+        self.diagnostics = sorted(dict.fromkeys(diagnostics), key=lambda d: d.span or (0, 0, 0))
+        super().__init__(source, self.diagnostics)
+
+    def __str__(self) -> str:
+        return "\n".join(diagnostic.render(self.source) for diagnostic in self.diagnostics)
+
+
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    """A hint that names the known name most like `name`, if any is close."""
+    candidates = sorted(known)
+    close = [other for other in candidates if other.lower() == name.lower()]
+    close = close or difflib.get_close_matches(name, candidates, n=1)
+    return f"did you mean `{close[0]}`?" if close else None
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with a space for each character that a terminal would act on."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _width(text: str) -> int:
+    return sum(
+        1 + (unicodedata.east_asian_width(c) in "WF") for c in text if not unicodedata.combining(c)
+    )

@@ -1,0 +1,257 @@
+"""The built-in functions. Each one's Python signature is its signature in a spec."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from dl2c.diagnostics import Fault
+from dl2c.frontend import arithmetic
+from dl2c.frontend.context import as_axis, as_size
+from dl2c.frontend.values import (
+    Value,
+    apply,
+    as_number,
+    as_real,
+    describe,
+    everywhere,
+    fill_masked,
+    joint_axes,
+    joint_defined,
+    literal,
+    of_size,
+    promote,
+    reduction,
+    unmasked,
+)
+from dl2c.ir import ops, sizes
+from dl2c.ir.node import Node, Op
+from dl2c.ir.types import INT, REAL
+
+Builtin = Callable[..., Value]
+
+
+def _unary(function: Callable[[Node], Node], kind: str = "real") -> Builtin:
+    return lambda x: replace(apply(function, as_real(x)), kind=kind)
+
+
+def _axes(x: Value, axis: Value | None) -> list[int] | None:
+    if axis is None:
+        return None
+    unmasked(x, "reduced along one axis")
+    listed = ops.value_of(axis.node) if axis.rank == 1 and axis.dtype is INT else None
+    chosen = [axis] if listed is None else [of_size(int(item)) for item in listed]
+    return sorted({as_axis(item, x.rank) for item in chosen})
+
+
+def _reduce(op: Op, x: Value, axis: Value | None, neutral: float = 0) -> Value:
+    if x.dtype is INT and math.isinf(neutral):
+        neutral = ops.INT_LIMIT if neutral > 0 else -ops.INT_LIMIT
+    return reduction(op, fill_masked(x, neutral), _axes(x, axis))
+
+
+def _norm(op: Op) -> Builtin:
+    return lambda x, axis=None: _reduce(op, as_real(x), axis)
+
+
+def _sum(x: Value, axis: Value | None = None) -> Value:
+    total = _reduce(ops.sum_, as_number(x), axis)
+    return replace(total, kind="prob") if x.kind == "prob" else total
+
+
+def _mean(x: Value, axis: Value | None = None) -> Value:
+    if x.mask:
+        count = _sum(x.mask.moved(x.mask.filled(x.mask.axes, x.shape)))
+    else:
+        axes = _axes(x, axis)
+        count = of_size(sizes.count(x.shape if axes is None else [x.shape[a] for a in axes]))
+    mean = arithmetic.divide(_sum(as_real(x), axis), count)
+    return replace(mean, kind="prob") if x.kind == "prob" else mean
+
+
+def _extremum(along: Op, pairwise: Op, neutral: float) -> Builtin:
+    def extremum(x: Value, *others: Value, axis: Value | None = None) -> Value:
+        if len(others) == 1 and x.rank and isinstance(others[0].size, int) and axis is None:
+            axis, others = others[0], ()
+        if not others:
+            return replace(_reduce(along, as_number(x), axis, neutral), kind=x.kind)
+        if axis:
+            raise Fault("give either several terms or an axis, not both")
+        for other in others:
+            a, b = promote(x, other)
+            x = apply(pairwise, a, b)
+            if a.bounds and b.bounds:
+                pick = sizes.larger if neutral < 0 else sizes.smaller
+                x = replace(
+                    x, bounds=(pick(a.bounds[0], b.bounds[0]), pick(a.bounds[1], b.bounds[1]))
+                )
+        return x
+
+    return extremum
+
+
+def _clamp(x: Value, low: Value, high: Value) -> Value:
+    return apply(
+        lambda x, low, high: ops.at_most(ops.at_least(x, low), high), *promote(x, low, high)
+    )
+
+
+def _normalise(op: Op, kind: str) -> Builtin:
+    def normalise(x: Value, axis: Value | None = None) -> Value:
+        chosen = _axes(x, axis)[0] if axis else as_axis(of_size(-1), x.rank)  # type: ignore[index]
+        if x.mask and x.rank > 1:
+            unmasked(x, "normalised along one axis")
+        whole = fill_masked(as_real(x), -math.inf)
+        return whole.computed(op(whole.node, axis=len(whole.axes) + chosen), kind=kind, mask=x.mask)
+
+    return normalise
+
+
+_softmax, _log_softmax = _normalise(ops.softmax, "prob"), _normalise(ops.log_softmax, "logprob")
+_exp, _log = _unary(ops.exp), _unary(arithmetic.log)
+
+
+def probabilities(x: Value) -> Value:
+    if x.kind == "logits":
+        return _softmax(x) if x.rank else _unary(ops.sigmoid, "prob")(x)
+    if x.kind == "real":
+        raise Fault(
+            f"`.p` and `.logp` need logits, logprob or prob, but this is {describe(x)}",
+            "declare the model or input as `logits`, or write `softmax(...)`",
+        )
+    return x if x.kind == "prob" else replace(_exp(x), kind="prob")
+
+
+def log_probabilities(x: Value) -> Value:
+    return replace(_log(probabilities(x)), kind="logprob")
+
+
+def _expectation(p: Value, terms: Value, axis: Value | None) -> Value:
+    """The sum of p times terms, where 0 times an infinity is 0."""
+
+    def weighted(p: Node, term: Node) -> Node:
+        vanishes = ops.both(ops.eq(p, 0), ops.ne(ops.finite(term), term))
+        return ops.mul(p, ops.where(vanishes, 0, term))
+
+    return _sum(apply(weighted, *promote(as_real(p), terms)), axis)
+
+
+def _distributions(function: str, *values: Value) -> None:
+    for value in values:
+        if value.kind in ("logits", "logprob"):
+            raise Fault(f"`{function}` takes probabilities, not {value.kind}", "add `.p`")
+
+
+def _kl(p: Value, q: Value, axis: Value | None = None) -> Value:
+    _distributions("kl", p, q)
+    return _expectation(p, arithmetic.subtract(_log(p), _log(q)), axis)
+
+
+def _cross_entropy(p: Value, q: Value, axis: Value | None = None) -> Value:
+    _distributions("cross_entropy", p, q)
+    return arithmetic.negate(_expectation(p, _log(q), axis))
+
+
+def _argmax(x: Value, axis: Value | None = None) -> Value:
+    x = as_number(unmasked(x, "given to `argmax`"))
+    if axis is None:
+        x, axis = _reshape(x, of_size(-1)), of_size(0)
+    chosen = as_axis(axis, x.rank)
+    flags = []
+    if x.dtype is REAL:
+        flags.append(everywhere(apply(lambda v: ops.eq(v, v), replace(x, defined=None))))
+    return x.computed(
+        ops.argmax(x.node, axis=len(x.axes) + chosen),
+        bounds=(0, sizes.normal(x.shape[chosen] - 1)),
+        defined=joint_defined([x], *flags),
+    )
+
+
+def _class(x: Value) -> Value:
+    if not x.rank:
+        raise Fault(f"`class` needs a vector of scores, but this is a scalar {x.dtype}")
+    return replace(_argmax(x, of_size(-1)), scores=as_real(x))
+
+
+def _concat(*parts: Value, axis: Value | None = None) -> Value:
+    if len(parts) > 2 and axis is None and parts[0].rank > 1 and parts[-1].size is not None:
+        parts, axis = parts[:-1], parts[-1]
+    if not parts:
+        raise Fault("`concat` needs at least one term")
+    vectors = [_reshape(x, of_size(1)) if not x.rank else unmasked(x, "joined") for x in parts]
+    if len({x.dtype for x in vectors}) > 1:
+        vectors = promote(*vectors)
+    chosen = as_axis(axis or of_size(0), vectors[0].rank)
+    if len({(x.rank, *x.shape[:chosen], *x.shape[chosen + 1 :]) for x in vectors}) > 1:
+        shapes = " and ".join(sizes.show(x.shape) for x in vectors)
+        raise Fault(f"cannot join shapes {shapes} along axis {chosen}")
+    axes = joint_axes(vectors)
+    bounds = None
+    if all(x.bounds and all(map(sizes.is_static, x.bounds)) for x in vectors):
+        ends = [end for x in vectors for end in x.bounds or ()]
+        bounds = min(ends), max(ends)
+    return Value(
+        ops.concat(*(x.filled(axes) for x in vectors), axis=len(axes) + chosen),
+        axes,
+        kind=parts[0].kind if len({x.kind for x in parts}) == 1 else "real",
+        defined=joint_defined(parts),
+        bounds=bounds,
+        weak=all(x.weak for x in parts),
+    )
+
+
+def stack(items: list[Value]) -> Value:
+    """A list literal."""
+    if not items:
+        return literal([], INT)
+    if len({item.shape for item in items}) > 1:
+        shapes = dict.fromkeys(sizes.show(item.shape) for item in items)
+        raise Fault(
+            f"the items of a list must have one shape, but these have {' and '.join(shapes)}",
+            "pad the short rows, and exclude the padding with a guard",
+        )
+    rows = [unmasked(x, "an item of a list") for x in items]
+    return _concat(*(x.moved(ops.restore_axes(x.node, [len(x.axes)])) for x in rows))
+
+
+def _reshape(x: Value, *shape: Value) -> Value:
+    x = unmasked(x, "reshaped")
+    wanted = [as_size(size, "a size") for size in shape]
+    total = sizes.count(x.shape)
+    if wanted.count(-1) == 1 and (rest := sizes.count(n for n in wanted if n != -1)) != 0:
+        static = sizes.is_static(total) and sizes.is_static(rest)
+        missing = total // rest if static else sizes.normal(total / rest)
+        if sizes.is_static(missing) or missing.is_integer:
+            wanted[wanted.index(-1)] = missing
+    if sizes.count(wanted) != total or any(sizes.at_most(n, -1) for n in wanted):
+        raise Fault(f"cannot reshape {sizes.show(x.shape)} to {sizes.show(tuple(wanted))}")
+    return x.moved(ops.reshape(x.node, shape=(*(axis.size for axis in x.axes), *wanted)))
+
+
+BUILTINS: dict[str, Builtin] = {
+    "abs": lambda x: apply(ops.abs_, as_number(x)),
+    "exp": _exp,
+    "log": _log,
+    "sqrt": _unary(ops.sqrt),
+    "relu": _unary(ops.relu),
+    "sigmoid": _unary(ops.sigmoid, "prob"),
+    "tanh": _unary(ops.tanh),
+    "clamp": _clamp,
+    "min": _extremum(ops.min_, ops.minimum, math.inf),
+    "max": _extremum(ops.max_, ops.maximum, -math.inf),
+    "sum": _sum,
+    "mean": _mean,
+    "norm1": _norm(ops.norm1),
+    "norm2": _norm(ops.norm2),
+    "normInf": _norm(ops.norm_inf),
+    "softmax": _softmax,
+    "log_softmax": _log_softmax,
+    "kl": _kl,
+    "cross_entropy": _cross_entropy,
+    "argmax": _argmax,
+    "class": _class,
+    "concat": _concat,
+    "reshape": _reshape,
+    "real": lambda x: replace(as_real(x), kind="real"),
+    "detach": lambda x: x.moved(ops.detach(x.node)) if x.dtype is REAL else x,
+}
+CONSTANTS = {"inf": lambda: literal(math.inf, REAL)}

@@ -1,0 +1,126 @@
+"""What lowering knows at one point of a constraint."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+from lark import Tree
+
+from dl2c.diagnostics import Diagnostic, Fault
+from dl2c.frontend.values import Axis, Value, as_number, describe
+from dl2c.ir import graph, ops, sizes
+from dl2c.ir.node import Node
+from dl2c.ir.rule import Declaration
+from dl2c.ir.sizes import Shape, Size
+from dl2c.ir.types import INT, REAL
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    declaration: Declaration
+    layers: Mapping[str, Shape]
+    weights: Mapping[str, Shape]
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    name: str
+    parameters: tuple[str, ...]
+    body: Tree
+
+
+@dataclass(frozen=True, eq=False)
+class Argument:
+    """An argument of a `def`. Its use decides whether it is lowered as a term or a formula."""
+
+    tree: Tree
+    names: Mapping[str, "Symbol"]
+    inlining: tuple[Definition, ...]
+
+
+Symbol: TypeAlias = Value | Model | Definition | Argument
+
+
+class Reported(Exception):
+    """Lowering cannot go on, because of a fault that is already on the list."""
+
+
+class NeedsIntegers(Exception):
+    """These params have no declared type, and turn out to be used as integers."""
+
+    def __init__(self, names: set[str]) -> None:
+        self.names = names
+
+
+@dataclass
+class Statement:
+    """State for lowering one statement."""
+
+    lookup: Callable[[str], Symbol | None]
+    known_names: Callable[[], set[str]]
+    diagnostics: list[Diagnostic]
+    integer_params: frozenset[str] = frozenset()
+    memo: dict[Any, Any] = field(default_factory=dict)
+    least_sizes: dict[Size, int] = field(default_factory=dict)
+    index_inputs: dict[tuple[str, Size, bool], None] = field(default_factory=dict)
+    variable_names: set[str] = field(default_factory=set)
+    steps: int = 0
+    depth: int = 0
+
+
+@dataclass(frozen=True)
+class Context:
+    statement: Statement
+    names: Mapping[str, Symbol] = field(default_factory=dict)
+    axes: tuple[Axis, ...] = ()
+    inlining: tuple[Definition, ...] = ()
+    conditional: bool = False  # a guard or another branch may make a bad index harmless
+
+    def lookup(self, name: str) -> Symbol | None:
+        symbol = self.names.get(name) or self.statement.lookup(name)
+        if isinstance(symbol, Value) and _untyped_params(symbol.node, deep=False) & (
+            self.statement.integer_params
+        ):
+            key = symbol.node["key"]
+            return Value(ops.param(key=key, type=symbol.node.type._replace(dtype=INT)), weak=True)
+        return symbol
+
+    def bind(self, name: str, symbol: Symbol) -> "Context":
+        return replace(self, names={**self.names, name: symbol})
+
+
+def as_integer(value: Value, use: str) -> Value:
+    if value.dtype is REAL:
+        prefer_integers(value)
+        raise Fault(f"{use} must be an integer, but this is {describe(value)}")
+    return as_number(value)
+
+
+def prefer_integers(value: Value) -> None:
+    """`param k = 3` is real until it is used as an integer."""
+    if value.weak and (names := _untyped_params(value.node, deep=True)):
+        raise NeedsIntegers(names)
+
+
+def as_size(value: Value, use: str) -> Size:
+    if value.size is None:
+        raise Fault(
+            f"{use} must be an integer made of numbers, constants and sizes",
+            "a param or an input cannot set a size; use a guard, as in `i in range(T) if i < n`",
+        )
+    return value.size
+
+
+def as_axis(value: Value, rank: int) -> int:
+    axis = as_size(value, "an axis")
+    if not sizes.is_static(axis) or not -rank <= axis < rank:
+        raise Fault(
+            f"there is no axis {axis} in a term with {rank} {'axis' if rank == 1 else 'axes'}",
+            "axes count within one sample; the batch axis is left out",
+        )
+    return axis % rank
+
+
+def _untyped_params(node: Node, deep: bool) -> set[str]:
+    nodes = graph.walk([node]) if deep else [node]
+    return {x["key"] for x in nodes if x.op is ops.param and x.attrs.get("untyped")}

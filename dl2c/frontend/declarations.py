@@ -1,0 +1,177 @@
+"""The names that a spec declares. Each is resolved on first use, so their order is free."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from lark import Token, Tree
+
+from dl2c.diagnostics import Diagnostic, Fault, nearest
+from dl2c.frontend import expressions
+from dl2c.frontend.context import Context, Definition, Model, Reported, Statement, Symbol
+from dl2c.frontend.parser import span_of
+from dl2c.frontend.values import Value, as_real, describe, of_node, of_size
+from dl2c.ir import ops, sizes
+from dl2c.ir.rule import Declaration
+from dl2c.ir.sizes import Shape
+from dl2c.ir.types import ANY, BOOL, INT, REAL, Type
+
+_SCORES = {"logits": REAL, "logprob": REAL, "prob": REAL, "real": REAL}
+_KINDS = {
+    "model": _SCORES,
+    "input": _SCORES | {"int": INT, "bool": BOOL, "any": ANY},
+    "param": _SCORES | {"int": INT, "bool": BOOL},
+}
+
+
+class Declarations:
+    def __init__(self, statements: Sequence[Tree], diagnostics: list[Diagnostic]) -> None:
+        self.diagnostics = diagnostics
+        self.bindings: dict[str, Declaration] = {}
+        self._sites: dict[str, tuple[Token, Tree, int]] = {}
+        self._symbols: dict[str, Symbol | None] = {}  # None after a fault
+        self._resolving: set[str] = set()
+        for statement in statements:
+            if statement.data != "constraint":
+                self._enter(statement)
+        self.sizes = {
+            str(name.children[0])
+            for statement in statements
+            if statement.data in _KINDS
+            for shape in statement.find_data("shape")
+            for name in shape.children
+            if name.data == "name"
+        } - set(self._sites)
+
+    def context(self, integer_params: frozenset[str] = frozenset()) -> Context:
+        return Context(Statement(self.lookup, self.names, self.diagnostics, integer_params))
+
+    def names(self) -> set[str]:
+        return {*self._sites, *self.sizes}
+
+    def resolve_all(self) -> list[Symbol]:
+        for name in self._sites:
+            self._resolve(name)
+        self.bindings = {name: self.bindings[name] for name in self._sites if name in self.bindings}
+        return [symbol for symbol in self._symbols.values() if symbol]
+
+    def lookup(self, name: str) -> Symbol | None:
+        if name not in self._sites:
+            return of_size(sizes.symbol(str(name))) if name in self.sizes else None
+        if name in self._resolving:
+            raise Fault(f"`{name}` is defined in terms of itself")
+        symbol = self._resolve(str(name))
+        if symbol is None:
+            raise Reported
+        return symbol
+
+    def _enter(self, statement: Tree) -> None:
+        head: Any = statement.children[0]
+        for position, token in enumerate([head] if isinstance(head, Token) else head.children):
+            if token in self._sites:
+                hint = f"it is first declared on line {self._sites[token][0].line}"
+                message = f"`{token}` is declared twice"
+                self.diagnostics.append(Diagnostic(message, span_of(token), hint))
+            else:
+                self._sites[str(token)] = token, statement, position
+
+    def _resolve(self, name: str) -> Symbol | None:
+        if name not in self._symbols:
+            token, statement, position = self._sites[name]
+            self._resolving.add(name)
+            symbol = None
+            try:
+                if statement.data == "labels":
+                    symbol = of_size(position)
+                else:
+                    symbol = getattr(self, f"_{statement.data}")(token, *statement.children[1:])
+            except Fault as fault:
+                fault.span = fault.span or span_of(token)
+                self.diagnostics.append(fault.diagnostic)
+            except Reported:
+                pass
+            self._resolving.remove(name)
+            self._symbols[name] = symbol
+        return self._symbols[name]
+
+    def _model(self, name: Token, type: Tree, *inner: Any) -> Model:
+        parts: dict[str, dict[str, Shape]] = {"layer": {}, "weight": {}}
+        for part in inner:
+            *word, label, shape = part.children
+            if word not in ([], ["weight"]):
+                hint = 'write `l1[32]`, `"features.3"[32]` or `weight "fc.weight"[10, 32]`'
+                raise Fault("this is neither a layer nor a weight", hint, span_of(part))
+            label = label[1:-1] if label.type == "STRING" else str(label)
+            parts[part.data][label] = self._shape(shape)
+        return Model(self._declare(name, "model", type), parts["layer"], parts["weight"])
+
+    def _input(self, name: Token, type: Tree) -> Value:
+        declaration = self._declare(name, "input", type)
+        return Value(ops.input_(key=str(name), type=declaration.type), kind=_kind(declaration))
+
+    def _param(self, name: Token, type: Tree | None, default: Tree | None) -> Value:
+        value = self._constant(default, "a param's default") if default else None
+        untyped = type is None and value is not None and value.dtype is INT
+        if type:
+            declaration = self._declare(name, "param", type)
+        else:
+            dtype = BOOL if value and value.dtype is BOOL else REAL
+            own = Type(dtype, value.shape if value else ())
+            declaration = Declaration(str(name), "param", str(dtype), own, span_of(name))
+        if value and default:
+            given = as_real(value) if declaration.type.dtype is REAL else value
+            if (given.dtype, given.shape) != declaration.type[:2]:
+                expected = str(declaration.type).removeprefix("shared ")
+                message = f"`{name}` is {expected}, but its default is {describe(value)}"
+                raise Fault(message, span=span_of(default))
+            declaration = replace(declaration, default=value.node["value"].array.tolist())
+        self.bindings[str(name)] = declaration
+        node = ops.param(key=str(name), type=declaration.type, untyped=untyped)
+        return Value(node, kind=_kind(declaration), weak=True)
+
+    def _const(self, name: Token, tree: Tree) -> Value:
+        node = self._constant(tree, "a const").node
+        return of_node(ops.constant(node["value"].array, node.dtype, str(name)))
+
+    def _definition(self, name: Token, parameters: Tree | None, body: Tree) -> Definition:
+        names = tuple(map(str, parameters.children)) if parameters else ()
+        if len(set(names)) < len(names):
+            raise Fault(f"two parameters of `{name}` have one name")
+        return Definition(str(name), names, body)
+
+    def _constant(self, tree: Tree, what: str) -> Value:
+        value = expressions.term(self.context(), tree)
+        if ops.value_of(value.node) is None:
+            raise Fault(
+                f"{what} must be worked out from numbers and other constants",
+                "name any other term with `def`",
+                span_of(tree),
+            )
+        return value
+
+    def _declare(self, name: Token, role: str, type: Tree) -> Declaration:
+        kind, shape = type.children
+        kinds = _KINDS[role]
+        if kind not in kinds:
+            raise Fault(
+                f"`{kind}` is not a type for {'an' if role == 'input' else 'a'} {role}",
+                nearest(str(kind), kinds) or f"choose from {', '.join(kinds)}",
+                span_of(kind),
+            )
+        if kind == "any" and shape:
+            raise Fault("`any` takes no shape", span=span_of(shape))
+        own = Type(kinds[str(kind)], self._shape(shape) if shape else (), role != "param")
+        self.bindings[str(name)] = Declaration(str(name), role, str(kind), own, span_of(name))
+        return self.bindings[str(name)]
+
+    def _shape(self, tree: Tree) -> Shape:
+        shape = expressions.shape(self.context(), tree)
+        for size, item in zip(shape, tree.children, strict=True):
+            if not (sizes.is_static(size) or size.is_Symbol):
+                message = "a declared size must be a constant or one name"
+                raise Fault(message, "give this size a name of its own", span_of(item))
+        return shape
+
+
+def _kind(declaration: Declaration) -> str:
+    return declaration.kind if declaration.kind in _SCORES else "real"

@@ -1,0 +1,449 @@
+"""Lowers expression trees: checks names, types and shapes, and inlines definitions."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import reduce
+from itertools import pairwise
+from typing import Any, TypeVar
+
+from lark import Tree
+
+from dl2c.diagnostics import Fault, nearest
+from dl2c.frontend import arithmetic, atoms, builtins, indexing, models, quantifiers
+from dl2c.frontend.builtins import BUILTINS, CONSTANTS
+from dl2c.frontend.context import (
+    Argument,
+    Context,
+    Definition,
+    Model,
+    Reported,
+    Symbol,
+    as_size,
+)
+from dl2c.frontend.parser import number, span_of
+from dl2c.frontend.values import Value, apply, as_number, describe, literal, of_size
+from dl2c.ir import ops, sizes
+from dl2c.ir.node import Node, located
+from dl2c.ir.sizes import Shape
+from dl2c.ir.types import ANY, BOOL, INT, REAL
+
+MAX_DEPTH = 500
+MAX_STEPS = 1_000_000
+MAX_ELEMENTS = 2**31 - 1
+
+Result = TypeVar("Result", Value, Node)
+Item = TypeVar("Item")
+Lowered = TypeVar("Lowered")
+
+
+class TooLarge(Fault):
+    """Past a limit, lowering stops at once and looks for no more faults."""
+
+
+def formula(context: Context, tree: Tree) -> Node:
+    """`tree` as a formula, with one axis for each quantifier around it."""
+    with _visiting(context, tree):
+        if inlined := _inline(context, tree, formula):
+            return inlined
+        if tree.data in _FORMULAS:
+            return _FORMULAS[tree.data](context, *tree.children)
+        return atoms.as_formula(context, term(context, tree))
+
+
+def term(context: Context, tree: Tree) -> Value:
+    with _visiting(context, tree):
+        value = _inline(context, tree, term) or _TERMS[tree.data](context, *tree.children)
+        value = value.read() if isinstance(value, models.Inner) else value
+        count = sizes.count(size for size in value.node.shape if sizes.is_static(size))
+        if count > MAX_ELEMENTS:
+            raise TooLarge(f"this term has {count:,} elements a sample; at most 2^31 - 1 fit")
+        return value
+
+
+def shape(context: Context, tree: Tree) -> Shape:
+    result = []
+    for item in tree.children:
+        with _visiting(context, item):
+            result.append(as_size(term(context, item), "a size"))
+            if sizes.at_most(result[-1], -1):
+                raise Fault("a size cannot be negative", "name a size that varies, as in `[T, 3]`")
+    return tuple(result)
+
+
+@contextmanager
+def _visiting(context: Context, tree: Tree) -> Iterator[None]:
+    statement, span = context.statement, span_of(tree)
+    statement.depth += 1
+    statement.steps += 1
+    try:
+        if statement.depth > MAX_DEPTH:
+            raise TooLarge(f"this is nested more than {MAX_DEPTH} levels deep")
+        if statement.steps > MAX_STEPS:
+            raise TooLarge(
+                f"with definitions inlined, this has more than {MAX_STEPS:,} parts",
+                "use a quantifier or a tensor in place of repeated terms",
+            )
+        with located(span):
+            yield
+    except Fault as fault:
+        fault.span = fault.span or span
+        raise
+    finally:
+        statement.depth -= 1
+
+
+def _each(
+    context: Context, lower: Callable[[Context, Item], Lowered], items: Sequence[Item]
+) -> list[Lowered]:
+    """Lowers every item, and goes on past a fault so that all faults get reported."""
+    results = []
+    for item in items:
+        try:
+            results.append(lower(context, item))
+        except TooLarge:
+            raise
+        except Fault as fault:
+            context.statement.diagnostics.append(fault.diagnostic)
+        except Reported:
+            pass
+    if len(results) < len(items):
+        raise Reported
+    return results
+
+
+# Definitions
+
+
+def _symbol(context: Context, tree: Tree) -> Symbol | None:
+    return context.lookup(tree.children[0]) if tree.data == "name" else None  # type: ignore[arg-type]
+
+
+def _inline(
+    context: Context, tree: Tree, lower: Callable[[Context, Tree], Result]
+) -> Result | None:
+    """The body that `tree` stands for, if it uses a definition or a definition's argument."""
+    callee, *arguments = tree.children if tree.data == "call" else [tree]
+    symbol = _symbol(context, callee)
+    if isinstance(symbol, Argument) and tree.data == "name":
+        inner = replace(context, names=symbol.names, inlining=symbol.inlining)
+        return _memoised(inner, lower, symbol.tree, (symbol,))
+    if not isinstance(symbol, Definition):
+        return None
+    if len(arguments) != len(symbol.parameters):
+        usage = f"{symbol.name}({', '.join(symbol.parameters)})"
+        raise Fault(f"`{usage}` takes {len(symbol.parameters)} arguments, not {len(arguments)}")
+    if symbol in context.inlining:
+        raise Fault(f"`{symbol.name}` is defined in terms of itself", "use a quantifier to repeat")
+    bound: list[Symbol] = [
+        _symbol(context, tree) or Argument(tree, context.names, context.inlining)
+        for tree in arguments
+    ]
+    names = dict(zip(symbol.parameters, bound, strict=True))
+    inner = replace(context, names=names, inlining=(*context.inlining, symbol))
+    result: Any = _memoised(inner, lower, symbol.body, (symbol, *bound))
+    if isinstance(result, Value) and result.node.op is not ops.output:
+        return replace(result, node=result.node.named(symbol.name))
+    return result
+
+
+def _memoised(
+    context: Context, lower: Callable[[Context, Tree], Result], tree: Tree, symbols: tuple[Any, ...]
+) -> Result:
+    key = lower, symbols, context.axes if lower is formula else None
+    memo = context.statement.memo
+    if key not in memo:
+        memo[key] = None  # stays None after a fault, which is then reported once
+        memo[key] = lower(context, tree)
+    if memo[key] is None:
+        raise Reported
+    return memo[key]
+
+
+# Formulas
+
+
+def _operands(context: Context, trees: Sequence[Tree]) -> list[Node]:
+    return _each(replace(context, conditional=True), formula, trees)
+
+
+def _implication(context: Context, *trees: Tree) -> Node:
+    return reduce(lambda then, given: ops.implies(given, then), _operands(context, trees)[::-1])
+
+
+def _equivalence(context: Context, *trees: Tree) -> Node:
+    return reduce(lambda a, b: ops.iff(a, b), _operands(context, trees))
+
+
+def _chain(context: Context, children: Sequence[Any]) -> list[tuple[str, Value, Value]]:
+    sides = pairwise(_each(context, term, children[::2]))
+    return [(str(relation), *pair) for relation, pair in zip(children[1::2], sides, strict=True)]
+
+
+def _interval_chain(context: Context, inside: Tree, ends: Tree) -> list[tuple[str, Value, Value]]:
+    if ends.data == "list" and len(ends.children) == 2:
+        value, low, high = _each(context, term, [inside, *ends.children])
+    else:
+        value, pair = _each(context, term, [inside, ends])
+        if pair.shape[:1] != (2,):
+            raise Fault(
+                "`in` needs an interval `[low, high]`",
+                "for membership of a set, write `exists c in SET: t = c`",
+                span_of(ends),
+            )
+        low, high = (indexing.index(context, pair, [of_size(end)]) for end in (0, 1))
+    return [("<=", low, value), ("<=", value, high)]
+
+
+def _comparisons(context: Context, chain: list[tuple[str, Value, Value]]) -> Node:
+    return ops.and_(*(atoms.compare(context, *link) for link in chain))
+
+
+def _quantifier(context: Context, word: Any, binders: Tree, guard: Tree | None, body: Tree) -> Node:
+    universal, outer = word.type == "FORALL", context.axes
+    variables: list[Node] = []
+    guards: list[Value] = []
+    for binder in binders.children:
+        name, domain = binder.children
+        with _visiting(context, binder):
+            if binder.data == "searched":
+                value = quantifiers.searched(context, str(name), shape(context, domain))
+                variables.append(value.node)
+            else:
+                context, value, more = _finite_variable(context, domain)
+                guards += more
+        context = context.bind(str(name), replace(value, node=value.node.named(str(name))))
+
+    over = tuple(axis.size for axis in context.axes[len(outer) :])
+    if guard and not over:
+        raise Fault(
+            "a searched variable takes no guard",
+            "write the condition as an implication: `forall z[...]: condition -> ...`",
+            span_of(guard),
+        )
+    if guard or guards or not universal:
+        context = replace(context, conditional=True)
+    parts = _each(context, formula, [guard, body] if guard else [body])
+    flags = [ops.to_rank(flag.at(context.axes), len(context.axes)) for flag in guards]
+    flags += [ops.crisp(parts[0])] if guard else []
+    result = parts[-1]
+    if over:
+        mask = [reduce(ops.both, flags)] if flags else []
+        result = (ops.all_ if universal else ops.any_)(result, *mask, over=over)
+    return (ops.forall if universal else ops.exists)(result, *variables) if variables else result
+
+
+def _finite_variable(context: Context, domain: Tree) -> tuple[Context, Value, list[Value]]:
+    callee, *arguments = domain.children if domain.data == "call" else [domain]
+    if domain.data == "call" and _is_builtin(context, callee, "range"):
+        value, guards = quantifiers.over_range(context, _each(context, term, arguments))
+        axis = value.axes[0]
+    else:
+        value, axis, guards = quantifiers.over_tensor(context, term(context, domain))
+    return replace(context, axes=(*context.axes, axis)), value, guards
+
+
+_FORMULAS: dict[str, Callable[..., Node]] = {
+    "formula": lambda context, *trees: ops.and_(*_each(context, formula, trees)),
+    "conjunction": lambda context, *trees: ops.and_(*_operands(context, trees)),
+    "disjunction": lambda context, *trees: ops.or_(*_operands(context, trees)),
+    "implication": _implication,
+    "iff": _equivalence,
+    "not_": lambda context, tree: ops.not_(formula(context, tree)),
+    "comparison": lambda context, *children: _comparisons(context, _chain(context, children)),
+    "interval": lambda context, *trees: _comparisons(context, _interval_chain(context, *trees)),
+    "quantifier": _quantifier,
+}
+
+
+# Terms
+
+
+def _is_builtin(context: Context, tree: Tree | None, name: str) -> bool:
+    return bool(tree and tree.data == "name" and tree.children == [name]) and not context.lookup(
+        name
+    )
+
+
+def _name(context: Context, name: str) -> Value:
+    symbol = context.lookup(name)
+    if isinstance(symbol, Value):
+        return symbol
+    if symbol or name in BUILTINS:
+        raise Fault(f"`{name}` must be called", f"write `{name}(...)`")
+    if name in CONSTANTS:
+        return CONSTANTS[name]()
+    if name == "range":
+        raise Fault("`range` can only follow `in` in a quantifier")
+    hint = nearest(name, {*context.names, *context.statement.known_names(), *BUILTINS})
+    raise Fault(f"unknown name `{name}`", hint or "declare it as a `model`, `input` or `param`")
+
+
+def _number(context: Context, token: str) -> Value:
+    fits = token.isdigit() and len(token) < 20 and int(token) < 2**63
+    return literal(int(token), INT) if fits else literal(number(token), REAL)
+
+
+def _string(context: Context, token: str) -> Value:
+    raise Fault("a string can only name a layer or a weight")
+
+
+def _operators(context: Context, *children: Any) -> Value:
+    result, *others = _each(context, term, children[::2])
+    for operator, other in zip(children[1::2], others, strict=True):
+        result = arithmetic.OPERATORS[operator.type](result, other)
+    return result
+
+
+def _call(context: Context, callee: Tree, *arguments: Tree) -> Value | models.Inner:
+    if callee.data == "attribute" and callee.children[1] in ("layer", "weight"):
+        if [tree.data for tree in arguments] != ["string"]:
+            raise Fault(f'`.{callee.children[1]}` takes a name in quotes, such as "features.3"')
+        owner, what = callee.children
+        return _inner(context, owner, str(what), str(arguments[0].children[0])[1:-1])
+    symbol = _symbol(context, callee)
+    if isinstance(symbol, Model):
+        return models.call(symbol, _each(context, term, arguments))
+    name = str(callee.children[0])
+    if symbol or callee.data != "name" or name not in BUILTINS:
+        raise Fault(
+            f"a term of type {describe(term(context, callee))} cannot be called",
+            "index with square brackets, and multiply with `*`",
+        )
+    return _call_builtin(context, name, list(arguments))
+
+
+def _call_builtin(context: Context, name: str, arguments: list[Tree]) -> Value:
+    keywords = {}
+    last = arguments[-1].children if arguments and arguments[-1].data == "comparison" else []
+    if last[1:2] == ["="] and len(last) == 3 and last[0].children in (["axis"], ["dim"]):
+        keywords["axis"] = term(context, arguments.pop().children[2])
+    spread = {"reshape": 1, "concat": 0}.get(name)  # these also take their items as one list
+    if spread is not None and arguments[spread:] and arguments[spread].data == "list":
+        if (
+            name == "concat"
+            and len(arguments) == 2
+            and term(context, arguments[1]).size is not None
+        ):
+            keywords["axis"] = term(context, arguments.pop())
+        if len(arguments) == spread + 1:
+            arguments[spread:] = arguments[spread].children
+    values = _each(context, term, arguments)
+    signature = inspect.signature(BUILTINS[name])
+    try:
+        signature.bind(*values, **keywords)
+    except TypeError:
+        usage = ", ".join(str(p).split(":")[0].split("=")[0] for p in signature.parameters.values())
+        raise Fault(f"wrong arguments for `{name}`", f"write `{name}({usage})`") from None
+    for value in values:
+        if value.dtype is ANY:
+            as_number(value)
+    return BUILTINS[name](*values, **keywords)
+
+
+def _attribute(context: Context, owner: Tree, name: str) -> Value | models.Inner:
+    if name in ("p", "logp"):
+        convert = builtins.probabilities if name == "p" else builtins.log_probabilities
+        return convert(term(context, owner))
+    inner = _inner(context, owner, "layer", str(name))
+    if name not in inner.model.layers:
+        raise Fault(
+            f"`{inner.model.declaration.name}` declares no layer `{name}`",
+            nearest(name, ["p", "logp", *inner.model.layers])
+            or f'declare it after the model, as in `, {name}[32]`, or write `.layer("{name}")`',
+        )
+    return inner
+
+
+def _inner(context: Context, owner: Tree, what: str, name: str) -> models.Inner:
+    symbol = _symbol(context, owner)
+    if what == "weight":
+        if not isinstance(symbol, Model):
+            raise Fault("only a model has weights", 'write `N.weight("fc.weight")`')
+        return models.Inner(symbol, name, None)
+    result = term(context, owner)
+    if not result.call:
+        raise Fault("only the result of a model has layers", "a term has `.p` and `.logp`")
+    model = context.statement.lookup(result.call["model"])
+    assert isinstance(model, Model)
+    return models.Inner(model, name, result)
+
+
+def _index(context: Context, base: Tree, *subscripts: Tree) -> Value:
+    items = _each(context, _subscript, subscripts)
+    if base.data == "call" and base.children[0].data == "attribute":
+        with _visiting(context, base):
+            value = _call(context, *base.children)
+    else:
+        value = term(context, base)
+    if isinstance(value, models.Inner):
+        value = value.read(indexing.consumed_axes(items))
+    return indexing.index(context, value if value.dtype is not ANY else as_number(value), items)
+
+
+def _subscript(context: Context, tree: Tree) -> indexing.Item:
+    if tree.data == "slice":
+        return indexing.Slice(*(term(context, end) if end else None for end in tree.children))
+    if tree.data == "ellipsis":
+        return Ellipsis
+    return None if _is_builtin(context, tree, "None") else term(context, tree)
+
+
+def _norm(context: Context, inside: Tree, close: str) -> Value:
+    name = {"∞": "normInf", "f": "normInf", "1": "norm1", "₁": "norm1"}.get(close[-1], "norm2")
+    return BUILTINS[name](term(context, inside))
+
+
+def _flag(context: Context, tree: Tree) -> Value:
+    value = term(context, tree)
+    if value.dtype is BOOL:
+        return value
+    if value.kind != "prob":
+        atoms.as_formula(context, value)
+    return apply(lambda p: ops.lt(0.5, p), value)
+
+
+def _connective(join: Callable[[Node, Node], Node], order: int = 1) -> Callable[..., Value]:
+    return lambda context, *trees: reduce(
+        lambda a, b: apply(join, a, b), _each(context, _flag, trees)[::order]
+    )
+
+
+def _masks(chain: list[tuple[str, Value, Value]]) -> Value:
+    links = [atoms.compare_elements(*link) for link in chain]
+    return reduce(lambda a, b: apply(ops.both, a, b), links)
+
+
+def _quantifier_flag(context: Context, *children: Any) -> Value:
+    flag = ops.crisp(_quantifier(context, *children))
+    varying = [index for index, size in enumerate(flag.shape) if size != 1]
+    return Value(ops.view(flag, axes=tuple(varying)), tuple(context.axes[i] for i in varying))
+
+
+# Where a number or a mask is wanted, comparisons and connectives act element by element.
+_TERMS: dict[str, Callable[..., Value | models.Inner]] = {
+    "name": _name,
+    "number": _number,
+    "string": _string,
+    "boolean": lambda context, token: literal(token.lower() == "true", BOOL),
+    "list": lambda context, *trees: builtins.stack(_each(context, term, trees)),
+    "sum": _operators,
+    "product": _operators,
+    "negative": lambda context, _, tree: arithmetic.negate(term(context, tree)),
+    "positive": lambda context, _, tree: as_number(term(context, tree)),
+    "power": lambda context, *trees: arithmetic.power(*_each(context, term, trees)),
+    "call": _call,
+    "attribute": _attribute,
+    "index": _index,
+    "norm": _norm,
+    "formula": _connective(ops.both),
+    "conjunction": _connective(ops.both),
+    "disjunction": _connective(ops.either),
+    "implication": _connective(lambda then, given: ops.either(ops.invert(given), then), order=-1),
+    "iff": _connective(ops.eq),
+    "not_": lambda context, tree: apply(ops.invert, _flag(context, tree)),
+    "comparison": lambda context, *children: _masks(_chain(context, children)),
+    "interval": lambda context, *trees: _masks(_interval_chain(context, *trees)),
+    "quantifier": _quantifier_flag,
+}

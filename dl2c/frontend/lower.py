@@ -1,0 +1,115 @@
+"""Lowers a whole spec, statement by statement, and collects every fault."""
+
+import keyword
+import unicodedata
+from collections.abc import Collection
+from typing import Any
+
+from lark import Tree
+
+from dl2c.diagnostics import Diagnostic, Fault, Source, SpecError, nearest
+from dl2c.frontend.builtins import BUILTINS, CONSTANTS
+from dl2c.frontend.context import Definition, NeedsIntegers, Reported
+from dl2c.frontend.declarations import Declarations
+from dl2c.frontend.expressions import formula
+from dl2c.frontend.parser import logic_choice, parse, span_of
+from dl2c.ir import graph, ops, sizes
+from dl2c.ir.node import Node
+from dl2c.ir.rule import Rule, Spec
+
+
+def lower_spec(source: Source, reserved: Collection[str] = ()) -> Spec:
+    """`reserved` lists the names that a constraint cannot have."""
+    statements = parse(source)
+    diagnostics: list[Diagnostic] = []
+    declarations = Declarations(statements, diagnostics)
+    for symbol in declarations.resolve_all():
+        if isinstance(symbol, Definition):
+            diagnostics += _unknown_names(symbol, declarations)
+
+    rules: list[Rule] = []
+    names: set[str] = set()
+    for statement in statements:
+        if statement.data != "constraint":
+            continue
+        try:
+            _check_name(statement.children[0], names, reserved)
+            rules.append(_constraint(declarations, *statement.children))
+        except Fault as fault:
+            diagnostics.append(fault.diagnostic)
+        except Reported:
+            pass
+    if not names and not diagnostics:
+        hint = "add one, as in `constraint positive: x > 0`"
+        diagnostics.append(Diagnostic("the spec has no constraint", None, hint))
+    if diagnostics:
+        raise SpecError(source, {(d.span, d.message): d for d in diagnostics}.values())
+    return Spec(source, declarations.bindings, tuple(rules))
+
+
+def _check_name(name: Any, seen: set[str], reserved: Collection[str]) -> None:
+    python_name = unicodedata.normalize("NFKC", str(name))
+    if python_name in seen:
+        raise Fault(f"there are two constraints named `{name}`", span=span_of(name))
+    seen.add(python_name)
+    usable = name.isidentifier() and not keyword.iskeyword(python_name) and name[:2] != "__"
+    if not usable or python_name in reserved:
+        raise Fault(
+            f"a Python module cannot export a constraint named `{name}`",
+            "choose another name, such as `rule`",
+            span_of(name),
+        )
+
+
+def _constraint(declarations: Declarations, name: Any, logic: Any, body: Any) -> Rule:
+    integers: frozenset[str] = frozenset()
+    while True:
+        context = declarations.context(integers)
+        try:
+            root = formula(context, body)
+            break
+        except NeedsIntegers as needed:
+            integers |= needed.names
+    _check_searched_sizes(root, declarations)
+    return Rule(
+        unicodedata.normalize("NFKC", str(name)),
+        span_of(name),
+        logic and logic_choice(logic),
+        root,
+        integer_params=integers,
+        least_sizes=tuple(context.statement.least_sizes.items()),
+        index_inputs=tuple(context.statement.index_inputs),
+    )
+
+
+def _check_searched_sizes(root: Node, declarations: Declarations) -> None:
+    given = sizes.names(
+        size
+        for declaration in declarations.bindings.values()
+        if declaration.role != "model"
+        for size in declaration.type.shape
+    )
+    for node in graph.walk([root]):
+        if node.op is ops.variable and (unknown := sizes.names(node.shape) - given):
+            raise Fault(
+                f"size `{min(unknown)}` is known only after a model has run",
+                "a searched variable takes its sizes from inputs and params",
+                node.span,
+            )
+
+
+def _unknown_names(definition: Definition, declarations: Declarations) -> list[Diagnostic]:
+    """A definition is checked in full where it is used. This much is checked even if it is not."""
+    body: Tree = definition.body
+    bound = {str(t.children[0]) for t in body.iter_subtrees() if t.data in ("finite", "searched")}
+    known = {*definition.parameters, *bound, *declarations.names(), *BUILTINS}
+    return [
+        Diagnostic(
+            f"unknown name `{name}`",
+            span_of(tree),
+            nearest(name, known) or "declare it as a `model`, `input` or `param`",
+        )
+        for tree in body.find_data("name")
+        if (name := str(tree.children[0]))
+        not in {*known, *CONSTANTS, "range", "None", "axis", "dim"}
+    ]

@@ -1,0 +1,64 @@
+"""Model calls, and the layers and weights that a spec reads."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dl2c.diagnostics import Fault
+from dl2c.frontend.context import Model
+from dl2c.frontend.values import Value, joint_axes, joint_defined, unmasked
+from dl2c.ir import ops, sizes
+from dl2c.ir.sizes import Shape
+from dl2c.ir.types import ANY, REAL, Type
+
+
+def call(model: Model, arguments: Sequence[Value]) -> Value:
+    if not arguments:
+        raise Fault(f"`{model.declaration.name}` needs at least one argument")
+    axes = joint_axes(unmasked(argument, "passed to a model") for argument in arguments)
+    if axes and any(argument.dtype is ANY for argument in arguments):
+        raise Fault(
+            "an `any` input cannot be repeated along a quantifier's axis for this call",
+            "call the model once, outside the quantifier's variable, and index its result",
+        )
+    nodes = [x.node if x.dtype is ANY else x.filled(axes) for x in arguments]
+    node = ops.call(
+        *(ops.broadcast_to(x, x.shape, batched=True) for x in nodes),
+        model=model.declaration.name,
+        lead=tuple(axis.size for axis in axes),
+    )
+    return Value(
+        ops.output(node, layer=None, shape=model.declaration.type.shape, flat=False),
+        axes,
+        kind=model.declaration.kind,
+        defined=joint_defined(arguments),
+        call=node,
+    )
+
+
+@dataclass(frozen=True)
+class Inner:
+    """A layer or a weight. If no shape is declared for it, the way it is used gives its rank."""
+
+    model: Model
+    name: str
+    result: Value | None  # the call that the layer is read from; None for a weight
+
+    def read(self, rank: int | None = None) -> Value:
+        owner = self.model.declaration.name
+        declared = (self.model.layers if self.result else self.model.weights).get(self.name)
+        flat = declared is None and rank is None
+        shape = declared if declared is not None else self._unknown_shape(rank)
+        if self.result is None:
+            key = f"{owner}.{self.name}{sizes.show(shape)}"
+            type = Type(REAL, shape)
+            return Value(ops.weight(key=key, type=type, model=owner, path=self.name, flat=flat))
+        return self.result.computed(
+            ops.output(self.result.call, layer=self.name, shape=shape, flat=flat)
+        )
+
+    def _unknown_shape(self, rank: int | None) -> Shape:
+        # The name goes into format templates, so it must be an identifier.
+        stem = re.sub(r"\W", "_", f"{self.model.declaration.name}_{self.name}")
+        axes = ["elements"] if rank is None else [f"axis{axis}" for axis in range(rank)]
+        return tuple(sizes.symbol(f"{stem}_{axis}") for axis in axes)

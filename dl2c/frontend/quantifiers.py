@@ -1,0 +1,80 @@
+"""What the variables of a quantifier stand for."""
+
+from dataclasses import replace
+
+from dl2c.diagnostics import Fault
+from dl2c.frontend import arithmetic
+from dl2c.frontend.context import Context, as_integer, as_size
+from dl2c.frontend.indexing import index
+from dl2c.frontend.values import Axis, Value, apply, describe, of_size, promote
+from dl2c.ir import ops, sizes
+from dl2c.ir.sizes import Shape, Size
+from dl2c.ir.types import ANY, REAL, Type
+
+MAX_AXES = 12
+
+
+def over_range(context: Context, arguments: list[Value]) -> tuple[Value, list[Value]]:
+    """The variable of `i in range(...)`, and guards for ends that depend on outer variables."""
+    if not 1 <= len(arguments) <= 3:
+        raise Fault("`range` takes a stop, or a start, a stop and an optional step")
+    start, stop = (of_size(0), *arguments) if len(arguments) == 1 else arguments[:2]
+    step = as_size(arguments[2], "a step") if len(arguments) == 3 else 1
+    if not sizes.is_static(step) or step == 0:
+        raise Fault("the step of a range must be a constant other than 0")
+    for end in (start, stop):
+        if end.rank or not as_integer(end, "the end of a range").bounds or step != 1:
+            as_size(end, "the end of a range")
+    assert start.bounds and stop.bounds
+    variable = _counter(context, start.bounds[0], stop.bounds[1], step)
+    guards = [apply(ops.le, *promote(start, variable))] if start.size is None else []
+    guards += [apply(ops.lt, *promote(variable, stop))] if stop.size is None else []
+    return variable, guards
+
+
+def over_tensor(context: Context, tensor: Value) -> tuple[Value, Axis, list[Value]]:
+    """The variable of `row in tensor`, its axis, and a guard if the tensor is masked."""
+    if not tensor.rank or tensor.dtype is ANY:
+        raise Fault(
+            f"a quantifier needs a range or a tensor, but this is {describe(tensor)}",
+            "write `i in range(n)`",
+        )
+    position = _counter(context, 0, tensor.shape[0], 1)
+    guards = []
+    if tensor.mask:
+        if any(size != 1 for size in tensor.mask.shape[1:]):
+            raise Fault("a quantifier can range over a masked term only if the mask is a vector")
+        rest = [of_size(0)] * (tensor.rank - 1)
+        guards.append(index(context, tensor.mask, [position, *rest]))
+    return index(context, replace(tensor, mask=None), [position]), position.axes[0], guards
+
+
+def searched(context: Context, name: str, shape: Shape) -> Value:
+    if context.axes:
+        raise Fault(
+            f"`{name}` is searched, so it cannot stand under a finite quantifier",
+            f"move `forall {name}{sizes.show(shape)}` outside; to search once for each index, "
+            "give it one more axis",
+        )
+    taken = context.statement.variable_names
+    candidates = (name, *(f"{name}_{n}" for n in range(2, len(taken) + 3)))
+    unique = next(candidate for candidate in candidates if candidate not in taken)
+    taken.add(unique)
+    return Value(ops.variable(key=f"{unique}*", type=Type(REAL, shape, True)))
+
+
+def _counter(context: Context, start: Size, stop: Size, step: int) -> Value:
+    if len(context.axes) >= MAX_AXES:
+        raise Fault(f"finite quantifiers can nest only {MAX_AXES} variables deep")
+    axis = Axis(sizes.steps_between(start, stop, step), len(context.axes))
+    position = Value(ops.iota(size=axis.size), (axis,), weak=True)
+    if step != 1:
+        position = arithmetic.multiply(position, of_size(step))
+    if start != 0:
+        position = arithmetic.add(position, of_size(start))
+    last = (
+        start + (axis.size - 1) * step if sizes.is_static(axis.size) else stop - step // abs(step)
+    )
+    last = sizes.normal(last)
+    bounds = (start, last) if step > 0 else (last, start)
+    return replace(position, bounds=bounds, offset=start if step == 1 else None)

@@ -1,0 +1,1 @@
+"""The typed SSA form that every stage reads and writes. Shapes describe one sample."""

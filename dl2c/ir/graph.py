@@ -1,0 +1,66 @@
+"""Walking and rewriting graphs, without recursion."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+
+from dl2c.ir.node import Node, located
+
+
+def walk(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
+    """Every node under `roots`, operands first. It lists a `stop` node but does not enter it."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, entered = stack.pop()
+        if entered:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            if not (stop and stop(node)):
+                stack.extend((arg, False) for arg in reversed(node.args) if arg not in seen)
+    return order
+
+
+def rewrite(roots: Sequence[Node], rule: Callable[[Node], Node | None]) -> list[Node]:
+    """Rebuilds the graph from the leaves up. `rule` sees each node with its new operands."""
+    return _rebuild(roots, rule, {})
+
+
+def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    return _rebuild(roots, lambda _: None, replacements)
+
+
+def dependents(roots: Iterable[Node], is_source: Callable[[Node], bool]) -> set[Node]:
+    """The nodes under `roots` that are a source or are computed from one."""
+    found: set[Node] = set()
+    for node in walk(roots):
+        if is_source(node) or not found.isdisjoint(node.args):
+            found.add(node)
+    return found
+
+
+def label(node: Node) -> Hashable:
+    """What two nodes must share, besides their operands, to be equal."""
+    return node.op, *sorted(node.attrs.items())
+
+
+def equal(a: Node, b: Node) -> bool:
+    numbers: dict[Node, int] = {}
+    known: dict[Hashable, int] = {}
+    for node in walk([a, b]):
+        key = label(node), tuple(numbers[arg] for arg in node.args)
+        numbers[node] = known.setdefault(key, len(known))
+    return numbers[a] == numbers[b]
+
+
+def _rebuild(
+    roots: Sequence[Node], rule: Callable[[Node], Node | None], given: Mapping[Node, Node]
+) -> list[Node]:
+    new = dict(given)
+    for node in walk(roots, given.__contains__):
+        if node not in given:
+            with located(node.span):
+                rebuilt = node.with_args([new[arg] for arg in node.args])
+                new[node] = rule(rebuilt) or rebuilt
+    return [new[root] for root in roots]

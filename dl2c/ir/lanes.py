@@ -1,0 +1,48 @@
+"""What an op's Triton rules may ask of the kernel that is being written."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, TypeAlias
+
+from dl2c.ir.node import Node
+from dl2c.ir.sizes import Shape, Size
+
+
+class Lane(NamedTuple):
+    """A tile-valued variable of a kernel, and the masks outside which it holds garbage."""
+
+    text: str
+    masks: frozenset[str] = frozenset()
+
+
+Coordinate: TypeAlias = Lane | int
+Position: TypeAlias = tuple[Coordinate, ...]
+
+
+class Lanes(Protocol):
+    def read(self, node: Node, position: Position) -> Lane:
+        """The elements of `node` at `position`."""
+
+    def let(self, template: str, *operands: Coordinate) -> Lane:
+        """A variable that holds the filled-in template."""
+
+    def size(self, size: Size) -> Coordinate: ...
+
+    def tile(self, coordinate: Coordinate) -> Lane:
+        """`coordinate` as a variable, even if it is a constant."""
+
+    def affine(self, coordinate: Coordinate, scale: Size, offset: Size) -> Coordinate: ...
+
+    def flatten(self, position: Position, shape: Shape) -> Coordinate: ...
+
+    def unflatten(self, flat: Coordinate, shape: Shape) -> Position: ...
+
+
+ReadRule: TypeAlias = Callable[[Lanes, Node, Position], Lane]
+
+
+class Combine(NamedTuple):
+    """A reduction in Triton."""
+
+    neutral: float
+    pair: str  # joins two tiles
+    tile: str  # reduces tile {0} along axis {1}, and keeps the axis

@@ -1,0 +1,7 @@
+"""The op table: one record for each op, in files by family."""
+
+from dl2c.ir.ops.elementwise import *  # noqa: F403
+from dl2c.ir.ops.formula import *  # noqa: F403
+from dl2c.ir.ops.leaves import *  # noqa: F403
+from dl2c.ir.ops.movement import *  # noqa: F403
+from dl2c.ir.ops.reduction import *  # noqa: F403

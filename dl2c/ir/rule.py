@@ -1,0 +1,132 @@
+"""A constraint as passes see it: a graph, and a header of searched variables and their domains."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Any
+
+from dl2c.diagnostics import Source, Span
+from dl2c.ir.node import Node
+from dl2c.ir.sizes import Size
+from dl2c.ir.types import Type
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """Something that the caller binds."""
+
+    name: str
+    role: str  # model, input or param
+    kind: str  # real, prob, logits, logprob, int, bool or any
+    type: Type
+    span: Span
+    default: Any = None
+
+
+@dataclass(frozen=True)
+class Ball:
+    norm: int
+    centre: Node
+    radius: Node
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A searched variable. Its domain may depend on the variables before it."""
+
+    name: str
+    node: Node
+    lower: Node | None = None
+    upper: Node | None = None
+    ball: Ball | None = None
+
+    @property
+    def domain(self) -> dict[str, Node]:
+        parts = {"lower": self.lower, "upper": self.upper}
+        if self.ball:
+            parts |= {"centre": self.ball.centre, "radius": self.ball.radius}
+        return {name: node for name, node in parts.items() if node}
+
+    @property
+    def inhabited_key(self) -> str:
+        """The local that is true where the domain is not empty."""
+        return f"{self.node['key']}.inhabited"
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A searched variable that an equality fixes."""
+
+    name: str
+    value: Node
+
+
+@dataclass(frozen=True)
+class Search:
+    """Variables that are searched together for a point that violates `goal`."""
+
+    variables: tuple[Variable, ...]
+    definitions: tuple[Definition, ...]
+    goal: Node  # a formula; after lowering, its margin, which is positive where it is violated
+    open: Node | None = None  # false for samples on which the goal holds at every point
+
+
+@dataclass(frozen=True)
+class LogicChoice:
+    name: str
+    options: tuple[tuple[str, str | float], ...] = ()
+    span: Span | None = None
+
+    def __str__(self) -> str:
+        options = ", ".join(f"{name} = {value}" for name, value in self.options)
+        return f"{self.name}({options})" if options else self.name
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    span: Span
+    logic: LogicChoice | None
+    body: Node  # a formula; after lowering, its loss
+    satisfied: Node | None = None
+    searches: tuple[Search, ...] = ()
+    integer_params: frozenset[str] = frozenset()
+    least_sizes: tuple[tuple[Size, int], ...] = ()  # what constant indices need
+    index_inputs: tuple[tuple[str, Size, bool], ...] = ()  # input, axis length, counts from end
+
+    @property
+    def roots(self) -> list[Node]:
+        return list(_nodes(self))
+
+    def transform(self, function: Callable[[list[Node]], Sequence[Node]]) -> "Rule":
+        """The rule with all its roots, the header's too, replaced in one go."""
+        return _replaced(self, iter(function(self.roots)))
+
+
+@dataclass(frozen=True)
+class Spec:
+    source: Source
+    declarations: Mapping[str, Declaration] = field(default_factory=dict)
+    rules: tuple[Rule, ...] = ()
+
+
+_HOLDERS = (Rule, Search, Variable, Definition, Ball)
+
+
+def _nodes(item: Any) -> Iterator[Node]:
+    if isinstance(item, Node):
+        yield item
+    elif isinstance(item, _HOLDERS):
+        for part in fields(item):
+            yield from _nodes(getattr(item, part.name))
+    elif type(item) is tuple:
+        for element in item:
+            yield from _nodes(element)
+
+
+def _replaced(item: Any, nodes: Iterator[Node]) -> Any:
+    if isinstance(item, Node):
+        return next(nodes)
+    if isinstance(item, _HOLDERS) and is_dataclass(item):
+        parts = {part.name: _replaced(getattr(item, part.name), nodes) for part in fields(item)}
+        return replace(item, **parts)
+    return tuple(_replaced(element, nodes) for element in item) if type(item) is tuple else item

@@ -1,0 +1,81 @@
+"""Axis lengths: integers, or expressions in sizes that change from call to call."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import sympy
+
+Size: TypeAlias = Any  # int | sympy.Expr; sympy ships no types
+Shape: TypeAlias = tuple[Size, ...]
+
+
+def symbol(name: str) -> Size:
+    return sympy.Symbol(name, integer=True, nonnegative=True)
+
+
+def normal(size: Size) -> Size:
+    """The one spelling of `size`, so that equal sizes compare equal."""
+    if isinstance(size, int):
+        return size
+    size = sympy.expand(size)
+    return int(size) if size.is_Integer else size
+
+
+def is_static(size: Size) -> bool:
+    return isinstance(size, int)
+
+
+def count(shape: Iterable[Size]) -> Size:
+    return normal(math.prod(shape))
+
+
+def larger(a: Size, b: Size) -> Size:
+    return max(a, b) if is_static(a) and is_static(b) else normal(sympy.Max(a, b))
+
+
+def smaller(a: Size, b: Size) -> Size:
+    return min(a, b) if is_static(a) and is_static(b) else normal(sympy.Min(a, b))
+
+
+def steps_between(start: Size, stop: Size, step: int) -> Size:
+    """The length of `range(start, stop, step)`."""
+    distance = normal(stop - start if step > 0 else start - stop)
+    return larger(0, normal((distance + abs(step) - 1) // abs(step)))
+
+
+def at_most(a: Size, b: Size) -> bool:
+    """Whether a <= b for every value of the sizes."""
+    gap = normal(b - a)
+    return gap >= 0 if is_static(gap) else bool(gap.is_nonnegative)
+
+
+def names(sizes: Iterable[Size]) -> set[str]:
+    return {free.name for size in sizes if not is_static(size) for free in size.free_symbols}
+
+
+def text(size: Size, rename: Callable[[str], str] = str, *, triton: bool = False) -> str:
+    """`size` as an expression that is safe to use as an operand."""
+    if is_static(size) or size.is_Integer:
+        return str(size)
+    if size.is_Symbol:
+        return rename(size.name)
+    if isinstance(size, sympy.floor):
+        top, bottom = sympy.fraction(sympy.together(size.args[0]))
+        return f"({text(top, rename, triton=triton)} // {text(bottom, rename, triton=triton)})"
+    args = size.as_ordered_terms() if size.is_Add else size.args
+    result, *rest = (text(arg, rename, triton=triton) for arg in args)
+    if size.is_Pow:
+        return f"({' * '.join([result] * int(size.exp))})"
+    if size.is_Add or size.is_Mul:
+        joined = (" + " if size.is_Add else " * ").join([result, *rest])
+        return f"({joined.replace('+ -', '- ')})"
+    function, sign = ("maximum", ">") if isinstance(size, sympy.Max) else ("minimum", "<")
+    for other in rest:
+        python = f"({result} if {result} {sign} {other} else {other})"
+        result = f"tl.{function}({result}, {other})" if triton else python
+    return result
+
+
+def show(shape: Shape) -> str:
+    return f"[{', '.join(str(size).replace('Max', 'max').replace('Min', 'min') for size in shape)}]"

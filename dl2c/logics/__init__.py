@@ -1,0 +1,34 @@
+"""Logics: how the truth of a formula becomes a number. Each is one record, listed in `LOGICS`."""
+
+import inspect
+from collections.abc import Callable
+
+from dl2c.diagnostics import Fault, nearest
+from dl2c.ir.rule import LogicChoice
+from dl2c.logics.boolean import BOOLEAN
+from dl2c.logics.dl2 import dl2
+from dl2c.logics.margin import MARGIN
+from dl2c.logics.record import Logic
+
+__all__ = ["BOOLEAN", "DEFAULT", "LOGICS", "MARGIN", "Logic", "resolve"]
+
+LOGICS: dict[str, Callable[..., Logic]] = {"dl2": dl2}
+DEFAULT = LogicChoice("dl2")
+
+
+def resolve(choice: LogicChoice) -> Logic:
+    """A logic's options are the parameters of its function, less a trailing underscore."""
+    if choice.name not in LOGICS:
+        hint = nearest(choice.name, LOGICS) or f"choose from {', '.join(LOGICS)}"
+        raise Fault(f"unknown logic `{choice.name}`", hint, choice.span)
+    build = LOGICS[choice.name]
+    parameters = {name.rstrip("_"): name for name in inspect.signature(build).parameters}
+    for option, _ in choice.options:
+        if option not in parameters:
+            hint = f"its options are {', '.join(parameters)}" if parameters else "it has none"
+            raise Fault(f"logic `{choice.name}` has no option `{option}`", hint, choice.span)
+    try:
+        return build(**{parameters[option]: value for option, value in choice.options})
+    except Fault as fault:
+        fault.span = choice.span
+        raise

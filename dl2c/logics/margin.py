@@ -1,0 +1,55 @@
+"""What a search climbs: positive where the formula is false, negative where it is true.
+
+Unlike a loss, it has a slope on both sides of the boundary. Unknown is 0, so a point at which
+a term is NaN ranks below every counterexample and above every point that satisfies the formula.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+
+from dl2c.ir import ops, sizes
+from dl2c.ir.node import Node
+from dl2c.ir.ops import HUGE, TINY
+from dl2c.ir.types import REAL
+from dl2c.logics.record import Axes, Logic, fold, guarded
+
+
+def _compare(relation: str, a: Node, b: Node) -> Node:
+    gap = ops.sub(a, b)
+    if relation in ("=", "!="):
+        gap = ops.where(ops.lt(gap, 0), ops.neg(gap), gap)  # `abs` has no slope at a tie
+    if relation == "!=":
+        gap = ops.neg(gap)
+    return ops.finite(ops.add(gap, TINY if relation in ("<", "!=") else -TINY))
+
+
+def _disjunction(parts: Sequence[Node]) -> Node:
+    """Every true part must be broken, so all of them pull until none is left."""
+    to_break = reduce(ops.add, [ops.at_most(part, 0) for part in parts])
+    return ops.where(ops.lt(to_break, 0), to_break, reduce(ops.minimum, parts))
+
+
+def _exists(body: Node, guard: Node | None, axes: Axes) -> Node:
+    body = guarded(body, guard, HUGE)
+    to_break = ops.sum_(ops.at_most(body, 0), axes=axes)
+    return ops.where(ops.lt(to_break, 0), to_break, _bounded(ops.min_(body, axes=axes), body, axes))
+
+
+def _forall(body: Node, guard: Node | None, axes: Axes) -> Node:
+    return _bounded(ops.max_(guarded(body, guard, -HUGE), axes=axes), body, axes)
+
+
+def _bounded(extremum: Node, body: Node, axes: Axes) -> Node:
+    never_empty = all(sizes.at_most(1, body.shape[axis]) for axis in axes)
+    return extremum if never_empty else ops.finite(extremum)
+
+
+MARGIN = Logic(
+    compare=_compare,
+    flag=lambda flag: ops.where(flag, ops.constant(-HUGE, REAL), HUGE),
+    conjunction=fold(ops.maximum),
+    disjunction=_disjunction,
+    forall=_forall,
+    exists=_exists,
+    unknown=0,
+)

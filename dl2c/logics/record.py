@@ -1,0 +1,51 @@
+"""What a logic must say, and helpers that logics share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from dl2c.diagnostics import Fault
+from dl2c.ir import ops
+from dl2c.ir.node import Node, Op
+
+Axes = tuple[int, ...]
+Join = Callable[[Sequence[Node]], Node]
+Quantify = Callable[[Node, Node | None, Axes], Node]  # (body, guard, axes)
+
+
+@dataclass(frozen=True)
+class Logic:
+    """Builds the degree of a formula in negation normal form from the degrees of its parts."""
+
+    compare: Callable[[str, Node, Node], Node]  # of reals
+    flag: Callable[[Node], Node]  # of a bool, such as a comparison of integers
+    conjunction: Join
+    disjunction: Join
+    forall: Quantify
+    exists: Quantify
+    unknown: float  # the degree of a formula with an index out of range
+    # Where one unknown element makes `forall` unknown. It defaults to `forall`.
+    forall_whole: Quantify | None = None
+    # True if the loss is 0 exactly where the formula holds, so that it also gives `satisfied`.
+    exact: bool = False
+
+
+def fold(op: Op) -> Join:
+    return lambda parts: reduce(op, parts)
+
+
+def guarded(body: Node, guard: Node | None, neutral: float) -> Node:
+    return ops.where(guard, body, neutral) if guard else body
+
+
+def holds(relation: str, a: Node, b: Node) -> Node:
+    """Where a comparison is true. Every comparison with NaN is not."""
+    if relation == "!=" and a.dtype.is_float:
+        return ops.either(ops.lt(a, b), ops.lt(b, a))
+    return {"<": ops.lt, "<=": ops.le, "=": ops.eq, "!=": ops.ne}[relation](a, b)
+
+
+def positive_option(name: str, value: object) -> float:
+    if not isinstance(value, float) or not 1e-6 <= value <= 1e6:
+        raise Fault(f"`{name}` must be a number from 1e-6 to 1e6")
+    return value

@@ -1,0 +1,156 @@
+"""Calls the user's models, and reads their layers and weights."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dl2c_runtime.env import BATCH, DEVICE, HALVES, Env, Shape, match_shape
+
+
+@dataclass(frozen=True)
+class Output:
+    key: str
+    shape: Shape
+    layer: str | None = None  # None is the model's result
+    flat: bool = False  # a layer or weight of any shape, read as a vector
+    normalised: bool = False  # the rule takes its softmax
+
+
+class Call:
+    def __init__(
+        self, model: str, arguments: Sequence[str], outputs: Sequence[Output], lead: int = 0
+    ) -> None:
+        """`lead` counts the quantifier axes after the batch axis. The model sees them as batch."""
+        self.model, self.arguments, self.outputs, self.lead = model, arguments, outputs, lead
+        self._layers = [output.layer for output in outputs if output.layer is not None]
+        self._computed = any(key.startswith("#") for key in arguments)
+        self._checked_logits = False
+
+    def __call__(self, env: Env) -> None:
+        model = env[self.model]
+        arguments = [env[key] for key in self.arguments]
+        if self._computed:
+            arguments = [
+                _in_precision_of(model, value) if key.startswith("#") else value
+                for key, value in zip(self.arguments, arguments, strict=True)
+            ]
+        lead = arguments[0].shape[: 1 + self.lead] if self.lead else ()
+        if lead:
+            arguments = [argument.flatten(0, self.lead) for argument in arguments]
+        layers: dict[str, Any] = {}
+        result = self._with_layers(model, arguments, layers) if self._layers else model(*arguments)
+        for output in self.outputs:
+            value = result if output.layer is None else layers[output.layer]
+            env[output.key] = self._checked(env, output, value, lead)
+
+    def _with_layers(self, model: Any, arguments: list[Any], layers: dict[str, Any]) -> Any:
+        """A layer is the output of the submodule of that name, or else a field of the result."""
+        modules = dict(model.named_modules()) if isinstance(model, nn.Module) else {}
+
+        def keep(name: str) -> Callable[..., None]:
+            def hook(module: nn.Module, inputs: Any, output: Any) -> None:
+                if name in layers:
+                    raise ValueError(f"layer {name} of model {self.model} runs more than once")
+                # An in-place activation may overwrite it next.
+                layers[name] = _tensor_in(output, f"layer {name} of model {self.model}").clone()
+
+            return hook
+
+        with ExitStack() as hooks:
+            for name in dict.fromkeys(self._layers):
+                if name in modules:
+                    hooks.enter_context(modules[name].register_forward_hook(keep(name)))
+            result = model(*arguments)
+        for name in self._layers:
+            if name not in layers:
+                layers[name] = _field(result, name)
+            if layers[name] is None:
+                state = "never ran" if name in modules else "does not exist"
+                known = ", ".join(filter(None, modules)) or "none"
+                raise ValueError(
+                    f"layer {name} of model {self.model} {state}; its layers are {known}"
+                )
+        return result
+
+    def _checked(self, env: Env, output: Output, value: Any, lead: Sequence[int]) -> Tensor:
+        label = f"the output of model {self.model}"
+        if output.layer is not None:
+            label = f"layer {output.layer} of model {self.model}"
+        tensor = value if isinstance(value, Tensor) else _tensor_in(value, label)
+        if not tensor.dtype.is_floating_point:
+            raise TypeError(f"{label} must be a float tensor, not {tensor.dtype}")
+        if output.flat or (not output.shape and tensor.shape[1:] == (1,)):
+            tensor = tensor.reshape(len(tensor), *[math.prod(tensor.shape[1:])] * output.flat)
+        match_shape(env, label, tensor.shape, (math.prod(lead) if lead else BATCH, *output.shape))
+        env.setdefault(DEVICE, tensor.device)
+        if output.normalised and not self._checked_logits:
+            _refuse_probabilities(self.model, tensor)
+            self._checked_logits = True
+        return tensor.unflatten(0, lead) if lead else tensor
+
+
+@dataclass(frozen=True)
+class Weight:
+    model: str
+    output: Output
+
+    def __call__(self, env: Env) -> None:
+        model, output = env[self.model], self.output
+        if not isinstance(model, nn.Module):
+            raise TypeError(
+                f"model {self.model} must be an nn.Module, since the rule reads its weights"
+            )
+        weights = dict(model.named_parameters(remove_duplicate=False))
+        if output.layer not in weights:
+            raise ValueError(
+                f"model {self.model} has no weight {output.layer}; it has {', '.join(weights)}"
+            )
+        weight = weights[output.layer].flatten() if output.flat else weights[output.layer]
+        match_shape(env, f"weight {output.layer} of model {self.model}", weight.shape, output.shape)
+        env.setdefault(DEVICE, weight.device)
+        env[output.key] = weight
+
+
+def first_weight(model: Any) -> Tensor | None:
+    if not isinstance(model, nn.Module):
+        return None
+    return next((weight for weight in model.parameters() if weight.is_floating_point()), None)
+
+
+def _in_precision_of(model: Any, value: Tensor) -> Tensor:
+    weight = first_weight(model) if value.is_floating_point() else None
+    return value if weight is None else value.to(weight.dtype)
+
+
+def _field(result: Any, name: str) -> Any:
+    if isinstance(result, Mapping):
+        return result.get(name)
+    return None if isinstance(result, Tensor) else getattr(result, name, None)
+
+
+def _tensor_in(result: Any, label: str) -> Tensor:
+    """The result itself, its `logits`, or its first item."""
+    found = result if isinstance(result, Tensor) else _field(result, "logits")
+    if found is None and isinstance(result, tuple) and result:
+        found = result[0]
+    if not isinstance(found, Tensor):
+        raise TypeError(f"{label} must be a tensor or have `logits`, not {type(result).__name__}")
+    return found
+
+
+def _refuse_probabilities(model: str, scores: Tensor) -> None:
+    if scores.is_meta or scores.shape[-1] < 2 or not scores.numel():
+        return
+    scores = scores.detach()
+    tolerance = 1e-2 if scores.dtype in HALVES else 1e-5
+    sums_to_one = (scores.sum(-1, dtype=torch.float64) - 1).abs().max() < tolerance
+    if sums_to_one and scores.min() >= 0 and scores.frac().any():
+        raise ValueError(
+            f"model {model} is declared to give logits, but it gives probabilities; "
+            f"declare it as `model {model} -> prob[...]`"
+        )

@@ -1,0 +1,156 @@
+"""The object that a generated module exports for each constraint."""
+
+import copy
+import numbers
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dl2c_runtime.env import BACKEND, DEVICE, Env, is_free_to_read
+from dl2c_runtime.pgd import Options
+from dl2c_runtime.plan import Plan
+from dl2c_runtime.search import Search, search_device
+from dl2c_runtime.signature import Signature
+
+
+class EmptyDomainWarning(UserWarning):
+    """No point meets the bounds of a searched variable, so its `forall` is true for no reason."""
+
+
+@dataclass(slots=True)
+class Result:
+    """Each tensor has one entry for each sample."""
+
+    loss: Tensor
+    satisfied: Tensor
+    witness: dict[str, Tensor]  # the worst point found, for each searched variable
+    _empty: Tensor | None = None
+
+    @property
+    def empty(self) -> Tensor:
+        """Where the domain of a searched variable holds no point."""
+        return torch.zeros_like(self.satisfied) if self._empty is None else self._empty
+
+
+class Constraint:
+    """Call it with the spec's models, inputs and params as keywords."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        signature: Signature,
+        loss: Plan,
+        backend: str,
+        searches: Sequence[Search] = (),
+        defined: Sequence[str] = (),
+        witnesses: Plan | None = None,
+    ) -> None:
+        self.name, self.backend = name, backend
+        self._signature, self._loss, self._searches = signature, loss, searches
+        self._variables = [variable for search in searches for variable in search.variables]
+        self._witness_names = [*(variable.name for variable in self._variables), *defined]
+        self._witnesses = witnesses
+        self._options = Options()
+        self._has_run = False
+
+    def __call__(self, /, *positional: Any, **bindings: Any) -> Result:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.__call__)(*positional, **bindings)
+        env = self._prepare(positional, bindings)
+        self._loss(env)
+        return self._result(env)
+
+    def value_and_grad(
+        self, /, *positional: Any, **bindings: Any
+    ) -> tuple[Result, dict[str, Tensor]]:
+        """The result with no autograd graph, and the gradient of `loss.sum()` by input name."""
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                usable = {k: x.clone() if isinstance(x, Tensor) else x for k, x in bindings.items()}
+                return self.value_and_grad(*positional, **usable)
+        env = self._prepare(positional, bindings)
+        names = [
+            name
+            for name in self._signature.inputs
+            if isinstance(env[name], Tensor) and env[name].is_floating_point()
+        ]
+        gradients = self._loss.value_and_grad(env, names)
+        return self._result(env), dict(zip(names, gradients, strict=True))
+
+    def options(self, **changes: Any) -> "Constraint":
+        """A copy that searches with other `steps`, `restarts`, `seed` or `step_size`."""
+        for name, value in changes.items():
+            _check_option(name, value)
+        configured = copy.copy(self)
+        configured._options = replace(self._options, **changes)
+        return configured
+
+    @property
+    def function(self) -> Callable[..., tuple[Tensor, ...]]:
+        """The pure function from model outputs, inputs and params to `(loss, satisfied)`."""
+        return self._loss.stages[-1].function.eager
+
+    def __repr__(self) -> str:
+        return f"<constraint {self.name}({self._signature})>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Constraint":
+        return copy.copy(self)  # it holds no state but caches
+
+    def _prepare(self, positional: Sequence[Any], bindings: dict[str, Any]) -> Env:
+        if positional:
+            raise TypeError(f"{self.name} takes its bindings by name: {self._signature}")
+        env = self._signature.bind(self.name, bindings)
+        env[BACKEND] = self.backend
+        if self._searches:
+            if DEVICE not in env:
+                env[DEVICE] = search_device(env, self._signature)
+            seed = self._options.seed
+            generator = None if seed is None else torch.Generator(env[DEVICE]).manual_seed(seed)
+            for search in self._searches:
+                search(env, self._signature, self._options, generator)
+        return env
+
+    def _result(self, env: Env) -> Result:
+        loss = env["#loss"]
+        self._signature.explain_unknown(env, loss)
+        if self._witnesses:
+            with torch.no_grad():
+                self._witnesses(env)
+        witness = {name: env[f"{name}*"].detach() for name in self._witness_names}
+        return Result(loss, env["#satisfied"], witness, self._empty(env) if witness else None)
+
+    def _empty(self, env: Env) -> Tensor | None:
+        empty = None
+        for variable in self._variables:
+            if variable.update:  # its domain is empty only beside one choice of the others
+                continue
+            own = ~env[variable.inhabited_key]
+            empty = own if empty is None else empty | own
+            # On a device, only the first call is worth a wait.
+            if (is_free_to_read(own) or not (self._has_run or own.is_meta)) and own.any():
+                warnings.warn(
+                    f"{self.name}: for some samples, no point meets the bounds on {variable.name}, "
+                    "so the rule holds vacuously there; `empty` in the result says for which",
+                    EmptyDomainWarning,
+                    stacklevel=4,
+                )
+        self._has_run = True
+        return empty
+
+
+def _check_option(name: str, value: Any) -> None:
+    least = {"steps": 0, "restarts": 1, "seed": 0}
+    if name not in (*least, "step_size"):
+        raise TypeError(f"there is no option {name}; there are steps, restarts, seed and step_size")
+    if value is None and name in ("seed", "step_size"):
+        return
+    if name == "step_size":
+        if not (isinstance(value, numbers.Real) and 0 < float(value) < torch.inf):
+            raise ValueError(f"step_size must be a positive number, not {value!r}")
+    elif not isinstance(value, numbers.Integral) or int(value) < least[name]:
+        raise ValueError(f"{name} must be an integer of at least {least[name]}, not {value!r}")

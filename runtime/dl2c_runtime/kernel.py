@@ -1,0 +1,102 @@
+"""Launches a generated Triton kernel."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dl2c_runtime.constants import table
+
+# Fused multiply-adds would round a term differently at each of its uses.
+OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+_TILE = 2048  # elements that a program holds at once
+_PROGRAMS = 1024  # enough to fill a large GPU; fewer samples than this get a program each
+_DTYPES = {"bool": torch.bool, "int": torch.int64, "wide": torch.float64}
+
+
+@cache
+def has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
+@cache
+def is_interpreted() -> bool:
+    import triton
+
+    return bool(triton.knobs.runtime.interpret)
+
+
+@dataclass
+class Kernel:
+    source: Callable[..., None]
+    dtypes: Sequence[str]  # of the outputs, then of the scratch buffers
+    shapes: Callable[..., list[list[int]]]  # of the same, for one sample, from the sizes
+    width: int  # elements of one sample in the largest tile
+    tables: Sequence[Tensor] = ()
+
+    @cached_property
+    def function(self) -> Any:
+        import triton
+
+        from dl2c_runtime import triton_math
+
+        self.source.__globals__.update(tl=triton.language, tm=triton_math)
+        names = list(inspect.signature(self.source).parameters)
+        end = names.index("batch") + 1
+        sizes = names[end - 1 - self.shapes.__code__.co_argcount : end]
+        return triton.jit(self.source, do_not_specialize=sizes)  # a new size must not recompile
+
+    def __call__(
+        self,
+        operands: Sequence[Tensor],
+        sizes: Sequence[int],
+        seeds: Sequence[Tensor],
+        wanted: Sequence[Tensor | None],
+        outputs: int,
+        batch: int,
+        dtype: torch.dtype,
+    ) -> tuple[list[Tensor], list[Tensor | None]]:
+        """The outputs, and a gradient for each operand in `wanted` that is not None."""
+        device = operands[0].device
+        buffers = [
+            torch.empty((batch, *shape), dtype=_DTYPES.get(kind, dtype), device=device)
+            for kind, shape in zip(self.dtypes, self.shapes(*sizes), strict=True)
+        ]
+        gradients = [
+            None if x is None else torch.empty(x.shape, dtype=dtype, device=device) for x in wanted
+        ]
+        most = max(1, _TILE // self.width)
+        rows = most if batch >= most * _PROGRAMS or device.type == "cpu" else 1
+        arguments = (
+            *[operand.contiguous() for operand in operands],
+            *[table(constant, dtype, device) for constant in self.tables],
+            *[seed.contiguous() for seed in seeds],
+            *buffers[:outputs],
+            *[buffers[0] if gradient is None else gradient for gradient in gradients],
+            *buffers[outputs:],
+            *sizes,
+            batch,
+            *[gradient is not None for gradient in gradients],
+            _real(dtype),
+            rows,
+        )
+        self.launch(-(-batch // rows), arguments, device)
+        return buffers[:outputs], gradients
+
+    def launch(self, programs: int, arguments: Sequence[Any], device: torch.device) -> None:
+        # The interpreter computes with NumPy, which would warn of each NaN in a padding lane.
+        with np.errstate(all="ignore") if is_interpreted() else torch.cuda.device(device):
+            self.function[(programs,)](*arguments, **OPTIONS)
+
+
+@cache
+def _real(dtype: torch.dtype) -> Any:
+    import triton.language as tl
+
+    return tl.float64 if dtype is torch.float64 else tl.float32

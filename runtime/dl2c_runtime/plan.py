@@ -1,0 +1,45 @@
+"""Model calls and stages, in the order that they run."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from dl2c_runtime.env import Env
+from dl2c_runtime.stage import Stage
+
+
+class Plan:
+    def __init__(self, *steps: Callable[[Env], None]) -> None:
+        self.steps = steps
+        self.stages = [step for step in steps if isinstance(step, Stage)]
+
+    def __call__(self, env: Env) -> None:
+        for step in self.steps:
+            step(env)
+
+    def value_and_grad(self, env: Env, keys: Sequence[str]) -> list[Tensor]:
+        """Runs a plan that ends in a loss. Returns the gradient of its sum for each key.
+
+        Autograd sees only the models, and is asked for no gradient of a weight.
+        """
+        leaves = [env[key].detach().requires_grad_() for key in keys]
+        env.update(zip(keys, leaves, strict=True))
+        with torch.enable_grad():
+            for step in self.steps[:-1]:
+                step(env)
+        pairs = self.stages[-1].value_and_grad(env)
+
+        found: list[Tensor | None] = [None] * len(leaves)
+        inner = [(operand, gradient) for operand, gradient in pairs if not operand.is_leaf]
+        if inner and leaves:
+            outputs, seeds = zip(*inner, strict=True)
+            found = list(torch.autograd.grad(outputs, leaves, seeds, allow_unused=True))
+        gradients = []
+        for key, leaf, total in zip(keys, leaves, found, strict=True):
+            for operand, gradient in pairs:
+                if operand is leaf:
+                    total = gradient if total is None else total + gradient
+            env[key] = leaf.detach()
+            gradients.append(torch.zeros_like(leaf) if total is None else total.to(leaf.dtype))
+        return gradients

@@ -1,0 +1,149 @@
+"""Checks what a caller binds against what the spec declares."""
+
+import difflib
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dl2c_runtime.env import BATCH, DEVICE, OPAQUE, Env, Shape, match_shape
+
+_NUMBERS = {"int": numbers.Integral, "bool": bool}
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    default = None
+
+    def bind(self, env: Env, value: Any) -> None:
+        if not callable(value):
+            raise TypeError(f"model {self.name} must be callable, not {type(value).__name__}")
+        env[self.name] = value
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    kind: str
+    shape: Shape = ()
+    default = None
+
+    def bind(self, env: Env, value: Any) -> None:
+        if self.kind == "any":
+            env[OPAQUE].append(value)
+            env[self.name] = value
+            return
+        if not isinstance(value, Tensor):
+            raise TypeError(
+                f"input {self.name} must be a tensor with a batch axis, not {type(value).__name__}"
+            )
+        match_shape(env, f"input {self.name}", value.shape, (BATCH, *self.shape))
+        if value.device != env.setdefault(DEVICE, value.device):
+            raise ValueError(
+                f"input {self.name} is on {value.device}, but the others are on {env[DEVICE]}"
+            )
+        env[self.name] = _converted(f"input {self.name}", value, self.kind)
+
+
+@dataclass(frozen=True)
+class Param:
+    name: str
+    kind: str
+    shape: Shape = ()
+    default: Any = None
+    _default_tensor: list[Tensor] = field(default_factory=list, compare=False, repr=False)
+
+    def bind(self, env: Env, value: Any) -> None:
+        label = f"param {self.name}"
+        if not self.shape and (type(value) is float or isinstance(value, numbers.Real)):
+            if self.kind in _NUMBERS and not isinstance(value, _NUMBERS[self.kind]):
+                raise TypeError(f"{label} must be {self.kind}, not {value!r}")
+            env[self.name] = value
+            return
+        if value is self.default and self._default_tensor:
+            value = self._default_tensor[0]
+        elif not isinstance(value, Tensor):
+            is_default, value = value is self.default, self._tensor(label, value)
+            self._default_tensor.extend([value] * is_default)
+        match_shape(env, label, value.shape, self.shape)
+        env[self.name] = _converted(label, value, self.kind)
+
+    def _tensor(self, label: str, value: Any) -> Tensor:
+        try:
+            with torch.inference_mode(False):
+                exact = None if self.kind in _NUMBERS else torch.float64
+                return torch.as_tensor(value, dtype=exact)
+        except (TypeError, ValueError, RuntimeError):
+            kind = type(value).__name__
+            raise TypeError(f"{label} must be a number or a tensor, not {kind}") from None
+
+
+def _converted(label: str, value: Tensor, kind: str) -> Tensor:
+    is_float = value.dtype.is_floating_point
+    if value.dtype.is_complex or (is_float and kind in _NUMBERS and value.numel()):
+        raise TypeError(f"{label} must be {kind}, not {value.dtype}")
+    if kind in _NUMBERS:
+        dtype = torch.int64 if kind == "int" else torch.bool
+        return value if value.dtype is dtype else value.to(dtype)
+    return value if is_float else value.float()
+
+
+class Signature:
+    def __init__(
+        self,
+        bindings: Sequence[Model | Input | Param],
+        unused: Sequence[str] = (),
+        least_sizes: Sequence[tuple[str, int]] = (),
+        indices: Sequence[tuple[str, int | str, bool]] = (),
+    ) -> None:
+        self.bindings = bindings
+        self.models = [binding.name for binding in bindings if isinstance(binding, Model)]
+        self.inputs = [binding.name for binding in bindings if isinstance(binding, Input)]
+        self._known = {*(binding.name for binding in bindings), *unused}
+        self._least_sizes, self._indices = least_sizes, indices
+
+    def bind(self, rule: str, given: Mapping[str, Any]) -> Env:
+        if not self._known.issuperset(given):
+            name = next(name for name in given if name not in self._known)
+            close = difflib.get_close_matches(name, sorted(self._known), n=1)
+            hint = f"did you mean {close[0]}?" if close else f"it takes {self}"
+            raise TypeError(f"{rule} has no binding named {name}; {hint}")
+        env: Env = {OPAQUE: []}
+        for binding in self.bindings:
+            if binding.name not in given and binding.default is None:
+                missing = [
+                    b.name for b in self.bindings if b.name not in given and b.default is None
+                ]
+                raise TypeError(f"{rule} is missing {', '.join(missing)}; it takes {self}")
+            binding.bind(env, given.get(binding.name, binding.default))
+        for size, least in self._least_sizes:
+            if env.get(size, least) < least:
+                raise ValueError(
+                    f"{rule} indexes size {size}, so it must be at least {least}, not {env[size]}"
+                )
+        return env
+
+    def explain_unknown(self, env: Env, loss: Tensor) -> None:
+        """Raises if an input that is out of range as an index has made a loss NaN."""
+        if not self._indices or not loss.is_cpu or not loss.isnan().any():
+            return
+        for name, length, from_end in self._indices:
+            size = env.get(length) if isinstance(length, str) else length
+            if size is None:
+                continue
+            used = env[name][loss.isnan()]
+            outside = used[(used >= size) | (used < (-size if from_end else 0))]
+            if outside.numel():
+                raise ValueError(
+                    f"input {name} must be from 0 to {size - 1}, but it holds {outside[0].item()}"
+                )
+
+    def __str__(self) -> str:
+        return ", ".join(
+            binding.name if binding.default is None else f"{binding.name}={binding.default}"
+            for binding in self.bindings
+        )

@@ -1,0 +1,106 @@
+"""Arithmetic for generated kernels, where Triton's own rounds loosely or drops NaN."""
+
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+# Triton reads annotations as kernel types, so these functions carry only those that it needs.
+
+import triton
+import triton.language as tl
+
+INF = tl.constexpr(float("inf"))
+NAN = tl.constexpr(float("nan"))
+
+
+@triton.jit
+def widen(pointers, mask):
+    return tl.broadcast(pointers, mask)[0]
+
+
+@triton.jit
+def maximum(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def minimum(a, b):
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _or_nan(result, x, axis: tl.constexpr):
+    if x.dtype.is_floating():
+        result += tl.sum(tl.where(x == x, 0, x), axis, keep_dims=True)
+    return result
+
+
+@triton.jit
+def amax(x, axis: tl.constexpr):
+    return _or_nan(tl.max(x, axis, keep_dims=True), x, axis)
+
+
+@triton.jit
+def amin(x, axis: tl.constexpr):
+    return _or_nan(tl.min(x, axis, keep_dims=True), x, axis)
+
+
+@triton.jit
+def finite(x, huge: tl.constexpr):
+    top = tl.full((1, 1, 1), huge, x.dtype)
+    return tl.where(tl.abs(x) < INF, x, tl.where(x > 0, top, tl.where(x < 0, -top, 0)))
+
+
+@triton.jit
+def divide(a, b):
+    if a.dtype == tl.float32:
+        a, b = tl.broadcast(a, b)
+        quotient = tl.div_rn(a, b)
+    else:
+        quotient = a / b
+    return quotient
+
+
+@triton.jit
+def sqrt(x):
+    if x.dtype == tl.float32:  # noqa: SIM108
+        root = tl.sqrt_rn(x)
+    else:
+        root = tl.sqrt(x)
+    return root
+
+
+@triton.jit
+def remainder(a, b):
+    """With the sign of the divisor, as in Python."""
+    rest = a % b
+    return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+@triton.jit
+def sigmoid(x):
+    return divide(tl.full((1, 1, 1), 1, x.dtype), 1 + tl.exp(-x))
+
+
+@triton.jit
+def log_sigmoid(x):
+    wide = x.to(tl.float64)
+    small = tl.exp(-tl.abs(wide))
+    log1p = tl.where(small < 1e-5, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
+    return (tl.where(wide < 0, wide, 0) - log1p).to(x.dtype)
+
+
+@triton.jit
+def tanh(x):
+    wide = x.to(tl.float64)
+    small = tl.exp(-2 * tl.abs(wide))
+    size = (1 - small) / (1 + small)
+    series = wide * (1 - wide * wide / 3)
+    return tl.where(tl.abs(wide) < 1e-4, series, tl.where(wide < 0, -size, size)).to(x.dtype)
+
+
+@triton.jit
+def power(a, b):
+    base, exponent = a.to(tl.float64), b.to(tl.float64)
+    size = tl.exp(exponent * tl.log(tl.abs(base)))
+    size = tl.where((exponent == 0) | ((tl.abs(base) == 1) & (exponent == exponent)), 1, size)
+    whole, odd = tl.floor(exponent) == exponent, tl.floor(exponent / 2) * 2 != exponent
+    negative = tl.where(whole, tl.where(odd, -size, size), tl.where(base == -INF, size, NAN))
+    return tl.where(base == 1, 1, tl.where(base < 0, negative, size)).to(a.dtype)
