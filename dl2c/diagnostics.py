@@ -73,12 +73,15 @@ class SpecError(Exception):
         return "\n".join(diagnostic.render(self.source) for diagnostic in self.diagnostics)
 
 
-def nearest(name: str, known: Iterable[str]) -> str | None:
-    """A hint that names the known name most like `name`, if any is close."""
-    candidates = sorted(known)
-    close = [other for other in candidates if other.lower() == name.lower()]
-    close = close or difflib.get_close_matches(name, candidates, n=1)
-    return f"did you mean `{close[0]}`?" if close else None
+def nearest(name: str, *known: Iterable[str]) -> str | None:
+    """A hint with the known name most like `name`, if any is close. Earlier groups win ties."""
+    candidates = [other for group in known for other in sorted(group)]
+
+    def likeness(other: str) -> float:
+        return difflib.SequenceMatcher(None, name[:80].lower(), other[:80].lower()).ratio()
+
+    best = max(candidates, key=likeness, default="")
+    return f"did you mean `{best}`?" if likeness(best) >= 0.6 else None
 
 
 def printable(text: str) -> str:

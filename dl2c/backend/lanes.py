@@ -67,7 +67,7 @@ class Statements:
         if dtype is INT and abs(value) > ops.INT_LIMIT:
             value = ops.INT_LIMIT if value > 0 else -ops.INT_LIMIT
         value = float(value) if dtype.is_float else int(value)
-        text = names.literal(value, "tm.INF", "tm.NAN")
+        text = names.literal(value, "tm.INF", "tm.INF - tm.INF")
         full = f"tl.full((1, 1, 1), {text}, {ops.TRITON_DTYPES[INT if dtype is BOOL else dtype]})"
         return Lane(self.hoisted(full + " != 0" * (dtype is BOOL), "c"))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
-from dl2c.ir.rule import Rule, Search, Variable
+from dl2c.ir.rule import SOFTNESS, Rule, Search, Variable
 from dl2c.ir.types import ANY, Type
 
 
@@ -63,7 +63,7 @@ class Planner:
         parts = [node for variable in search.variables for node in variable.domain.values()]
         roots = [search.goal, *parts]
         own = {variable.node for variable in search.variables}
-        flags = {variable.inhabited_key for variable in search.variables}
+        flags = {SOFTNESS, *(variable.inhabited_key for variable in search.variables)}
         moving = graph.dependents(
             roots, lambda node: node in own or (node.op is ops.local and node["key"] in flags)
         )

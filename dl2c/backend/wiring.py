@@ -36,9 +36,7 @@ class RuleWriter:
     def _signature(self) -> Code:
         used, rule = self._used_declarations(), self._rule
         least = [(str(size), n) for size, n in rule.least_sizes if size.is_Symbol]
-        indices = [
-            (name, *_shape([length]), from_end) for name, length, from_end in rule.index_inputs
-        ]
+        indices = [(use.name, *_shape([use.length]), *use[2:]) for use in rule.index_inputs]
         return call(
             "rt.Signature",
             items([self._binding(declaration) for declaration in used], raw=True),

@@ -9,12 +9,13 @@ from dl2c.frontend.values import (
     Value,
     apply,
     describe,
+    is_searched,
     joint_defined,
     joint_mask,
     promote,
     unmasked,
 )
-from dl2c.ir import graph, ops
+from dl2c.ir import ops
 from dl2c.ir.node import Node
 from dl2c.ir.sizes import Shape
 from dl2c.ir.types import BOOL, INT, broadcast
@@ -60,7 +61,7 @@ def as_formula(context: Context, value: Value) -> Node:
 
 
 def _has_class(context: Context, a: Value, b: Value) -> Node:
-    if not a.scores or (b.scores and _is_searched(b) and not _is_searched(a)):
+    if not a.scores or (b.scores and is_searched(b) and not is_searched(a)):
         a, b = b, a
     assert a.scores
     label = as_integer(unmasked(b, "a class"), "a class")
@@ -79,10 +80,6 @@ def _has_class(context: Context, a: Value, b: Value) -> Node:
     if b.scores and b.scores.shape[-1] != a.scores.shape[-1]:
         raise Fault(f"one side has {a.scores.shape[-1]} classes, the other {b.scores.shape[-1]}")
     return ops.and_(wins(a.scores), wins(b.scores)) if b.scores else wins(a.scores)
-
-
-def _is_searched(value: Value) -> bool:
-    return any(node.op is ops.variable for node in graph.walk([value.node]))
 
 
 def _laid_out(context: Context, value: Value, shape: Shape) -> Node:

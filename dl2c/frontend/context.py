@@ -10,7 +10,7 @@ from dl2c.diagnostics import Diagnostic, Fault
 from dl2c.frontend.values import Axis, Value, as_number, describe
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
-from dl2c.ir.rule import Declaration
+from dl2c.ir.rule import Declaration, IndexUse
 from dl2c.ir.sizes import Shape, Size
 from dl2c.ir.types import INT, REAL
 
@@ -62,7 +62,7 @@ class Statement:
     integer_params: frozenset[str] = frozenset()
     memo: dict[Any, Any] = field(default_factory=dict)
     least_sizes: dict[Size, int] = field(default_factory=dict)
-    index_inputs: dict[tuple[str, Size, bool], None] = field(default_factory=dict)
+    index_inputs: dict[IndexUse, None] = field(default_factory=dict)
     variable_names: set[str] = field(default_factory=set)
     steps: int = 0
     depth: int = 0

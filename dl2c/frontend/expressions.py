@@ -144,7 +144,7 @@ def _inline(
     inner = replace(context, names=names, inlining=(*context.inlining, symbol))
     result: Any = _memoised(inner, lower, symbol.body, (symbol, *bound))
     if isinstance(result, Value) and result.node.op is not ops.output:
-        return replace(result, node=result.node.named(symbol.name))
+        result = replace(result, node=result.node.named(symbol.name))
     return result
 
 
@@ -166,6 +166,14 @@ def _memoised(
 
 def _operands(context: Context, trees: Sequence[Tree]) -> list[Node]:
     return _each(replace(context, conditional=True), formula, trees)
+
+
+def _rules(context: Context, *trees: Tree) -> Node:
+    return ops.and_(*_each(context, formula, trees))
+
+
+def _negation(context: Context, tree: Tree) -> Node:
+    return ops.not_(*_operands(context, [tree]))
 
 
 def _implication(context: Context, *trees: Tree) -> Node:
@@ -245,12 +253,12 @@ def _finite_variable(context: Context, domain: Tree) -> tuple[Context, Value, li
 
 
 _FORMULAS: dict[str, Callable[..., Node]] = {
-    "formula": lambda context, *trees: ops.and_(*_each(context, formula, trees)),
+    "formula": _rules,
     "conjunction": lambda context, *trees: ops.and_(*_operands(context, trees)),
     "disjunction": lambda context, *trees: ops.or_(*_operands(context, trees)),
     "implication": _implication,
     "iff": _equivalence,
-    "not_": lambda context, tree: ops.not_(formula(context, tree)),
+    "not_": _negation,
     "comparison": lambda context, *children: _comparisons(context, _chain(context, children)),
     "interval": lambda context, *trees: _comparisons(context, _interval_chain(context, *trees)),
     "quantifier": _quantifier,
@@ -276,7 +284,7 @@ def _name(context: Context, name: str) -> Value:
         return CONSTANTS[name]()
     if name == "range":
         raise Fault("`range` can only follow `in` in a quantifier")
-    hint = nearest(name, {*context.names, *context.statement.known_names(), *BUILTINS})
+    hint = nearest(name, {*context.names, *context.statement.known_names()}, BUILTINS)
     raise Fault(f"unknown name `{name}`", hint or "declare it as a `model`, `input` or `param`")
 
 

@@ -23,6 +23,7 @@ from dl2c.frontend.values import (
 )
 from dl2c.ir import ops, sizes
 from dl2c.ir.node import Node
+from dl2c.ir.rule import IndexUse
 from dl2c.ir.sizes import Size
 from dl2c.ir.types import BOOL, INT, broadcast
 
@@ -128,11 +129,14 @@ def in_range(context: Context, item: Value, length: Size, *, from_end: bool) -> 
                     if item.axes
                     else "counting starts at 0",
                 )
-    source = item.node
+    source, whole = item.node, True
     while source.op in ops.VIEWS:
+        whole &= source.op is not ops.slice_
         source = source.args[0]
-    if source.op is ops.input_:
-        context.statement.index_inputs[source["key"], length, from_end] = None
+    if source.op in (ops.input_, ops.param):
+        context.statement.index_inputs[
+            IndexUse(source["key"], length, from_end, always=not context.conditional and whole)
+        ] = None
 
     plain, size = replace(item, defined=None), of_size(length)
     if from_end and not forward:
@@ -193,11 +197,11 @@ def _slice(layout: _Layout, axis: int, item: Slice) -> Value | None:
         return _window(length, *ends)
 
     low, high = (0, length) if step > 0 else (-1, length - 1)
+    # Only the outer side of each end needs clipping; past the other, the slice is empty anyway.
+    near, far = ends if step > 0 else ends[::-1]
+    low = sizes.larger(low, _from_start(near.size, length)) if near else low
+    high = sizes.smaller(high, _from_start(far.size, length)) if far else high
     start, stop = (low, high) if step > 0 else (high, low)
-    start, stop = (
-        default if end is None else _clipped(end.size, length, low, high)
-        for end, default in zip(ends, (start, stop), strict=True)
-    )
     count = sizes.steps_between(start, stop, step)
     if step > 0:
         layout.cut(axis, start, count, step)
@@ -207,10 +211,8 @@ def _slice(layout: _Layout, axis: int, item: Slice) -> Value | None:
     return None
 
 
-def _clipped(end: Size, length: Size, low: Size, high: Size) -> Size:
-    if sizes.at_most(end, -1):
-        end = sizes.normal(end + length)
-    return sizes.larger(low, sizes.smaller(end, high))
+def _from_start(end: Size, length: Size) -> Size:
+    return sizes.normal(end + length) if sizes.at_most(end, -1) else end
 
 
 def _window(length: Size, start: Value | None, stop: Value | None) -> Value:

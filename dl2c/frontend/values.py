@@ -185,12 +185,21 @@ def promote(*values: Value) -> list[Value]:
         return [as_number(value) for value in values]
     strong = next((value for value in values if value.dtype is REAL and not value.weak), None)
     reals = [as_real(value) for value in values]
+    # A bound must not seem to depend on the variable that it bounds.
+    if not any(value.weak and value.node.rank for value in reals) or (
+        strong and is_searched(strong)
+    ):
+        return reals
     return [
         value.moved(ops.like(value.node, _precision_of(strong.node)))
         if strong and value.weak and value.node.rank
         else value
         for value in reals
     ]
+
+
+def is_searched(value: Value) -> bool:
+    return any(node.op is ops.variable for node in graph.walk([value.node]))
 
 
 def _precision_of(node: Node) -> Node:

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from dl2c.diagnostics import Source, Span
 from dl2c.ir.node import Node
 from dl2c.ir.sizes import Size
 from dl2c.ir.types import Type
+
+# The local that says how far a margin's slope spreads from the worst conjunct to the others.
+SOFTNESS = "#softness"
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,15 @@ class LogicChoice:
         return f"{self.name}({options})" if options else self.name
 
 
+class IndexUse(NamedTuple):
+    """An input or a param that indexes an axis."""
+
+    name: str
+    length: Size
+    from_end: bool  # negative values count from the end
+    always: bool  # no guard or other branch can excuse a value that is out of range
+
+
 @dataclass(frozen=True)
 class Rule:
     name: str
@@ -91,7 +103,7 @@ class Rule:
     searches: tuple[Search, ...] = ()
     integer_params: frozenset[str] = frozenset()
     least_sizes: tuple[tuple[Size, int], ...] = ()  # what constant indices need
-    index_inputs: tuple[tuple[str, Size, bool], ...] = ()  # input, axis length, counts from end
+    index_inputs: tuple[IndexUse, ...] = ()
 
     @property
     def roots(self) -> list[Node]:

@@ -41,6 +41,10 @@ def smaller(a: Size, b: Size) -> Size:
 def steps_between(start: Size, stop: Size, step: int) -> Size:
     """The length of `range(start, stop, step)`."""
     distance = normal(stop - start if step > 0 else start - stop)
+    if not is_static(distance):
+        shift, inner = distance.as_coeff_Add()
+        if shift <= 0 and isinstance(inner, sympy.Max):  # so x[1:][1:] has the size of x[2:]
+            distance = larger(0, sympy.Max(*(arg + shift for arg in inner.args)))
     return larger(0, normal((distance + abs(step) - 1) // abs(step)))
 
 

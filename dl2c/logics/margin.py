@@ -10,8 +10,9 @@ from functools import reduce
 from dl2c.ir import ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.ops import HUGE, TINY
-from dl2c.ir.types import REAL
-from dl2c.logics.record import Axes, Logic, fold, guarded
+from dl2c.ir.rule import SOFTNESS
+from dl2c.ir.types import REAL, Type
+from dl2c.logics.record import Axes, Logic, guarded
 
 
 def _compare(relation: str, a: Node, b: Node) -> Node:
@@ -35,8 +36,33 @@ def _exists(body: Node, guard: Node | None, axes: Axes) -> Node:
     return ops.where(ops.lt(to_break, 0), to_break, _bounded(ops.min_(body, axes=axes), body, axes))
 
 
+def _conjunction(parts: Sequence[Node]) -> Node:
+    worst = reduce(ops.maximum, parts)
+    pulls = [_pull(part, worst) for part in parts]
+    total = reduce(ops.add, pulls)
+    pairs = [
+        x for part, pull in zip(parts, pulls, strict=True) for x in (part, ops.div(pull, total))
+    ]
+    return ops.slopes(worst, *pairs)
+
+
 def _forall(body: Node, guard: Node | None, axes: Axes) -> Node:
-    return _bounded(ops.max_(guarded(body, guard, -HUGE), axes=axes), body, axes)
+    body = guarded(body, guard, -HUGE)
+    if not axes:
+        return body
+    worst = ops.restore_axes(_bounded(ops.max_(body, axes=axes), body, axes), axes)
+    pull = _pull(body, worst)
+    share = ops.div(pull, ops.restore_axes(ops.sum_(pull, axes=axes), axes))
+    return ops.view(ops.slopes(worst, body, share), axes=tuple(range(axes[0])))
+
+
+def _pull(part: Node, worst: Node) -> Node:
+    """The value of `and` is its worst part, but its slope is that of a soft maximum.
+
+    The nearest boundary is often not the one that can be reached, so near rivals pull too.
+    """
+    softness = ops.local(key=SOFTNESS, type=Type(REAL, (), True))
+    return ops.exp(ops.div(ops.sub(part, worst), ops.add(ops.mul(ops.abs_(worst), softness), TINY)))
 
 
 def _bounded(extremum: Node, body: Node, axes: Axes) -> Node:
@@ -47,7 +73,7 @@ def _bounded(extremum: Node, body: Node, axes: Axes) -> Node:
 MARGIN = Logic(
     compare=_compare,
     flag=lambda flag: ops.where(flag, ops.constant(-HUGE, REAL), HUGE),
-    conjunction=fold(ops.maximum),
+    conjunction=_conjunction,
     disjunction=_disjunction,
     forall=_forall,
     exists=_exists,

@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 from dl2c.ir import ops
 from dl2c.ir.node import Node
 from dl2c.ir.sizes import Shape
-from dl2c.ir.types import REAL, WIDE
+from dl2c.ir.types import REAL
 
 _LEAST_NORMAL = 2.0**-126
+_ROUNDING = (ops.add, ops.sub, ops.mul, ops.div)
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,10 @@ def _undo(node: Node, path: int, interval: Interval) -> Interval | None:
         shift = _negative(other) if op is ops.add else other
         if op is ops.sub and path == 1:
             interval = interval.mirrored()
-        low = interval.low and _negative(_add_down(_negative(interval.low), _negative(shift)))
-        inner = replace(interval, low=low, high=interval.high and _add_down(interval.high, shift))
+        low = interval.low and _negative(ops.add_down(_negative(interval.low), _negative(shift)))
+        inner = replace(
+            interval, low=low, high=interval.high and ops.add_down(interval.high, shift)
+        )
         return interval.narrowed(inner, lambda end: ops.add(end, shift))
     if other and (op is ops.mul or (op is ops.div and path == 0)):
         return _unscale(interval, other, divide=op is ops.mul)
@@ -110,9 +113,7 @@ def _unmove(node: Node, x: Node, high: Node) -> Node:
     if node.op is ops.take:
         index = node.args[1]
     else:
-        index = ops.add(
-            ops.mul(ops.iota(size=node["count"]), node["step"]), ops.size(size=node["start"])
-        )
+        index = ops.slice_(ops.iota(size=x.shape[axis]), **{**node.attrs, "axis": 0})
     return ops.scatter_min(high, index, axis=axis, size=x.shape[axis])
 
 
@@ -138,9 +139,9 @@ def _unscale(interval: Interval, factor: Node, divide: bool) -> Interval:
 
     def upper(high: Node) -> Node:
         if not divide:
-            return _multiply_down(high, size)
+            return ops.mul_down(high, size)
         anything = ops.both(ops.eq(size, 0), ops.eq(high, 0))
-        return ops.where(anything, math.inf, _divide_down(high, size))
+        return ops.where(anything, math.inf, ops.div_down(high, size))
 
     undo = ops.div if divide else ops.mul
     return upright.narrowed(upright.map(upper), lambda end: undo(end, size))
@@ -168,34 +169,6 @@ def _opaque(x: Node) -> Node:
     return ops.rounded(x) if x.op is ops.const else x
 
 
-def _add_down(a: Node, b: Node) -> Node:
-    """The greatest float that is at most a + b. Knuth's two-sum gives the rounding error."""
-    total = ops.add(a, b)
-    from_b = ops.sub(total, a)
-    error = ops.add(ops.sub(a, ops.sub(total, from_b)), ops.sub(b, from_b))
-    return ops.where(ops.lt(error, 0), ops.below(total), total)
-
-
-def _exact_product(a: Node, b: Node) -> Node:
-    return ops.mul(ops.cast(a, dtype=WIDE), ops.cast(b, dtype=WIDE))
-
-
-def _multiply_down(a: Node, b: Node) -> Node:
-    product = ops.mul(a, b)
-    too_high = ops.lt(_exact_product(a, b), ops.cast(product, dtype=WIDE))
-    return ops.where(too_high, ops.below(product), product)
-
-
-def _divide_down(a: Node, b: Node) -> Node:
-    quotient = ops.div(a, b)
-    excess = ops.sub(_exact_product(quotient, b), ops.cast(a, dtype=WIDE))
-    too_high = ops.lt(0, ops.mul(excess, ops.cast(ops.sign(b), dtype=WIDE)))
-    return ops.where(too_high, ops.below(quotient), quotient)
-
-
-_ROUNDING = (ops.add, ops.sub, ops.mul, ops.div)
-
-
 def _toward(term: Node, up: bool, depth: int = 4) -> Node:
     """`term`, with its outermost arithmetic rounded one way."""
     if term.op in ops.VIEWS and depth:
@@ -207,5 +180,5 @@ def _toward(term: Node, up: bool, depth: int = 4) -> Node:
         a = _toward(term.args[0], up, depth - 1)
         b = _toward(term.args[1], up == (term.op is ops.add), depth - 1)
         b = b if (term.op is ops.add) != up else _negative(b)
-    down = {ops.mul: _multiply_down, ops.div: _divide_down}.get(term.op, _add_down)
+    down = {ops.mul: ops.mul_down, ops.div: ops.div_down}.get(term.op, ops.add_down)
     return _negative(down(_negative(a), b)) if up else down(a, b)

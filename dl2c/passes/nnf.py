@@ -1,7 +1,10 @@
 """Negation normal form: pushes every `not` into the comparisons, and removes `->`.
 
-Each rewrite is exact in Kleene's logic, so a comparison with NaN stays unknown.
+Each rewrite is exact in Kleene's logic, so a comparison with NaN stays unknown. An implication
+at the head of a searched `forall` stays, since its left side is where the domain comes from.
 """
+
+from collections.abc import Container
 
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node, located
@@ -13,16 +16,30 @@ _DUAL = _PAIRS | {dual: op for op, dual in _PAIRS.items()}
 
 
 def nnf(roots: list[Node]) -> list[Node]:
-    positive, _ = _both_signs(roots)
+    positive, _ = _both_signs(roots, _heads(roots))
     return [positive[root] for root in roots]
 
 
 def negations(formulas: list[Node]) -> list[Node]:
-    _, negative = _both_signs(formulas)
+    _, negative = _both_signs(formulas, ())
     return [negative[formula] for formula in formulas]
 
 
-def _both_signs(roots: list[Node]) -> tuple[dict[Node, Node], dict[Node, Node]]:
+def _heads(roots: list[Node]) -> set[Node]:
+    searching = graph.dependents(roots, lambda node: node.op in (ops.forall, ops.exists))
+    pending = [node.args[0] for node in searching if node.op is ops.forall]
+    heads = set()
+    while pending:
+        node = pending.pop()
+        if node.op is ops.implies and node.args[0] not in searching:
+            heads.add(node)
+            pending.append(node.args[1])
+    return heads
+
+
+def _both_signs(
+    roots: list[Node], kept: Container[Node]
+) -> tuple[dict[Node, Node], dict[Node, Node]]:
     positive: dict[Node, Node] = {}
     negative: dict[Node, Node] = {}
     for node in graph.walk(roots):
@@ -32,7 +49,9 @@ def _both_signs(roots: list[Node]) -> tuple[dict[Node, Node], dict[Node, Node]]:
             if node.op is ops.not_:
                 positive[node], negative[node] = flipped[0], same[0]
             elif node.op is ops.implies:
-                positive[node] = ops.or_(flipped[0], same[1])
+                positive[node] = (
+                    ops.implies(*same) if node in kept else ops.or_(flipped[0], same[1])
+                )
                 negative[node] = ops.and_(same[0], flipped[1])
             else:
                 positive[node] = node.with_args(same)

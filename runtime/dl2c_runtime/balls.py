@@ -9,7 +9,7 @@ from dl2c_runtime.env import is_free_to_read
 
 # Newton's method ends within a few rounds, since each one lands on the root of a linear piece.
 # A device cannot be asked whether it has, so there the number of rounds is fixed.
-_MOST_ROUNDS, _DEVICE_ROUNDS = 200, 12
+_MOST_ROUNDS, _DEVICE_ROUNDS = 200, 16
 
 
 def distance(offset: Tensor, norm: int) -> Tensor:
@@ -32,11 +32,14 @@ def shrink(offset: Tensor, near: Tensor, far: Tensor, radius: Tensor, norm: int)
     size, least, most = (x.abs().double().div_(unit).pow_(norm) for x in (offset, near, far))
     budget = (radius / unit).pow_(norm)
     slope = size if norm == 2 else 1.0
-    low = torch.zeros_like(budget) if norm == 2 else -size.amax(1, keepdim=True)
+    if norm == 2:
+        low = ((budget - least.sum(1, keepdim=True)) / size.sum(1, keepdim=True)).clamp_(0, 1)
+    else:
+        low = -size.amax(1, keepdim=True)
     high = t = torch.full_like(budget, norm - 1.0)
 
     free_to_stop = is_free_to_read(offset)
-    for _ in range(_MOST_ROUNDS if free_to_stop else _DEVICE_ROUNDS):
+    for round_ in range(_MOST_ROUNDS if free_to_stop else _DEVICE_ROUNDS):
         line = size * t if norm == 2 else size + t
         parts = line.clamp(least, most)
         excess = parts.sum(1, keepdim=True) - budget
@@ -46,9 +49,8 @@ def shrink(offset: Tensor, near: Tensor, far: Tensor, radius: Tensor, norm: int)
             break
         rate = ((parts == line) * slope).sum(1, keepdim=True)
         newton = t - excess / rate
-        if norm == 2:  # with no element free, aim as if all were
-            newton = torch.where(rate > 0, newton, t * budget / (excess + budget))
-        guess = torch.where((low < newton) & (newton < high), newton, (low + high) / 2)
+        middle = (low + high) / 2 if norm == 1 else (low * high).sqrt() if round_ else low
+        guess = torch.where((low < newton) & (newton < high), newton, middle)
         t = torch.where(settled, t, guess)
 
     # Whatever is left over comes off the part above `least`, so the point is always inside.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ class Call:
         self.model, self.arguments, self.outputs, self.lead = model, arguments, outputs, lead
         self._layers = [output.layer for output in outputs if output.layer is not None]
         self._computed = any(key.startswith("#") for key in arguments)
-        self._checked_logits = False
+        self._gave_logits: object = None  # the last model that passed that check
 
     def __call__(self, env: Env) -> None:
         model = env[self.model]
@@ -88,9 +89,10 @@ class Call:
             tensor = tensor.reshape(len(tensor), *[math.prod(tensor.shape[1:])] * output.flat)
         match_shape(env, label, tensor.shape, (math.prod(lead) if lead else BATCH, *output.shape))
         env.setdefault(DEVICE, tensor.device)
-        if output.normalised and not self._checked_logits:
+        # The check waits for the device, so a module gets it once, and a function's code once.
+        if output.normalised and (source := _identity(env[self.model])) != self._gave_logits:
             _refuse_probabilities(self.model, tensor)
-            self._checked_logits = True
+            self._gave_logits = source
         return tensor.unflatten(0, lead) if lead else tensor
 
 
@@ -125,6 +127,12 @@ def first_weight(model: Any) -> Tensor | None:
 def _in_precision_of(model: Any, value: Tensor) -> Tensor:
     weight = first_weight(model) if value.is_floating_point() else None
     return value if weight is None else value.to(weight.dtype)
+
+
+def _identity(model: Any) -> object:
+    return (
+        model.__code__ if isinstance(model, FunctionType | MethodType) else (id(model), type(model))
+    )
 
 
 def _field(result: Any, name: str) -> Any:

@@ -117,7 +117,7 @@ class Constraint:
 
     def _result(self, env: Env) -> Result:
         loss = env["#loss"]
-        self._signature.explain_unknown(env, loss)
+        self._signature.check_indices(env, loss)
         if self._witnesses:
             with torch.no_grad():
                 self._witnesses(env)

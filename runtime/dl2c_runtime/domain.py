@@ -60,25 +60,41 @@ class Domain(NamedTuple):
 
     def sample(self, noise: Tensor) -> Tensor:
         """A point of the domain, from noise that is uniform in [0, 1)."""
-        lower, upper, signed = self.lower, self.upper, 2 * noise - 1
+        return self.project(self._scattered(noise))
+
+    def far_from(self, point: Tensor, noise: Tensor, anywhere: Tensor) -> Tensor:
+        """Mostly the mirror image of `point`, where other conjuncts tend to be the worst."""
+        middle = self.lower / 2 + self.upper / 2 if self.centre is None else self.centre
+        mirrored = (2 * middle - point).to(point.dtype)
+        return torch.where(
+            anywhere | ((noise * 64).frac_() < 0.25), self._scattered(noise), mirrored
+        )
+
+    def _scattered(self, noise: Tensor) -> Tensor:
+        lower, upper = self.lower, self.upper
         if self.centre is not None:
+            signed = 2 * noise - 1
             length = balls.distance(rows(signed), self.norm).to(noise.dtype).clamp_(min=1)
             scale = self.reach().nan_to_num(posinf=1) / per_sample(length[:, 0], noise)
-            return self.project((self.centre + signed * scale).to(lower.dtype))
-        inside = lower * (1 - noise) + upper * noise
-        if is_free_to_read(inside) and inside.sum().isfinite():
-            return self.project(inside.to(lower.dtype))
-        anchor = torch.zeros_like(lower).clamp_(lower, upper)
-        away = torch.where(anchor == upper, -noise, torch.where(anchor == lower, noise, signed))
-        outside = anchor + away
-        return self.project(torch.where(inside.isfinite(), inside, outside).to(lower.dtype))
+            return torch.addcmul(self.centre, signed, scale).to(lower.dtype)
+        inside = torch.addcmul(upper * noise, lower, 1 - noise)
+        if not (is_free_to_read(inside) and inside.sum().isfinite()):
+            anchor = torch.zeros_like(lower).clamp_(lower, upper)
+            away = torch.where(anchor == lower, noise, 2 * noise - 1)
+            away = torch.where(anchor == upper, -noise, away)
+            inside = torch.where(inside.isfinite(), inside, anchor + away)
+        return inside.to(lower.dtype)
+
+    def unblocked(self, point: Tensor, gradient: Tensor) -> Tensor:
+        """The gradient without the elements that point out of the box."""
+        blocked = torch.where(gradient > 0, point >= self.upper, point <= self.lower)
+        return gradient.nan_to_num(0.0).masked_fill_(blocked, 0)
 
     def direction(self, point: Tensor, gradient: Tensor) -> Tensor:
         """Steepest ascent of unit length, in the norm that suits the domain."""
         if self.centre is None:
             return gradient.sign()
-        blocked = torch.where(gradient > 0, point >= self.upper, point <= self.lower)
-        gradient = rows(gradient.nan_to_num(0.0).masked_fill(blocked, 0))
+        gradient = rows(self.unblocked(point, gradient))
         # For L1, a long step and the projection together move the few best elements.
         length = torch.linalg.vector_norm(
             gradient, 2 if self.norm == 2 else torch.inf, 1, keepdim=True, dtype=torch.float64

@@ -1,11 +1,12 @@
 """Projected gradient ascent on a margin, for every sample at once.
 
-A step reads and returns nothing but tensors, and never waits for the device, so it can be
+A step reads and writes nothing but tensors, and on a device it never waits for one, so it can be
 replayed as a CUDA graph.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -15,11 +16,15 @@ from dl2c_runtime.env import Env, is_free_to_read, per_sample, rows
 from dl2c_runtime.plan import Plan
 from dl2c_runtime.variable import Variable
 
-FIRST_STEP, LAST_STEP = 2.0, 0.05  # as shares of half the domain's width
-MOMENTUM = 0.5
+# A step's size is the rate times half the domain's width. The first can reach any corner.
+_FIRST_RATE, _AFTER_GAIN, _AFTER_LOSS = 2.0, 0.85, 0.5
+_FIRST_STRIDE = 0.25  # the step where a side is open, so that there is no width
+# Conjuncts within about this share of the worst one's margin pull too, until the last step.
+_SOFTNESS = 0.3
 _GOLDEN = 0.6180339887
 
-SCORE, RATE, STRIDE = "#score", "#rate", "#stride"
+MARGIN, SCORE, SOFTNESS = "#margin", "#score", "#softness"
+_LAST, _RATE, _STRIDE, _LEFT, _BOUNDED = "#last", "#rate", "#stride", "#left", "#bounded"
 
 
 @dataclass(frozen=True)
@@ -31,87 +36,109 @@ class Options:
 
 
 class Ascent:
-    """The state of the ascent lives in the env, under keys that start with a variable's own."""
+    """Its state lives in the env. Every tensor of that state has a batch axis."""
 
     def __init__(self, variables: Sequence[Variable], margin: Plan, options: Options) -> None:
         self.variables, self.margin, self.options = variables, margin, options
-        self._decay = (LAST_STEP / FIRST_STEP) ** (1 / max(1, options.steps - 1))
+        self._keys = [variable.key for variable in variables]
+        self._after_gain = max(_AFTER_GAIN, 0.01 ** (1 / max(1, options.steps)))
+        self._all_bounded = False  # known only where asking is free
 
     def start(self, env: Env, generator: torch.Generator | None) -> None:
         """Moves each variable to a random point, and keeps the best points so far."""
+        bounded = []
         for variable in self.variables:
             key, like = variable.key, env[variable.key]
             wide = torch.promote_types(like.dtype, torch.float32)
             noise = torch.rand(like.shape, generator=generator, dtype=wide, device=like.device)
-            env[f"{key}.noise"] = noise
-            env[key] = self._domain(env, variable).sample(noise)
-            env[f"{key}.drift"] = torch.zeros_like(like)
+            domain, reach = self._domain(env, variable)
+            env[key], env[f"{key}.noise"] = domain.sample(noise), noise
             env.setdefault(f"{key}.best", env[key])
-        ones = noise.new_ones(len(noise), dtype=torch.float32)
-        env.setdefault(SCORE, ones * -torch.inf)
-        env["#last"] = ones * -torch.inf
-        env[RATE], env[STRIDE] = ones * FIRST_STEP, ones / 4
+            bounded.append(rows(reach).sum(1) != torch.inf)
+        env[_BOUNDED] = torch.stack(bounded).all(0)
+        self._all_bounded = is_free_to_read(noise) and bool(env[_BOUNDED].all())
+
+        def each(value: float) -> Tensor:
+            return noise.new_full((len(noise),), value)
+
+        env.setdefault(SCORE, each(-torch.inf))
+        env[_LAST], env[_LEFT] = each(-torch.inf), each(self.options.steps)
+        env[_RATE], env[_STRIDE] = each(_FIRST_RATE), each(_FIRST_STRIDE)
+        env[SOFTNESS] = each(_SOFTNESS if self.options.steps > 1 else 0)
 
     def step(self, env: Env) -> None:
-        gradients = self.margin.value_and_grad(env, [variable.key for variable in self.variables])
+        gradients = self.margin.value_and_grad(env, self._keys)
         self._keep_best(env)
-        margin = env["#margin"]
-        env[STRIDE] = env[STRIDE] * torch.where(margin > env["#last"], 2.0, 0.4)
-        env["#last"] = margin
-        # With no slope to follow, a sample tries another point.
-        stuck = torch.stack([~(rows(x).abs().amax(1) > 0) for x in gradients]).all(0)
-        jump = not is_free_to_read(stuck) or bool(stuck.any())
+        margin, left = env[MARGIN], env[_LEFT]
+        gain = margin - env[_LAST]
+        # A sample starts again if it has no slope, or if at this pace it would find nothing.
+        flat = ~(reduce(torch.add, [rows(gradient).abs().sum(1) for gradient in gradients]) > 0)
+        slow = (torch.addcmul(margin, gain.abs(), left) < 0) & (env[SCORE] < 0) & (left > 2)
+        again = flat | (slow if self._all_bounded else slow & env[_BOUNDED])
+        jumps = not is_free_to_read(again) or bool(again.any())
+        if not self._all_bounded:
+            env[_STRIDE] = _next_stride(env[_STRIDE], margin, gain, self._pace(env, gradients))
+
         for variable, gradient in zip(self.variables, gradients, strict=True):
-            key, domain = variable.key, self._domain(env, variable)
-            point = env[key]
-            drift = torch.add(
-                domain.direction(point, gradient), env[f"{key}.drift"], alpha=MOMENTUM
-            )
-            env[f"{key}.drift"] = drift
-            moved = domain.project(
-                torch.addcmul(point, drift, self._step_size(env, variable, domain))
-            )
-            if jump:
+            key, (domain, reach) = variable.key, self._domain(env, variable)
+            direction, size = domain.direction(env[key], gradient), self._step_size(env, reach)
+            moved = torch.addcmul(env[key], direction, size).to(gradient.dtype)
+            if jumps:
                 noise = env[f"{key}.noise"] = _next_noise(env[f"{key}.noise"])
-                moved = torch.where(per_sample(stuck, moved), domain.sample(noise), moved)
-            env[key] = moved
-        env[RATE] = env[RATE] * self._decay
+                elsewhere = domain.far_from(env[key], noise, per_sample(flat, noise))
+                moved = torch.where(per_sample(again, moved), elsewhere, moved)
+            env[key] = domain.project(moved)
+
+        rate = env[_RATE] * torch.where(gain > 0, self._after_gain, _AFTER_LOSS)
+        env[_RATE] = rate.masked_fill(again, _FIRST_RATE) if jumps else rate
+        env[_LAST] = margin.masked_fill(again, -torch.inf) if jumps else margin
+        env[_LEFT] = left - 1
+        env[SOFTNESS] = env[SOFTNESS] * (left > 2)
 
     def finish(self, env: Env) -> None:
         self.margin(env)
         self._keep_best(env)
 
     def _keep_best(self, env: Env) -> None:
-        margin = env["#margin"]
-        better = margin > env[SCORE]
-        env[SCORE] = torch.where(better, margin, env[SCORE])
-        for variable in self.variables:
-            point, best = env[variable.key], f"{variable.key}.best"
-            env[best] = torch.where(per_sample(better, point), point, env[best])
+        better = env[MARGIN] >= env[SCORE]  # a large constant in a margin can hide a gain
+        env[SCORE] = torch.maximum(env[MARGIN], env[SCORE])
+        for key in self._keys:
+            best = f"{key}.best"
+            env[best] = torch.where(per_sample(better, env[key]), env[key], env[best])
 
-    def _domain(self, env: Env, variable: Variable) -> Domain:
-        key = variable.key
-        if variable.update:
-            domain = variable.domain(env, env[key])
-            env[variable.inhabited_key] = domain.inhabited()
-            return domain
-        lower, upper, centre, radius = (env.get(f"{key}.{part}") for part in Domain._fields[:4])
-        return Domain(lower, upper, centre, radius, variable.norm)  # type: ignore[arg-type]
+    def _domain(self, env: Env, variable: Variable) -> tuple[Domain, Tensor]:
+        if not variable.update:
+            return variable.stored_domain(env)
+        domain = variable.domain(env, env[variable.key])
+        env[variable.inhabited_key] = domain.inhabited()
+        return domain, domain.reach()
 
-    def _step_size(self, env: Env, variable: Variable, domain: Domain) -> Tensor:
-        point = env[variable.key]
+    def _pace(self, env: Env, gradients: Sequence[Tensor]) -> Tensor:
+        """The margin that a step of size 1 would gain, were it linear."""
+        slopes = [
+            rows(self._domain(env, variable)[0].unblocked(env[variable.key], gradient)).abs().sum(1)
+            for variable, gradient in zip(self.variables, gradients, strict=True)
+        ]
+        return reduce(torch.add, slopes)
+
+    def _step_size(self, env: Env, reach: Tensor) -> Tensor:
         if self.options.step_size is not None:
-            return point.new_full((), self.options.step_size)
-        reach = domain.reach() if variable.update else env[f"{variable.key}.reach"]
-        size = reach * per_sample(env[RATE], point)
-        if not env.get(f"{variable.key}.bounded"):
-            # An open side has no scale, so the step grows while it helps and shrinks when not.
-            size = torch.where(reach.isinf(), per_sample(env[STRIDE].clamp(max=1e30), point), size)
-        return size.to(point.dtype)
+            return reach.new_full((), self.options.step_size)
+        size = reach * per_sample(env[_RATE], reach)
+        if self._all_bounded:
+            return size
+        return torch.where(reach.isinf(), per_sample(env[_STRIDE], reach), size)
+
+
+def _next_stride(stride: Tensor, margin: Tensor, gain: Tensor, pace: Tensor) -> Tensor:
+    """While steps help, it aims just past the boundary, and doubles once it is there."""
+    aimed = (-1.05 * margin / pace).nan_to_num_(1.0).clamp_(stride / 1000, stride * 1000)
+    helped = torch.where((margin < 0) & (gain > 0), aimed, 2 * stride)
+    return torch.where(gain >= 0, helped, 0.4 * stride).clamp_(1e-30, 1e30)
 
 
 def _next_noise(noise: Tensor) -> Tensor:
-    """Fresh-looking noise with no call to a generator. A scalar sweeps [0, 1) evenly."""
+    """New noise with no call to a generator. Each element sweeps [0, 1) evenly."""
     flat = rows(noise)
-    strides = torch.arange(1, flat.shape[1] + 1, device=noise.device).mul(2).sub(1).sqrt()
-    return (flat + strides * _GOLDEN).frac_().view_as(noise)
+    strides = torch.arange(1, 2 * flat.shape[1], 2, device=noise.device).sqrt()
+    return torch.add(flat, strides, alpha=_GOLDEN).frac_().view_as(noise)

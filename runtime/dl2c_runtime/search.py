@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from dl2c_runtime import graphs, tiers
 from dl2c_runtime.calls import first_weight
-from dl2c_runtime.domain import Domain
 from dl2c_runtime.env import (
     BACKEND,
     BATCH,
@@ -78,14 +77,8 @@ class Search:
         for variable, dtype in zip(self.variables, dtypes, strict=True):
             shape = (env[BATCH], *variable.sample_shape(full))
             like = env[variable.key] = torch.empty(shape, dtype=dtype, device=env[DEVICE])
-            if variable.update:
-                continue
-            domain = variable.domain(full, like)
-            reach = domain.reach()
-            parts = dict(zip(Domain._fields[:4], domain, strict=False)) | {"reach": reach}
-            env |= {f"{variable.key}.{name}": x for name, x in parts.items() if x is not None}
-            env[f"{variable.key}.bounded"] = is_free_to_read(reach) and not reach.sum().isinf()
-            env[variable.inhabited_key] = domain.inhabited()
+            if not variable.update:
+                variable.store_domain(env, variable.domain(full, like))
         return env
 
     def _ascend_where(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dl2c_runtime.env import BATCH, DEVICE, OPAQUE, Env, Shape, match_shape
+from dl2c_runtime.env import BATCH, DEVICE, OPAQUE, Env, Shape, is_free_to_read, match_shape
 
 _NUMBERS = {"int": numbers.Integral, "bool": bool}
 
@@ -98,7 +98,7 @@ class Signature:
         bindings: Sequence[Model | Input | Param],
         unused: Sequence[str] = (),
         least_sizes: Sequence[tuple[str, int]] = (),
-        indices: Sequence[tuple[str, int | str, bool]] = (),
+        indices: Sequence[tuple[str, int | str, bool, bool]] = (),
     ) -> None:
         self.bindings = bindings
         self.models = [binding.name for binding in bindings if isinstance(binding, Model)]
@@ -127,19 +127,22 @@ class Signature:
                 )
         return env
 
-    def explain_unknown(self, env: Env, loss: Tensor) -> None:
-        """Raises if an input that is out of range as an index has made a loss NaN."""
-        if not self._indices or not loss.is_cpu or not loss.isnan().any():
-            return
-        for name, length, from_end in self._indices:
+    def check_indices(self, env: Env, loss: Tensor) -> None:
+        """Raises for an index that is out of range where it counts. On a device it gives NaN."""
+        for name, length, from_end, always in self._indices if is_free_to_read(loss) else ():
             size = env.get(length) if isinstance(length, str) else length
-            if size is None:
+            values = torch.as_tensor(env[name])
+            if size is None or not values.numel():
                 continue
-            used = env[name][loss.isnan()]
-            outside = used[(used >= size) | (used < (-size if from_end else 0))]
-            if outside.numel():
+            least, (low, high) = -size if from_end else 0, values.aminmax()
+            if least <= low.item() and high.item() < size:
+                continue
+            role = "input" if name in self.inputs else "param"
+            if not always:
+                values = values[loss.isnan() if role == "input" else loss.isnan().any()]
+            for value in values[(values < least) | (values >= size)][:1].tolist():
                 raise ValueError(
-                    f"input {name} must be from 0 to {size - 1}, but it holds {outside[0].item()}"
+                    f"{role} {name} must be from 0 to {size - 1}, but it holds {value}"
                 )
 
     def __str__(self) -> str:

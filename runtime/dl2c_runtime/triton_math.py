@@ -6,8 +6,8 @@
 import triton
 import triton.language as tl
 
+# NaN is written INF - INF: Triton rejects a global that does not equal itself.
 INF = tl.constexpr(float("inf"))
-NAN = tl.constexpr(float("nan"))
 
 
 @triton.jit
@@ -102,5 +102,5 @@ def power(a, b):
     size = tl.exp(exponent * tl.log(tl.abs(base)))
     size = tl.where((exponent == 0) | ((tl.abs(base) == 1) & (exponent == exponent)), 1, size)
     whole, odd = tl.floor(exponent) == exponent, tl.floor(exponent / 2) * 2 != exponent
-    negative = tl.where(whole, tl.where(odd, -size, size), tl.where(base == -INF, size, NAN))
+    negative = tl.where(whole, tl.where(odd, -size, size), tl.where(base == -INF, size, INF - INF))
     return tl.where(base == 1, 1, tl.where(base < 0, negative, size)).to(a.dtype)

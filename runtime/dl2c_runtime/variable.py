@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,8 @@ from torch import Tensor
 from dl2c_runtime.domain import Domain
 from dl2c_runtime.env import Env
 from dl2c_runtime.plan import Plan
+
+_PARTS = ("lower", "upper", "centre", "radius", "reach")
 
 
 @dataclass(frozen=True)
@@ -30,10 +33,6 @@ class Variable:
     @property
     def inhabited_key(self) -> str:
         return f"{self.key}.inhabited"
-
-    @property
-    def part_keys(self) -> list[str]:
-        return [key for key in (self.lower, self.upper, self.centre, self.radius) if key]
 
     def sample_shape(self, env: Env) -> list[int]:
         return self.shape(*[env[size] for size in self.sizes])
@@ -59,6 +58,18 @@ class Variable:
         radius = env[self.radius].expand(len(like))[:, None]
         centre = env[self.centre].to(wide).expand(like.shape)
         return box._replace(centre=centre, radius=radius.to(wide), norm=self.norm)
+
+    def store_domain(self, env: Env, domain: Domain) -> None:
+        """As separate tensors, which a captured step can be given anew."""
+        parts = dict(zip(_PARTS, (*domain[:4], domain.reach()), strict=True))
+        env.update({f"{self.key}.{name}": x for name, x in parts.items() if x is not None})
+        env[self.inhabited_key] = domain.inhabited()
+
+    def stored_domain(self, env: Env) -> tuple[Domain, Tensor]:
+        """The domain, and its reach."""
+        parts: list[Any] = [env.get(f"{self.name}*.{name}") for name in _PARTS]
+        lower, upper, centre, radius, reach = parts
+        return Domain(lower, upper, centre, radius, self.norm), reach
 
 
 def _rounded_down(bound: Tensor, like: Tensor) -> Tensor:

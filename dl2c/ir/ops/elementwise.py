@@ -223,15 +223,6 @@ finite: Op = _elementwise(
     lambda x: np.nan_to_num(x, posinf=HUGE, neginf=-HUGE),
     lambda g, y, x: [g],
 )
-# The next float down.
-below = _elementwise(
-    "below",
-    "torch.nextafter({0}, {0}.new_full([], -torch.inf))",
-    None,
-    lambda x: np.nextafter(x, -np.inf, dtype=x.dtype),
-)
-# A constant in the precision of the call. Arithmetic on it is not folded at compile time.
-rounded = Op("rounded", lambda x: x.type, torch="{0}", triton="{0}", numpy=np.float32)
 detach = _elementwise("detach", "{0}.detach()", "{0}", lambda x: x)
 
 

@@ -1,0 +1,1 @@
+"""Times dl2c beside hand-written code, in one run. See docs/performance.md."""

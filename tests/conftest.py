@@ -1,0 +1,29 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Triton reads this when it is first imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+torch.set_num_threads(1)
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request):
+    """The backends that are quick to build. Tests under `compile` name it themselves."""
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        yield request.param
