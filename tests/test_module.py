@@ -30,7 +30,8 @@ def imported(code, folder):
 
 
 def test_compiling_imports_no_torch_and_running_imports_no_compiler(tmp_path):
-    write = f"import sys, dl2c.compiler as c; open('loss.py', 'w').write(c.to_python(c.Source({SPEC!r})))"
+    write = f"import sys, dl2c.compiler as c; code = c.to_python(c.Source({SPEC!r}))"
+    write += "; open('loss.py', 'w').write(code)"
     run = "import sys, torch, loss; assert loss.c(x=torch.ones(1, 3)).loss == 1.5"
     for script, absent in ((write, "torch"), (run, "dl2c")):
         command = [sys.executable, "-c", f"{script}; assert {absent!r} not in sys.modules"]

@@ -41,7 +41,7 @@ def hinge(relation: str, a: Node, b: Node, xi: float = 1.0) -> Node:
     if relation in ("<", "!="):
         size = ops.where(ops.eq(a, b), xi, size)
     loss = ops.where(holds(relation, a, b), 0, size)
-    return ops.slopes(loss, gap, ops.lt(0, loss))
+    return ops.slopes(loss, gap, ops.sign(loss))
 
 
 def _is_true(loss: Node) -> Node:
@@ -84,11 +84,12 @@ def _disjunction(parts: Sequence[Node]) -> Node:
 
 def _exists(body: Node, guard: Node | None, axes: Axes, xi: float) -> Node:
     factors = guarded(body, guard, 1)
-    product, rate = _with_tails(ops.sum_(_log(factors), axes=axes), body)
+    logs = _log(factors)
+    product, rate = _with_tails(ops.sum_(logs, axes=axes), body)
     if xi != 1 and (guard or not all(sizes.at_most(1, body.shape[axis]) for axis in axes)):
         admitted = ops.broadcast_to(guard or ops.constant(True, BOOL), factors.shape)
         product = ops.where(ops.some(admitted, axes=axes), product, xi)
-    loss = ops.where(ops.some(ops.eq(factors, 0), axes=axes), 0, product)
+    loss = ops.where(ops.eq(ops.nansum(logs, axes=axes), -math.inf), 0, product)
     slope = ops.div(ops.restore_axes(rate, axes), factors)
     sloped = ops.slopes(ops.restore_axes(loss, axes), factors, slope)
     return ops.view(sloped, axes=tuple(range(loss.rank)))

@@ -293,12 +293,14 @@ like = Op(
 )
 
 
+def _along_slope(g: Node, slope: Node) -> Node:
+    if slope.dtype is BOOL:
+        return where(slope, g, 0)
+    return mul(g, slope) if slope.op is sign else limit(finite(mul(g, slope)), -HUGE, HUGE)
+
+
 def _slopes_derivative(g: Node, node: Node, value: Node, *pairs: Node) -> list[Node | None]:
-    parts: list[Node | None] = [None]
-    for slope in pairs[1::2]:
-        steep = slope.dtype is not BOOL
-        parts += [limit(finite(mul(g, slope)), -HUGE, HUGE) if steep else where(slope, g, 0), None]
-    return parts
+    return [None, *(part for slope in pairs[1::2] for part in (_along_slope(g, slope), None))]
 
 
 # slopes(value, x1, s1, x2, s2, ...) is `value`, with slope s1 with respect to x1, and so on.
