@@ -77,10 +77,8 @@ def count_counterexamples() -> None:
         F.cross_entropy(model(x[:1300]), y[:1300]).backward()
         optimiser.step()
     x, y, rule = x[1300:], y[1300:], dl2c.load(EXAMPLES / "digits.dl2").robust
-    print(
-        f"\nCounterexamples on {len(x)} digits at eps 0.1")
-    print("  steps  by hand (best of 3 step sizes)  dl2c"
-    )
+    print(f"\nCounterexamples on {len(x)} digits at eps 0.1")
+    print("  steps  by hand (best of 3 step sizes)  dl2c")
     for steps in (1, 3, 10, 50):
         sizes = (0.25 / steps, 0.025, 0.1)
         by_hand = max(int((margin_pgd(model, x, y, 0.1, steps, size) >= 0).sum()) for size in sizes)

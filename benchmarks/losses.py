@@ -1,6 +1,6 @@
 """Loss and gradient from a model's output, through autograd and through `value_and_grad`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,8 +64,10 @@ def jobs(case: Case) -> Iterator[tuple[str, Job]]:
     bindings, compiled = case.bindings(leaf), torch.compile(case.by_hand, dynamic=False)
 
     def through_autograd(loss: Callable[[], Tensor]) -> Job:
-        return lambda: torch.autograd.grad(loss().sum(), leaf)
+        return lambda: torch.autograd.grad(loss().sum(), leaf, retain_graph=True)
 
+    reference = getattr(dl2c.load(EXAMPLES / f"{case.spec}.dl2"), case.constraint)(**bindings).loss
+    assert torch.isclose(reference, case.by_hand(leaf), rtol=1e-3, atol=1e-3).float().mean() > 0.9
     yield "by hand, eager", through_autograd(lambda: case.by_hand(leaf))
     yield "by hand, torch.compile", through_autograd(lambda: compiled(leaf))
     for backend in ("torch", FUSED):
@@ -80,12 +82,12 @@ def jobs(case: Case) -> Iterator[tuple[str, Job]]:
         yield "copying the input", leaf.detach().clone
 
 
-CASES = [groups, shortest_paths, similarity]
-
-
-def main() -> None:
-    for build in CASES:
+def main(cases: Sequence[Callable[[int], Case]] = (groups, shortest_paths, similarity)) -> None:
+    for build in cases:
         for batch in (128, 262_144 if DEVICE.type == "cuda" else 50_000):
             with DEVICE:
                 case = build(batch)
-            report(f"Loss and gradient: {case.constraint}, batch {batch:,}", dict(jobs(case)))
+            report(
+                f"Loss and gradient: {case.constraint}, outputs {list(case.output.shape)}",
+                dict(jobs(case)),
+            )

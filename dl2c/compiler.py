@@ -24,24 +24,27 @@ from dl2c.passes.desugar import desugar
 from dl2c.passes.expand_linf import expand_linf
 from dl2c.passes.extract_domains import extract_domains
 from dl2c.passes.lint import lint
+from dl2c.passes.lower_augment import lower_augment
 from dl2c.passes.lower_logic import lower_logic
 from dl2c.passes.nnf import nnf
 
 Pass = Callable[[Rule, Logic], Rule]
 
 
-def _on_graph(rewrite: Callable[[list[Node]], list[Node]]) -> Pass:
-    return lambda rule, _: rule.transform(rewrite)
+def _on_graph(rewrite: Callable[[list[Node], Logic], list[Node]]) -> Pass:
+    return lambda rule, logic: rule.transform(lambda roots: rewrite(roots, logic))
 
 
 PASSES: dict[str, Pass] = {
     "frontend": lambda rule, _: rule,
     "desugar": _on_graph(desugar),
     "nnf": _on_graph(nnf),
-    "extract-domains": lambda rule, _: extract_domains(rule),
+    "extract-domains": extract_domains,
     "expand-linf": _on_graph(expand_linf),
-    "lower-logic": lower_logic,
-    "cse": _on_graph(cse),
+    "lower-logic": lambda rule, logic: (lower_augment if rule.is_augment else lower_logic)(
+        rule, logic
+    ),
+    "cse": lambda rule, _: rule.transform(cse),
 }
 
 
@@ -64,7 +67,7 @@ def optimise(source: Source, logic: str | None = None, until: str = "cse") -> Sp
     rules, faults = [], []
     for rule in spec.rules:
         try:
-            chosen = logics.resolve(rule.logic or default)
+            chosen = logics.distance() if rule.is_augment else logics.resolve(rule.logic or default)
             for name, run in PASSES.items():
                 rule = run(rule, chosen)
                 verify(rule)
@@ -81,6 +84,8 @@ def optimise(source: Source, logic: str | None = None, until: str = "cse") -> Sp
 def check(source: Source, logic: str | None = None) -> list[Diagnostic]:
     """The warnings about a spec. Raises `SpecError` if it has errors."""
     spec = optimise(source, logic, until="extract-domains")
+    if any(rule.is_augment for rule in spec.rules):
+        optimise(source, logic, until="lower-logic")  # which finds the faults of an `augment`
     return [warning for rule in spec.rules for warning in lint(rule)]
 
 

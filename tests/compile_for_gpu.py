@@ -12,6 +12,7 @@ import dl2c
 import terms
 from dl2c_runtime import kernel, stage
 from helpers import EXAMPLES, identity, mlp
+from truths import LOGICS
 
 compiled = {}
 
@@ -41,6 +42,14 @@ def examples():
     paths(D=mlp(16, 4), edge=torch.ones(2, 4, 4, dtype=torch.bool))
 
 
+def logics():
+    formula = "class(v) = k or not v.p[0] -> exists i in range(3) if i != k: class(v) != i, v <= 0"
+    for logic in LOGICS:
+        spec = f"input v: logits[3] input k: int constraint c: {formula}"
+        c = dl2c.compile(spec, backend="triton", logic=logic).c
+        c.value_and_grad(v=torch.randn(2, 3), k=torch.tensor([0, 1]))
+
+
 def every_op():
     texts = list(terms.TERMS)
     data, shared = terms.inputs()
@@ -53,6 +62,5 @@ def every_op():
 if __name__ == "__main__":
     kernel.Kernel.launch = build
     stage.is_interpreted = lambda: True
-    dl2c_part = {"examples": examples, "every_op": every_op}[sys.argv[1]]
-    dl2c_part()
+    {"examples": examples, "logics": logics, "every_op": every_op}[sys.argv[1]]()
     print(len(compiled))

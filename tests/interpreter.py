@@ -60,7 +60,9 @@ def _value(node, args, bindings):
             node["start"] + node["step"] * np.arange(node["count"]), node["axis"]
         ),
         "take": lambda x, index: x.take(index, node["axis"]),
-        "scatter_min": lambda x, index: np.array([x[index == i].min(initial=np.inf) for i in range(node["size"])]),
+        "scatter_min": lambda x, index: np.array(
+            [x[index == i].min(initial=np.inf) for i in range(node["size"])]
+        ),
         "sum": lambda x: x.sum(node["axes"]),
         "max": lambda x: x.max(node["axes"]),
         "every": lambda x: x.all(node["axes"]),

@@ -17,7 +17,7 @@ from helpers import EXAMPLES, identity
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize(("part", "least"), [("examples", 18), ("every_op", 9)])
+@pytest.mark.parametrize(("part", "least"), [("examples", 18), ("logics", 8), ("every_op", 9)])
 def test_kernels_compile_for_sm_90(part, least):
     environment = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py"), part]

@@ -67,8 +67,10 @@ def test_all_terms_under_torch_compile():
     assert_same_gradients(loss.sum(), sum(parts).sum(), leaves, 1e-3)
 
 
-def test_the_table_of_terms_covers_every_op_with_a_derivative():
-    formula = ", ".join(f"{text} = 0.01" for text in terms.TERMS) + ", x < 0 or y < 0"
-    (lowered,) = compiler.optimise(Source(f"{DECLARATIONS} constraint c: {formula}")).rules
+def test_the_tables_cover_every_op_with_a_derivative():
+    formula = ", ".join(f"{text} = 0.01" for text in terms.TERMS)
+    spec = f"{DECLARATIONS} constraint c: {formula}, x < 0 or y < 0"
+    used = {node.op for node in graph.walk(compiler.optimise(Source(spec)).rules[0].roots)}
     table = {op for op in vars(ops).values() if isinstance(op, Op) and op.derivative}
-    assert {op.name for op in table - {node.op for node in graph.walk(lowered.roots)}} == set()
+    # No term has these. The tests of logics and of `augment` check their gradients.
+    assert {op.name for op in table - used} == {"expm1", "log1p", "pad", "scatter_add"}

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from hypothesis import Phase, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dl2c
@@ -50,7 +50,7 @@ def test_loss_is_zero_exactly_where_the_formula_holds(backend):
     check()
 
 
-@settings(max_examples=2, phases=[Phase.generate])
+@settings(max_examples=2)
 @given(st.lists(f.formulas, min_size=2, max_size=2), seeds)
 def test_the_theorem_holds_under_torch_compile(parts, seed):
     check_formula(f.equivalence(*parts), seed, "compile")
@@ -93,7 +93,7 @@ def test_a_broken_lowering_is_caught(fault, monkeypatch):
     broken = dataclasses.replace(logics.dl2(), **fault)
     monkeypatch.setitem(logics.LOGICS, "dl2", lambda: broken)
 
-    @settings(max_examples=200, phases=[Phase.generate], report_multiple_bugs=False)
+    @settings(max_examples=200, report_multiple_bugs=False)
     @given(f.formulas, seeds)
     def check(formula, seed):
         check_formula(formula, seed, "torch")

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node, Op
-from dl2c.ir.types import REAL
 
 
 @dataclass(frozen=True)
@@ -54,10 +53,7 @@ def expanded(roots: Sequence[Node], is_native: Callable[[Op], object]) -> list[N
 
 
 def detached_from_calls(roots: Sequence[Node], key: Callable[[Node], str]) -> list[Node]:
-    """With each model output replaced by a local, so that the stage stands alone."""
-    outputs = [node for node in body(roots) if node.op is ops.output]
+    """With what other steps give replaced by locals, so that the stage stands alone."""
+    roots = [root.with_args(root.args[:1]) if root.op is ops.top else root for root in roots]
+    outputs = [node for node in body(roots) if node.op in (ops.output, ops.stored)]
     return graph.substitute(roots, {x: ops.local(key=key(x), type=x.type) for x in outputs})
-
-
-def is_differentiable(node: Node) -> bool:
-    return ops.is_given(node) and node.dtype is REAL

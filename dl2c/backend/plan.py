@@ -1,11 +1,11 @@
 """Fusion: cuts a graph at its model calls. Everything between them becomes one stage."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
-from dl2c.ir.rule import SOFTNESS, Rule, Search, Variable
+from dl2c.ir.rule import SOFTNESS, Edit, Rule, Search, Variable
 from dl2c.ir.types import ANY, Type
 
 
@@ -18,7 +18,7 @@ class Stage:
     gradient: str
 
 
-Step = Stage | Node  # a node is a model call or a weight
+Step = Stage | Node  # a node is a model call, a weight or a measure
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,25 @@ class Planner:
         assert self.rule.satisfied
         results = {"#loss": self.rule.body, "#satisfied": self.rule.satisfied}
         return self._steps(Stage("loss", results, "loss"))
+
+    def verdicts(self) -> list[Step]:
+        """Runs after the loss, on what it left. A rule with one plain part needs none."""
+        parts = self.rule.parts
+        if len(parts) == 1 and not any(map(ops.is_given, graph.walk([parts[0].fires]))):
+            return []
+        flags = [[part.holds for part in parts], [part.fires for part in parts]]
+        holds, fires = (ops.concat(*(ops.to_rank(x, 1) for x in row), axis=0) for row in flags)
+        stage = Stage("verdicts", {"#holds": holds, "#fires": fires}, "none")
+        return self._steps(
+            stage, done=set(graph.walk([self.rule.body, self.rule.satisfied or holds]))
+        )
+
+    def edit(self, edit: Edit) -> list[Step]:
+        """The augmented model is already running, so its call is no step."""
+        self._steps(Stage("", {"": edit.target}, "none"))
+        return self._steps(
+            Stage("addend", {"#addend": edit.addend}, "chain"), done={edit.target.args[0]}
+        )
 
     def witnesses(self) -> list[Step]:
         fixed = {f"{d.name}*": d.value for search in self.rule.searches for d in search.definitions}
@@ -126,7 +145,9 @@ class Planner:
             else self.key(node, hint)
         )
 
-    def _steps(self, last: Stage, upstream: str = "chain") -> list[Step]:
+    def _steps(
+        self, last: Stage, upstream: str = "chain", done: Container[Node] = ()
+    ) -> list[Step]:
         upstream = "none" if last.gradient == "none" else upstream
         steps: list[Step] = []
         ready: set[Node] = set()
@@ -134,6 +155,13 @@ class Planner:
             if node.op is ops.output:
                 outputs = self.outputs.setdefault(node.args[0], [])
                 outputs += [node] * (node not in outputs)
+            elif node in done:
+                continue
+            elif node.op in (ops.stored, ops.measure):
+                steps.append(
+                    Stage(node.op.name, {self.key(node, f"#{node.op.name}"): node.args[0]}, "none")
+                )
+                steps += [node] * (node.op is ops.measure)
             elif node.op is ops.weight:
                 steps.append(node)
             elif node.op is ops.call:
@@ -151,6 +179,8 @@ class Planner:
         return steps + [replace(last, results=results)] * bool(results)
 
     def _output_name(self, node: Node) -> str:
+        if node.op is not ops.output:
+            return f"#{node.op.name}"
         call = node.args[0]
         arguments = [
             self.key(x).rstrip("*") if ops.is_given(x) else x.name or "..." for x in call.args

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dl2c.backend import function, triton_text
-from dl2c.backend.derivatives import gradients, seed_of_ones
 from dl2c.backend.lanes import TooLong
 from dl2c.backend.layout import Code, call, definition, items
 from dl2c.backend.names import Namer
@@ -13,6 +12,7 @@ from dl2c.backend.scatters import as_gathers
 from dl2c.backend.torch_text import TorchWriter, is_table
 from dl2c.diagnostics import Source
 from dl2c.ir import ops, sizes
+from dl2c.ir.derivatives import gradients, seed_of_ones
 from dl2c.ir.node import Node
 from dl2c.ir.types import BOOL, INT, REAL, WIDE, Type
 
@@ -99,9 +99,20 @@ class StageWriter:
             tables=items(list(self._tables), raw=True) or None,
             outputs=items(list(self._stage.results)),
             differentiable=items([self._operands.index(x) for x in self._sources]) or None,
-            shared=items([self._operands.index(x) for x in self._sources if not x.batched]) or None,
+            shared=items([i for i, x in enumerate(self._operands) if not x.batched]) or None,
+            footprint=self._footprint(backward),
             is_loss="True" if self._stage.gradient == "loss" else None,
         )
+
+    def _footprint(self, roots: Sequence[Node]) -> str | None:
+        """The elements for each sample of the largest values, if the batch can be split."""
+        if not self._batch_from or not all(x.batched for x in self._results) or self._only_moves:
+            return None
+        computed = [x for x in function.body(roots) if x.batched and x.op is not ops.expand]
+        counts = list(dict.fromkeys(sizes.count(x.shape) for x in computed))
+        largest = [max(filter(sizes.is_static, counts), default=1)]
+        varying = sorted((n for n in counts if not sizes.is_static(n)), key=sizes.typical)[-3:]
+        return of_sizes([*largest, *varying], self._scope([], [])[2])
 
     def _gradients(self, seeds: Sequence[Node], sources: Sequence[Node]) -> list[Node | None]:
         totals: dict[Node, Node] = {}
@@ -170,6 +181,7 @@ class StageWriter:
             not self._module.kernels
             or self._only_moves
             or not all(x.batched for x in self._results)
+            or self._stage.name == "verdicts"
         ):
             return None
         is_loss = self._stage.gradient == "loss"

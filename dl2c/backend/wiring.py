@@ -19,7 +19,9 @@ class RuleWriter:
 
     def record(self, backend: str) -> Code:
         rule, planner = self._rule, self._planner
-        loss, witnesses = planner.loss(), planner.witnesses()
+        if rule.edits:
+            return self._augmentation(backend)
+        loss, witnesses, verdicts = planner.loss(), planner.witnesses(), planner.verdicts()
         searches = [planner.search(search) for search in rule.searches if search.variables]
         definitions = [d.name for search in rule.searches for d in search.definitions]
         return call(
@@ -27,9 +29,38 @@ class RuleWriter:
             items(rule.name),
             signature=self._signature(),
             loss=self._plan(loss),
+            rules=items([part.text for part in rule.parts]),
+            verdicts=self._plan(verdicts) if verdicts else None,
             searches=items([self._search(plan) for plan in searches], raw=True) or None,
             defined=items(definitions) or None,
             witnesses=self._plan(witnesses) if witnesses else None,
+            backend=items(backend),
+        )
+
+    def _augmentation(self, backend: str) -> Code:
+        planner, host = self._planner, self._rule.edits[0].target.args[0]
+        plans = [planner.edit(edit) for edit in self._rule.edits]
+        edits = [
+            call(
+                "rt.Edit",
+                items(planner.key(edit.target)),
+                items(
+                    [
+                        planner.key(x)
+                        for x in graph.walk([edit.addend])
+                        if x in planner.outputs[host]
+                    ]
+                ),
+                self._plan(plan),
+            )
+            for edit, plan in zip(self._rule.edits, plans, strict=True)
+        ]
+        return call(
+            "rt.Augmentation",
+            items(self._rule.name),
+            signature=self._signature(),
+            host=self._step(host),
+            edits=items(edits, raw=True),
             backend=items(backend),
         )
 
@@ -84,6 +115,8 @@ class RuleWriter:
         if isinstance(step, Stage):
             name = f"{self._rule.name}_{step.name}"
             return StageWriter(self._module, name, step, self._planner.key).record()
+        if step.op is ops.measure:
+            return call("rt.Measure", items(self._planner.key(step)), items(step["name"]))
         if step.op is ops.weight:
             return call(
                 "rt.Weight", items(step["model"]), self._output(step, step["path"], step.shape)
@@ -103,6 +136,7 @@ class RuleWriter:
             items(self._planner.key(node)),
             items(_shape(shape)),
             layer=None if layer is None else items(layer),
+            attention="True" if node.attrs.get("attention") else None,
             flat="True" if node["flat"] else None,
             normalised="True" if self._is_normalised(node) else None,
         )

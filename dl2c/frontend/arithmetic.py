@@ -16,7 +16,6 @@ from dl2c.frontend.values import (
     unmasked,
 )
 from dl2c.ir import ops, sizes
-from dl2c.ir.node import Node
 from dl2c.ir.sizes import Size
 from dl2c.ir.types import INT, broadcast
 
@@ -102,25 +101,6 @@ def matrix_product(a: Value, b: Value) -> Value:
     added = [node.rank - 2] * (a.rank == 1) + [node.rank - 1] * (b.rank == 1)
     node = ops.view(node, axes=tuple(axis for axis in range(node.rank) if axis not in added))
     return Value(node, axes, defined=joint_defined([a, b]), weak=a.weak and b.weak)
-
-
-def log(node: Node) -> Node:
-    """The logarithm, taken before a softmax or sigmoid can underflow."""
-    return _exact_log(node) or ops.log(node)
-
-
-def _exact_log(node: Node) -> Node | None:
-    if node.op is ops.softmax:
-        return ops.log_softmax(*node.args, **node.attrs)
-    if node.op is ops.exp:
-        return node.args[0]
-    if node.op is ops.sigmoid:
-        return ops.log_sigmoid(node.args[0])
-    if node.op not in (*ops.VIEWS, ops.take, ops.sum_, ops.max_, ops.min_, ops.detach):
-        return None
-    inner = _exact_log(node.args[0])
-    op = ops.logsumexp if node.op is ops.sum_ else node.op
-    return inner and op(inner, *node.args[1:], **node.attrs)
 
 
 def _integer(value: Value, bounds: _Bounds | None, offset: Size | None = None) -> Value:

@@ -23,7 +23,7 @@ from dl2c.frontend.values import (
     reduction,
     unmasked,
 )
-from dl2c.ir import ops, sizes
+from dl2c.ir import logarithms, ops, sizes
 from dl2c.ir.node import Node, Op
 from dl2c.ir.types import INT, REAL
 
@@ -107,7 +107,7 @@ def _normalise(op: Op, kind: str) -> Builtin:
 
 
 _softmax, _log_softmax = _normalise(ops.softmax, "prob"), _normalise(ops.log_softmax, "logprob")
-_exp, _log = _unary(ops.exp), _unary(arithmetic.log)
+_exp, _log = _unary(ops.exp), _unary(logarithms.log)
 
 
 def probabilities(x: Value) -> Value:

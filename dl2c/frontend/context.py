@@ -18,8 +18,7 @@ from dl2c.ir.types import INT, REAL
 @dataclass(frozen=True, eq=False)
 class Model:
     declaration: Declaration
-    layers: Mapping[str, Shape]
-    weights: Mapping[str, Shape]
+    parts: Mapping[str, Mapping[str, Shape]]  # by layer, weight or attention, then by name
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +63,8 @@ class Statement:
     least_sizes: dict[Size, int] = field(default_factory=dict)
     index_inputs: dict[IndexUse, None] = field(default_factory=dict)
     variable_names: set[str] = field(default_factory=set)
+    listed: dict[Node, list[Tree]] = field(default_factory=dict)  # the operands of each comma
+    measured: list[str] = field(default_factory=list)  # sizes that come from the data
     steps: int = 0
     depth: int = 0
 

@@ -32,7 +32,7 @@ class Declarations:
         self._symbols: dict[str, Symbol | None] = {}  # None after a fault
         self._resolving: set[str] = set()
         for statement in statements:
-            if statement.data != "constraint":
+            if statement.data not in ("constraint", "augment"):
                 self._enter(statement)
         self.sizes = {
             str(name.children[0])
@@ -95,15 +95,17 @@ class Declarations:
         return self._symbols[name]
 
     def _model(self, name: Token, type: Tree, *inner: Any) -> Model:
-        parts: dict[str, dict[str, Shape]] = {"layer": {}, "weight": {}}
+        parts: dict[str, dict[str, Shape]] = {"layer": {}, "weight": {}, "attention": {}}
         for part in inner:
             *word, label, shape = part.children
-            if word not in ([], ["weight"]):
-                hint = 'write `l1[32]`, `"features.3"[32]` or `weight "fc.weight"[10, 32]`'
-                raise Fault("this is neither a layer nor a weight", hint, span_of(part))
+            if word not in ([], ["weight"], ["attention"]):
+                hint = (
+                    'write `l1[32]`, `"a.3"[32]`, `weight "fc.bias"[10]` or `attention "a"[T, T]`'
+                )
+                raise Fault("this is not a layer, a weight or an attention", hint, span_of(part))
             label = label[1:-1] if label.type == "STRING" else str(label)
-            parts[part.data][label] = self._shape(shape)
-        return Model(self._declare(name, "model", type), parts["layer"], parts["weight"])
+            parts[str(word[0]) if word else "layer"][label] = self._shape(shape)
+        return Model(self._declare(name, "model", type), parts)
 
     def _input(self, name: Token, type: Tree) -> Value:
         declaration = self._declare(name, "input", type)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from lark import Tree
 
 from dl2c.diagnostics import Fault, nearest
-from dl2c.frontend import arithmetic, atoms, builtins, indexing, models, quantifiers
+from dl2c.frontend import arithmetic, atoms, builtins, indexing, models, quantifiers, shortlist
 from dl2c.frontend.builtins import BUILTINS, CONSTANTS
 from dl2c.frontend.context import (
     Argument,
@@ -169,7 +169,9 @@ def _operands(context: Context, trees: Sequence[Tree]) -> list[Node]:
 
 
 def _rules(context: Context, *trees: Tree) -> Node:
-    return ops.and_(*_each(context, formula, trees))
+    node = ops.and_(*_each(context, formula, trees))
+    context.statement.listed[node] = list(trees)
+    return node
 
 
 def _negation(context: Context, tree: Tree) -> Node:
@@ -208,10 +210,12 @@ def _comparisons(context: Context, chain: list[tuple[str, Value, Value]]) -> Nod
     return ops.and_(*(atoms.compare(context, *link) for link in chain))
 
 
-def _quantifier(context: Context, word: Any, binders: Tree, guard: Tree | None, body: Tree) -> Node:
-    universal, outer = word.type == "FORALL", context.axes
+def _quantifier(
+    context: Context, word: Any, top: Tree | None, binders: Tree, guard: Tree | None, body: Tree
+) -> Node:
+    universal, outer = word.type == "FORALL", context
     variables: list[Node] = []
-    guards: list[Value] = []
+    limits: list[Value] = []
     for binder in binders.children:
         name, domain = binder.children
         with _visiting(context, binder):
@@ -220,26 +224,65 @@ def _quantifier(context: Context, word: Any, binders: Tree, guard: Tree | None, 
                 variables.append(value.node)
             else:
                 context, value, more = _finite_variable(context, domain)
-                guards += more
+                limits += more
         context = context.bind(str(name), replace(value, node=value.node.named(str(name))))
 
-    over = tuple(axis.size for axis in context.axes[len(outer) :])
+    over = tuple(axis.size for axis in context.axes[len(outer.axes) :])
     if guard and not over:
         raise Fault(
             "a searched variable takes no guard",
             "write the condition as an implication: `forall z[...]: condition -> ...`",
             span_of(guard),
         )
-    if guard or guards or not universal:
+    if guard or limits or not universal:
         context = replace(context, conditional=True)
-    parts = _each(context, formula, [guard, body] if guard else [body])
-    flags = [ops.to_rank(flag.at(context.axes), len(context.axes)) for flag in guards]
-    flags += [ops.crisp(parts[0])] if guard else []
-    result = parts[-1]
+    if top:
+        if variables or not universal or body.data != "implication":
+            hint = "write `forall top 4 i in range(T): antecedent -> conclusion`"
+            raise Fault("`top` needs a finite `forall` whose body is an implication", hint)
+        names = [str(binder.children[0]) for binder in binders.children]
+        return _shortlisted(outer, context, names, limits, guard, body, _count(outer, top))
+    result, *mask = _guarded(context, limits, guard, body)
     if over:
-        mask = [reduce(ops.both, flags)] if flags else []
         result = (ops.all_ if universal else ops.any_)(result, *mask, over=over)
     return (ops.forall if universal else ops.exists)(result, *variables) if variables else result
+
+
+def _guarded(context: Context, limits: list[Value], guard: Tree | None, body: Tree) -> list[Node]:
+    """The body, then the mask of admitted bindings if there is one."""
+    parts = _each(context, formula, [guard, body] if guard else [body])
+    flags = [ops.to_rank(flag.at(context.axes), len(context.axes)) for flag in limits]
+    flags += [ops.crisp(parts[0])] if guard else []
+    return [parts[-1], reduce(ops.both, flags)] if flags else [parts[-1]]
+
+
+def _count(context: Context, tree: Tree) -> int:
+    count = term(context, tree).size
+    if not isinstance(count, int) or count < 1:
+        raise Fault("the number after `top` must be a constant of at least 1", span=span_of(tree))
+    return count
+
+
+def _shortlisted(
+    outer: Context,
+    context: Context,
+    names: list[str],
+    limits: list[Value],
+    guard: Tree | None,
+    body: Tree,
+    count: int,
+) -> Node:
+    antecedent, *mask = _guarded(context, limits, guard, body.children[0])
+    inner, versions = context.axes[len(outer.axes) :], []
+    for chosen, select in shortlist.choices(
+        outer, inner, antecedent, next(iter(mask), None), count
+    ):
+        selected = {name: select(_name(context, name)) for name in names}
+        chosen = replace(chosen, names={**chosen.names, **selected}, conditional=True)
+        parts = _guarded(chosen, [select(limit) for limit in limits], guard, body)
+        versions.append(ops.all_(*parts, over=(chosen.axes[-1].size,)))
+    # An unknown antecedent ranks first in the loss's list, so that list joins the verdict.
+    return ops.shortlisted(versions[0], ops.and_(*versions))
 
 
 def _finite_variable(context: Context, domain: Tree) -> tuple[Context, Value, list[Value]]:
@@ -305,7 +348,7 @@ def _operators(context: Context, *children: Any) -> Value:
 
 
 def _call(context: Context, callee: Tree, *arguments: Tree) -> Value | models.Inner:
-    if callee.data == "attribute" and callee.children[1] in ("layer", "weight"):
+    if callee.data == "attribute" and callee.children[1] in ("layer", "weight", "attention"):
         if [tree.data for tree in arguments] != ["string"]:
             raise Fault(f'`.{callee.children[1]}` takes a name in quotes, such as "features.3"')
         owner, what = callee.children
@@ -355,10 +398,10 @@ def _attribute(context: Context, owner: Tree, name: str) -> Value | models.Inner
         convert = builtins.probabilities if name == "p" else builtins.log_probabilities
         return convert(term(context, owner))
     inner = _inner(context, owner, "layer", str(name))
-    if name not in inner.model.layers:
+    if name not in inner.model.parts["layer"]:
         raise Fault(
             f"`{inner.model.declaration.name}` declares no layer `{name}`",
-            nearest(name, ["p", "logp", *inner.model.layers])
+            nearest(name, ["p", "logp", *inner.model.parts["layer"]])
             or f'declare it after the model, as in `, {name}[32]`, or write `.layer("{name}")`',
         )
     return inner
@@ -369,13 +412,13 @@ def _inner(context: Context, owner: Tree, what: str, name: str) -> models.Inner:
     if what == "weight":
         if not isinstance(symbol, Model):
             raise Fault("only a model has weights", 'write `N.weight("fc.weight")`')
-        return models.Inner(symbol, name, None)
+        return models.Inner(symbol, what, name, None)
     result = term(context, owner)
     if not result.call:
         raise Fault("only the result of a model has layers", "a term has `.p` and `.logp`")
     model = context.statement.lookup(result.call["model"])
     assert isinstance(model, Model)
-    return models.Inner(model, name, result)
+    return models.Inner(model, what, name, result)
 
 
 def _index(context: Context, base: Tree, *subscripts: Tree) -> Value:

@@ -1,6 +1,7 @@
 """Lowers a whole spec, statement by statement, and collects every fault."""
 
 import keyword
+import re
 import unicodedata
 from collections.abc import Collection
 from typing import Any
@@ -9,13 +10,17 @@ from lark import Tree
 
 from dl2c.diagnostics import Diagnostic, Fault, Source, SpecError, nearest
 from dl2c.frontend.builtins import BUILTINS, CONSTANTS
-from dl2c.frontend.context import Definition, NeedsIntegers, Reported
+from dl2c.frontend.context import Context, Definition, NeedsIntegers, Reported
 from dl2c.frontend.declarations import Declarations
-from dl2c.frontend.expressions import formula
+from dl2c.frontend.expressions import formula, term
 from dl2c.frontend.parser import logic_choice, parse, span_of
+from dl2c.frontend.parts import split
+from dl2c.frontend.values import as_real
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.rule import Rule, Spec
+
+_LONGEST_LABEL = 200
 
 
 def lower_spec(source: Source, reserved: Collection[str] = ()) -> Spec:
@@ -30,11 +35,11 @@ def lower_spec(source: Source, reserved: Collection[str] = ()) -> Spec:
     rules: list[Rule] = []
     names: set[str] = set()
     for statement in statements:
-        if statement.data != "constraint":
+        if statement.data not in ("constraint", "augment"):
             continue
         try:
             _check_name(statement.children[0], names, reserved)
-            rules.append(_constraint(declarations, *statement.children))
+            rules.append(_rule(declarations, source, statement))
         except Fault as fault:
             diagnostics.append(fault.diagnostic)
         except Reported:
@@ -61,7 +66,9 @@ def _check_name(name: Any, seen: set[str], reserved: Collection[str]) -> None:
         )
 
 
-def _constraint(declarations: Declarations, name: Any, logic: Any, body: Any) -> Rule:
+def _rule(declarations: Declarations, source: Source, statement: Any) -> Rule:
+    name, setting, body = statement.children
+    is_augment = statement.data == "augment"
     integers: frozenset[str] = frozenset()
     while True:
         context = declarations.context(integers)
@@ -71,15 +78,33 @@ def _constraint(declarations: Declarations, name: Any, logic: Any, body: Any) ->
         except NeedsIntegers as needed:
             integers |= needed.names
     _check_searched_sizes(root, declarations)
+
+    def text(tree: Tree) -> str:
+        written = source.text[tree.meta.start_pos : tree.meta.end_pos]
+        return " ".join(re.sub("#.*", "", written).split())[:_LONGEST_LABEL]
+
+    listed = {node: list(map(text, trees)) for node, trees in context.statement.listed.items()}
     return Rule(
         unicodedata.normalize("NFKC", str(name)),
         span_of(name),
-        logic and logic_choice(logic),
+        logic_choice(setting) if setting and not is_augment else None,
         root,
+        parts=() if is_augment else split(root, text(body), listed),
+        strength=_strength(context, setting, root) if is_augment else None,
         integer_params=integers,
         least_sizes=tuple(context.statement.least_sizes.items()),
         index_inputs=tuple(context.statement.index_inputs),
     )
+
+
+def _strength(context: Context, tree: Tree, root: Node) -> Node:
+    for node in graph.walk([root]):
+        if node.op in (ops.variable, ops.top):
+            raise Fault("an `augment` takes only plain, finite quantifiers", span=node.span)
+    value = term(context, tree)
+    if value.rank or value.node.batched:
+        raise Fault("a strength must be a number or a scalar param", span=span_of(tree))
+    return as_real(value).node
 
 
 def _check_searched_sizes(root: Node, declarations: Declarations) -> None:

@@ -28,7 +28,9 @@ def call(model: Model, arguments: Sequence[Value]) -> Value:
         lead=tuple(axis.size for axis in axes),
     )
     return Value(
-        ops.output(node, layer=None, shape=model.declaration.type.shape, flat=False),
+        ops.output(
+            node, layer=None, attention=False, shape=model.declaration.type.shape, flat=False
+        ),
         axes,
         kind=model.declaration.kind,
         defined=joint_defined(arguments),
@@ -41,21 +43,29 @@ class Inner:
     """A layer or a weight. If no shape is declared for it, the way it is used gives its rank."""
 
     model: Model
+    what: str  # layer, weight or attention
     name: str
     result: Value | None  # the call that the layer is read from; None for a weight
 
     def read(self, rank: int | None = None) -> Value:
         owner = self.model.declaration.name
-        declared = (self.model.layers if self.result else self.model.weights).get(self.name)
+        declared = self.model.parts[self.what].get(self.name)
+        if declared is None and self.what == "attention":
+            raise Fault(
+                f"`{owner}` declares no attention `{self.name}`",
+                f'give its shape after the model, as in `, attention "{self.name}"[H, T, T]`',
+            )
         flat = declared is None and rank is None
         shape = declared if declared is not None else self._unknown_shape(rank)
         if self.result is None:
             key = f"{owner}.{self.name}{sizes.show(shape)}"
             type = Type(REAL, shape)
             return Value(ops.weight(key=key, type=type, model=owner, path=self.name, flat=flat))
-        return self.result.computed(
-            ops.output(self.result.call, layer=self.name, shape=shape, flat=flat)
+        attention = self.what == "attention"
+        node = ops.output(
+            self.result.call, layer=self.name, attention=attention, shape=shape, flat=flat
         )
+        return self.result.computed(node, kind="logits" if attention else "real")
 
     def _unknown_shape(self, rank: int | None) -> Shape:
         # The name goes into format templates, so it must be an identifier.

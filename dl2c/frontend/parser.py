@@ -10,7 +10,7 @@ from lark import Lark, Token, Tree, UnexpectedInput, UnexpectedToken
 from dl2c.diagnostics import Diagnostic, Source, Span, SpecError, nearest
 from dl2c.ir.rule import LogicChoice
 
-STATEMENTS = ("model", "input", "param", "const", "labels", "def", "constraint")
+STATEMENTS = ("model", "input", "param", "const", "labels", "def", "constraint", "augment")
 MAX_CHARACTERS = 4_000_000
 MAX_SYNTAX_ERRORS = 20
 
@@ -126,6 +126,8 @@ def _describe(accepted: set[str]) -> str:
     if "_CONSTRAINT" in accepted:
         operator = "an operator, or " if "PLUS" in accepted else ""
         return f"expected {operator}a statement: {', '.join(STATEMENTS)}"
+    if accepted == {"_STRENGTH"}:
+        return "write `augment name strength 4: ...`"
     if "NAME" in accepted:
         return "expected a name"
     wanted = [text for name, text in _EXPECTED.items() if name in accepted]

@@ -1,5 +1,6 @@
 """Prints a rule as SSA."""
 
+from dataclasses import replace
 from typing import Any
 
 from dl2c.ir import ops, sizes
@@ -13,7 +14,8 @@ _SHOWN_IN_TYPE = {"type", "dtype", "shape", "batched"}
 def show(rule: Rule) -> str:
     names: dict[Node, str] = {}
     lines: list[str] = []
-    for node in walk(rule.roots):
+    # The verdicts of its parts only repeat the body.
+    for node in walk(replace(rule, parts=()).roots):
         if node.op is ops.const and node.rank == 0:
             names[node] = str(node["value"].array.item())
         elif node.op in ops.BINDINGS:
@@ -35,11 +37,16 @@ def show(rule: Rule) -> str:
             head = f"{names[variable.node]}{sizes.show(variable.node.shape)}"
             lines.append(f"  {head} {', '.join(parts) or 'unbounded'}")
         lines += [f"  {fixed.name} = {names[fixed.value]}" for fixed in search.definitions]
-    if rule.satisfied:
+    if rule.edits:
+        lines += [f"add {names[edit.addend]} to {names[edit.target]}" for edit in rule.edits]
+    elif rule.satisfied:
         lines.append(f"return loss={names[rule.body]}, satisfied={names[rule.satisfied]}")
     else:
         lines.append(f"return {names[rule.body]}")
-    return "\n  ".join([f"constraint {rule.name}:", *lines]) + "\n"
+    return (
+        "\n  ".join([f"{'augment' if rule.is_augment else 'constraint'} {rule.name}:", *lines])
+        + "\n"
+    )
 
 
 def _attribute(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""A constraint as passes see it: a graph, and a header of searched variables and their domains."""
+"""A constraint or an `augment` as passes see it: a graph, under a header."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
@@ -84,6 +84,23 @@ class LogicChoice:
         return f"{self.name}({options})" if options else self.name
 
 
+@dataclass(frozen=True)
+class Part:
+    """One of a constraint's comma-separated rules. After lowering, its nodes are flags."""
+
+    text: str
+    holds: Node
+    fires: Node  # some antecedent holds
+
+
+@dataclass(frozen=True)
+class Edit:
+    """What an `augment` adds to one layer."""
+
+    target: Node
+    addend: Node
+
+
 class IndexUse(NamedTuple):
     """An input or a param that indexes an axis."""
 
@@ -101,9 +118,16 @@ class Rule:
     body: Node  # a formula; after lowering, its loss
     satisfied: Node | None = None
     searches: tuple[Search, ...] = ()
+    parts: tuple[Part, ...] = ()
+    strength: Node | None = None  # set for an `augment`, until lowering gives it edits
+    edits: tuple[Edit, ...] = ()
     integer_params: frozenset[str] = frozenset()
     least_sizes: tuple[tuple[Size, int], ...] = ()  # what constant indices need
     index_inputs: tuple[IndexUse, ...] = ()
+
+    @property
+    def is_augment(self) -> bool:
+        return bool(self.strength or self.edits)
 
     @property
     def roots(self) -> list[Node]:
@@ -121,7 +145,7 @@ class Spec:
     rules: tuple[Rule, ...] = ()
 
 
-_HOLDERS = (Rule, Search, Variable, Definition, Ball)
+_HOLDERS = (Rule, Search, Variable, Definition, Ball, Part, Edit)
 
 
 def _nodes(item: Any) -> Iterator[Node]:

@@ -54,6 +54,11 @@ def at_most(a: Size, b: Size) -> bool:
     return gap >= 0 if is_static(gap) else bool(gap.is_nonnegative)
 
 
+def typical(size: Size) -> tuple[int, str]:
+    """A key that sorts sizes by how large they tend to be."""
+    return int(size.xreplace(dict.fromkeys(size.free_symbols, sympy.Integer(30)))), str(size)
+
+
 def names(sizes: Iterable[Size]) -> set[str]:
     return {free.name for size in sizes if not is_static(size) for free in size.free_symbols}
 

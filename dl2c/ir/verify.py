@@ -27,7 +27,10 @@ def verify(rule: Rule) -> None:
     for node in nodes:
         if node.op is ops.variable and node["key"] not in keys:
             raise InvalidIR(f"{rule.name}: nothing binds {node['key']}")
-    if rule.satisfied is None:
+    if rule.edits:
+        if any(edit.addend.type != edit.target.type for edit in rule.edits):
+            raise InvalidIR(f"{rule.name}: an addend does not fit its layer")
+    elif rule.satisfied is None:
         if (rule.body.dtype, rule.body.shape) != (TRUTH, ()):
             raise InvalidIR(f"{rule.name}: the body is {rule.body.type}, not a formula")
     elif (rule.body.type, rule.satisfied.type) != (Type(REAL, (), True), Type(BOOL, (), True)):

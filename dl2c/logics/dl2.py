@@ -12,7 +12,7 @@ from dl2c.ir import ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.ops import HUGE, TINY
 from dl2c.ir.types import BOOL, REAL, WIDE
-from dl2c.logics.record import Axes, Logic, guarded, holds, positive_option
+from dl2c.logics.record import Axes, Logic, choice_option, guarded, holds, positive_option
 
 # A long product is exact between 1e-8 and 1e8. Beyond, it follows its logarithm.
 _TAIL = math.log(1e8)
@@ -20,16 +20,17 @@ _TAIL = math.log(1e8)
 _SHORT_PRODUCT = 4
 
 
-def dl2(xi: float = 1.0) -> Logic:
+def dl2(xi: float = 1.0, or_: str = "product") -> Logic:
     xi = positive_option("xi", xi)
+    is_min = choice_option("or", or_, "product", "min") == "min"
     return Logic(
         compare=partial(hinge, xi=xi),
         flag=lambda flag: ops.where(flag, ops.constant(0, REAL), xi),
         conjunction=_conjunction,
-        disjunction=_disjunction,
+        disjunction=_least if is_min else _disjunction,
         forall=_forall,
         forall_whole=lambda body, guard, axes: ops.sum_(guarded(body, guard, 0), axes=axes),
-        exists=partial(_exists, xi=xi),
+        exists=partial(_least_over if is_min else _exists, xi=xi),
         unknown=math.nan,
         exact=True,
     )
@@ -93,6 +94,17 @@ def _exists(body: Node, guard: Node | None, axes: Axes, xi: float) -> Node:
     slope = ops.div(ops.restore_axes(rate, axes), factors)
     sloped = ops.slopes(ops.restore_axes(loss, axes), factors, slope)
     return ops.view(sloped, axes=tuple(range(loss.rank)))
+
+
+def _least(parts: Sequence[Node]) -> Node:
+    return ops.where(reduce(ops.either, map(_is_true, parts)), 0, reduce(ops.minimum, parts))
+
+
+def _least_over(body: Node, guard: Node | None, axes: Axes, xi: float) -> Node:
+    body = guarded(body, guard, math.inf)
+    least = ops.min_(body, axes=axes)
+    least = ops.where(ops.eq(least, math.inf), xi, least)
+    return ops.where(ops.some(ops.eq(body, 0), axes=axes), 0, least)
 
 
 def _log(loss: Node) -> Node:

@@ -18,7 +18,7 @@ class Logic:
     """Builds the degree of a formula in negation normal form from the degrees of its parts."""
 
     compare: Callable[[str, Node, Node], Node]  # of reals
-    flag: Callable[[Node], Node]  # of a bool, such as a comparison of integers
+    flag: Callable[[Node], Node]  # of a bool
     conjunction: Join
     disjunction: Join
     forall: Quantify
@@ -28,6 +28,17 @@ class Logic:
     forall_whole: Quantify | None = None
     # True if the loss is 0 exactly where the formula holds, so that it also gives `satisfied`.
     exact: bool = False
+    loss: Callable[[Node], Node] = lambda degree: degree
+    sums_outermost: bool = False  # the loss is a sum over the outermost conjunction
+    expands_linf: bool = True
+
+    # Without these, a comparison of integers is a flag, and the others are spelled out.
+    compare_integers: Callable[[str, Node, Node], Node] | None = None
+    is_class: Callable[[Node, Node, str, bool], Node] | None = None  # scores, label, kind, negated
+    likely: Callable[[Node, bool], Node] | None = None  # probability, negated
+    # With a negation, `a -> b` stays in the formula. It is `not a or b` unless `implies` is given.
+    negation: Callable[[Node], Node] | None = None
+    implies: Callable[[Node, Node], Node] | None = None
 
 
 def fold(op: Op) -> Join:
@@ -43,6 +54,12 @@ def holds(relation: str, a: Node, b: Node) -> Node:
     if relation == "!=" and a.dtype.is_float:
         return ops.either(ops.lt(a, b), ops.lt(b, a))
     return {"<": ops.lt, "<=": ops.le, "=": ops.eq, "!=": ops.ne}[relation](a, b)
+
+
+def choice_option(name: str, value: object, *choices: str) -> str:
+    if value not in choices:
+        raise Fault(f"`{name}` must be {' or '.join(choices)}")
+    return str(value)
 
 
 def positive_option(name: str, value: object) -> float:

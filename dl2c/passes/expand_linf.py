@@ -5,13 +5,14 @@ A lower bound stays as it is: it would become an `or` of thousands.
 
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
+from dl2c.logics import Logic
 
 
-def expand_linf(roots: list[Node]) -> list[Node]:
-    return graph.rewrite(roots, _expand)
+def expand_linf(roots: list[Node], logic: Logic) -> list[Node]:
+    return graph.rewrite(roots, lambda node: _expand(node, logic)) if logic.expands_linf else roots
 
 
-def _expand(node: Node) -> Node | None:
+def _expand(node: Node, logic: Logic) -> Node | None:
     if node.op is not ops.compare or "<" not in node["relation"]:
         return None
     side, bound = node.args
@@ -27,4 +28,6 @@ def _expand(node: Node) -> Node | None:
     bound = ops.restore_axes(ops.to_rank(bound, node.rank), range(node.rank, rank))
     each = ops.compare(elements, bound, relation=node["relation"])
     # One NaN makes the norm NaN, whatever the other elements are.
-    return ops.all_(each, over=tuple(x.shape[axis] for axis in reduced), whole=True)
+    expanded = ops.all_(each, over=tuple(x.shape[axis] for axis in reduced), whole=True)
+    # Left of an implication that stays, it will still be negated, which `whole` does not survive.
+    return ops.known(expanded, ops.eq(side, side)) if logic.negation else expanded

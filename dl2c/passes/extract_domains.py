@@ -10,8 +10,9 @@ from functools import reduce
 from dl2c.diagnostics import Fault
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node, located
-from dl2c.ir.rule import Definition, Rule, Search, Variable
+from dl2c.ir.rule import Definition, Part, Rule, Search, Variable
 from dl2c.ir.types import BOOL, Type
+from dl2c.logics import Logic
 from dl2c.passes import convex
 from dl2c.passes.nnf import negations, nnf
 
@@ -25,8 +26,9 @@ class _Clause:
     concluded: list[Node]
 
 
-def extract_domains(rule: Rule) -> Rule:
+def extract_domains(rule: Rule, logic: Logic) -> Rule:
     _check_universal(rule.body)
+    rule = replace(rule, parts=tuple(_without_search_in_antecedent(part) for part in rule.parts))
     searches, replacements = [], {}
     for quantifier in _outermost_searches(rule.body):
         variables: list[Variable] = []
@@ -34,8 +36,19 @@ def extract_domains(rule: Rule) -> Rule:
         with located(quantifier.span):
             goal = replacements[quantifier] = _extract(quantifier, variables, definitions)
         searches.append(Search(tuple(variables), tuple(definitions), goal))
-    (body,) = graph.substitute([rule.body], replacements)
-    return replace(rule, body=body, searches=tuple(searches)).transform(nnf)
+    # Antecedents, which the parts keep whole, still name the variables that equalities fixed.
+    fixed = {f"{d.name}*": d.value for search in searches for d in search.definitions}
+    variables_left = [node for node in graph.walk(rule.roots) if node.op is ops.variable]
+    replacements |= {node: fixed[node["key"]] for node in variables_left if node["key"] in fixed}
+    rule = rule.transform(lambda roots: graph.substitute(roots, replacements))
+    return replace(rule, searches=tuple(searches)).transform(lambda roots: nnf(roots, logic))
+
+
+def _without_search_in_antecedent(part: Part) -> Part:
+    """No witness can show that `exists z` holds in general, so such a rule always counts."""
+    if any(node.op in (ops.forall, ops.exists) for node in graph.walk([part.fires])):
+        return replace(part, fires=ops.holds(ops.constant(True, BOOL)))
+    return part
 
 
 def _check_universal(body: Node) -> None:
@@ -48,6 +61,9 @@ def _check_universal(body: Node) -> None:
                 "for a witness, state the opposite and read `witness` where it is violated",
                 node.span,
             )
+        if node.op is ops.forall and any(x.op is ops.top for x in graph.walk([node])):
+            hint = "use a plain `forall` there"
+            raise Fault("`forall top` cannot stand under a searched variable", hint, node.span)
         if node.op is ops.crisp and (inside := _outermost_searches(node)):
             raise Fault(
                 "a searched `forall` cannot be used as a number, a mask or a guard",

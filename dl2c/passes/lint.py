@@ -38,7 +38,7 @@ def lint(rule: Rule) -> Iterator[Diagnostic]:
         outcome = "violated" if verdict else "satisfied"
         hint = "look for a condition that contradicts itself, or a bound that a term cannot cross"
         yield warning(f"`{rule.name}` can never be {outcome}", hint)
-    elif not _has_slope(rule.body):
+    elif not rule.is_augment and not _has_slope(rule.body):
         yield warning(
             f"`{rule.name}` gives no gradient",
             "integers, `argmax` and `detach` have none; compare reals, or write `class(v) = c`",
@@ -77,6 +77,9 @@ def _verdicts(formula: Node) -> dict[Node, bool | None]:
                 verdicts[node] = decisive
             else:
                 verdicts[node] = None if None in parts else not decisive
+        elif node.op is ops.implies:
+            given, then = parts
+            verdicts[node] = True if given is False or then else then if given else None
         elif node.op in (ops.all_, ops.any_):
             vacuous = node.op is ops.all_
             guard = parts[1] if len(parts) > 1 else None

@@ -1,26 +1,36 @@
-"""Replaces every formula with numbers: the loss, the verdict, and each search's margin."""
+"""Replaces every formula with numbers: the loss, the verdicts, and each search's margin."""
 
 from dataclasses import replace
+from functools import reduce
 
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node, located
-from dl2c.ir.rule import Rule, Search
-from dl2c.ir.types import REAL, TRUTH, broadcast
-from dl2c.logics import BOOLEAN, MARGIN, Logic
-from dl2c.logics.record import holds
+from dl2c.ir.rule import Part, Rule, Search
+from dl2c.ir.types import TRUTH, broadcast
+from dl2c.logics import MARGIN, Logic
+from dl2c.passes.degrees import Degrees, lower_nested, verdict
 
 
 def lower_logic(rule: Rule, logic: Logic) -> Rule:
     searches = tuple(_prepared(search, rule.body) for search in rule.searches)
-    rule = replace(rule, searches=searches).transform(_lower_crisp)
+    rule = replace(rule, searches=searches).transform(lambda roots: lower_nested(roots, logic))
     with located(rule.body.span):
-        loss = _degree(rule.body, logic)
-        satisfied = ops.eq(loss, 0) if logic.exact else _degree(rule.body, BOOLEAN)
-        searches = tuple(
-            replace(s, goal=_per_sample(_degree(s.goal, MARGIN))) for s in rule.searches
-        )
+        loss = _loss(rule.body, logic)
+        satisfied = ops.eq(loss, 0) if logic.exact else verdict(rule.body)
+        if not logic.exact:  # a NaN in a branch that the truth does not need is no divergence
+            loss = ops.where(ops.both(satisfied, ops.ne(loss, loss)), 0, loss)
         return replace(
-            rule, body=_per_sample(loss), satisfied=_per_sample(satisfied), searches=searches
+            rule,
+            body=_per_sample(loss),
+            satisfied=_per_sample(satisfied),
+            searches=tuple(
+                replace(search, goal=_per_sample(Degrees(MARGIN).of_any(search.goal)))
+                for search in rule.searches
+            ),
+            parts=tuple(
+                Part(part.text, _per_sample(verdict(part.holds)), _per_sample(verdict(part.fires)))
+                for part in rule.parts
+            ),
         )
 
 
@@ -28,42 +38,32 @@ def _per_sample(node: Node) -> Node:
     return ops.broadcast_to(node, (), batched=True)
 
 
-def _lower_crisp(roots: list[Node]) -> list[Node]:
-    return graph.rewrite(
-        roots, lambda node: _degree(node.args[0], BOOLEAN) if node.op is ops.crisp else None
-    )
+def _loss(formula: Node, logic: Logic) -> Node:
+    degrees = Degrees(logic)
+    if not logic.sums_outermost:
+        return logic.loss(degrees.of(formula))
 
+    def is_conjunct(node: Node) -> bool:
+        return node.op not in (ops.and_, ops.all_, ops.shortlisted) or "whole" in node.attrs
 
-def _degree(formula: Node, logic: Logic) -> Node:
-    degrees: dict[Node, Node] = {}
-    for node in graph.walk([formula], lambda node: node.dtype is not TRUTH):
-        if node.dtype is TRUTH:
-            with located(node.span):
-                degree = _combine(node, [degrees.get(arg, arg) for arg in node.args], logic)
-                degrees[node] = ops.to_rank(degree, node.rank)
-    return degrees[formula]
-
-
-def _combine(node: Node, args: list[Node], logic: Logic) -> Node:
-    match node.op:
-        case ops.compare if args[0].dtype is REAL:
-            return logic.compare(node["relation"], *args)
-        case ops.compare:
-            return logic.flag(holds(node["relation"], *args))
-        case ops.holds:
-            return logic.flag(*args)
-        case ops.known:
-            return ops.where(args[1], args[0], logic.unknown)
-        case ops.and_:
-            return logic.conjunction(args)
-        case ops.or_:
-            return logic.disjunction(args)
-    body, guard = args[0], args[1] if args[1:] else None
-    # A body that ignores a variable still counts once for each of its values.
-    body = ops.broadcast_to(body, broadcast(body.shape, node["over"]))
-    whole = logic.forall_whole if node.attrs.get("whole") else None
-    quantify = logic.exists if node.op is ops.any_ else whole or logic.forall
-    return quantify(body, guard, ops.quantified_axes(node))
+    losses: dict[Node, Node] = {}
+    for node in graph.walk([formula], is_conjunct):
+        if node.dtype is not TRUTH:
+            continue
+        if is_conjunct(node):
+            losses[node] = logic.loss(degrees.of(node))
+        elif node.op is ops.all_:
+            body = (
+                ops.where(node.args[1], losses[node.args[0]], 0)
+                if node.args[1:]
+                else losses[node.args[0]]
+            )
+            body = ops.broadcast_to(body, broadcast(body.shape, node["over"]))
+            losses[node] = ops.sum_(body, axes=ops.quantified_axes(node))
+        else:
+            parts = node.args if node.op is ops.and_ else node.args[:1]
+            losses[node] = reduce(ops.add, [losses[part] for part in parts])
+    return losses[formula]
 
 
 def _prepared(search: Search, body: Node) -> Search:

@@ -1,27 +1,35 @@
 """What modules written by dl2c run on. It never imports the compiler.
 
-Users meet `Constraint`, `Result` and `EmptyDomainWarning`. The other names are records that
-generated modules fill in, and they change with `FORMAT`.
+Users meet `Constraint`, `Result`, `Violations`, `Augmentation`, `Attachment` and
+`EmptyDomainWarning`. The other names are records that generated modules fill in, and they change
+with `FORMAT`.
 """
 
+from dl2c_runtime.augmentation import Attachment, Augmentation, Edit
 from dl2c_runtime.calls import Call, Output, Weight
-from dl2c_runtime.constraint import Constraint, EmptyDomainWarning, Result
+from dl2c_runtime.constraint import Constraint, EmptyDomainWarning
 from dl2c_runtime.kernel import Kernel
-from dl2c_runtime.plan import Plan
+from dl2c_runtime.plan import Measure, Plan
+from dl2c_runtime.result import Result
 from dl2c_runtime.search import Search
 from dl2c_runtime.signature import Input, Model, Param, Signature
 from dl2c_runtime.stage import Stage
 from dl2c_runtime.variable import Variable
+from dl2c_runtime.violations import Violations
 
 FORMAT = 1
 
 __all__ = [
     "FORMAT",
+    "Attachment",
+    "Augmentation",
     "Call",
     "Constraint",
+    "Edit",
     "EmptyDomainWarning",
     "Input",
     "Kernel",
+    "Measure",
     "Model",
     "Output",
     "Param",
@@ -31,5 +39,6 @@ __all__ = [
     "Signature",
     "Stage",
     "Variable",
+    "Violations",
     "Weight",
 ]

@@ -1,9 +1,9 @@
 """Calls the user's models, and reads their layers and weights."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dl2c_runtime.env import BATCH, DEVICE, HALVES, Env, Shape, match_shape
+from dl2c_runtime.layers import Site, describe, field, missing, tensor_in, watching
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,13 @@ class Output:
     key: str
     shape: Shape
     layer: str | None = None  # None is the model's result
+    attention: bool = False
     flat: bool = False  # a layer or weight of any shape, read as a vector
     normalised: bool = False  # the rule takes its softmax
+
+    @cached_property
+    def site(self) -> Site:
+        return Site(self.layer, self.attention)
 
 
 class Call:
@@ -28,7 +34,7 @@ class Call:
     ) -> None:
         """`lead` counts the quantifier axes after the batch axis. The model sees them as batch."""
         self.model, self.arguments, self.outputs, self.lead = model, arguments, outputs, lead
-        self._layers = [output.layer for output in outputs if output.layer is not None]
+        self._sites = {output.site for output in outputs if output.layer is not None}
         self._computed = any(key.startswith("#") for key in arguments)
         self._gave_logits: object = None  # the last model that passed that check
 
@@ -43,46 +49,31 @@ class Call:
         lead = arguments[0].shape[: 1 + self.lead] if self.lead else ()
         if lead:
             arguments = [argument.flatten(0, self.lead) for argument in arguments]
-        layers: dict[str, Any] = {}
-        result = self._with_layers(model, arguments, layers) if self._layers else model(*arguments)
+        layers: dict[Site, Any] = {}
+        result = self._with_layers(model, arguments, layers) if self._sites else model(*arguments)
         for output in self.outputs:
-            value = result if output.layer is None else layers[output.layer]
-            env[output.key] = self._checked(env, output, value, lead)
+            value = result if output.layer is None else layers[output.site]
+            env[output.key] = self.checked(env, output, value, lead)
 
-    def _with_layers(self, model: Any, arguments: list[Any], layers: dict[str, Any]) -> Any:
+    def _with_layers(self, model: Any, arguments: list[Any], found: dict[Site, Any]) -> Any:
         """A layer is the output of the submodule of that name, or else a field of the result."""
-        modules = dict(model.named_modules()) if isinstance(model, nn.Module) else {}
 
-        def keep(name: str) -> Callable[..., None]:
-            def hook(module: nn.Module, inputs: Any, output: Any) -> None:
-                if name in layers:
-                    raise ValueError(f"layer {name} of model {self.model} runs more than once")
-                # An in-place activation may overwrite it next.
-                layers[name] = _tensor_in(output, f"layer {name} of model {self.model}").clone()
+        def keep(site: Site, value: Tensor) -> None:
+            if site in found:
+                raise ValueError(f"{describe(site)} of model {self.model} runs more than once")
+            found[site] = value.clone()  # an in-place activation may overwrite it next
 
-            return hook
-
-        with ExitStack() as hooks:
-            for name in dict.fromkeys(self._layers):
-                if name in modules:
-                    hooks.enter_context(modules[name].register_forward_hook(keep(name)))
+        with watching(model, self._sites, keep):
             result = model(*arguments)
-        for name in self._layers:
-            if name not in layers:
-                layers[name] = _field(result, name)
-            if layers[name] is None:
-                state = "never ran" if name in modules else "does not exist"
-                known = ", ".join(filter(None, modules)) or "none"
-                raise ValueError(
-                    f"layer {name} of model {self.model} {state}; its layers are {known}"
-                )
+        for site in self._sites:
+            found[site] = found[site] if site in found else field(result, site.layer or "")
+            if found[site] is None:
+                raise missing(self.model, model, site)
         return result
 
-    def _checked(self, env: Env, output: Output, value: Any, lead: Sequence[int]) -> Tensor:
-        label = f"the output of model {self.model}"
-        if output.layer is not None:
-            label = f"layer {output.layer} of model {self.model}"
-        tensor = value if isinstance(value, Tensor) else _tensor_in(value, label)
+    def checked(self, env: Env, output: Output, value: Any, lead: Sequence[int] = ()) -> Tensor:
+        label = f"{describe(output.site)} of model {self.model}"
+        tensor = value if isinstance(value, Tensor) else tensor_in(value, label)
         if not tensor.dtype.is_floating_point:
             raise TypeError(f"{label} must be a float tensor, not {tensor.dtype}")
         if output.flat or (not output.shape and tensor.shape[1:] == (1,)):
@@ -133,22 +124,6 @@ def _identity(model: Any) -> object:
     return (
         model.__code__ if isinstance(model, FunctionType | MethodType) else (id(model), type(model))
     )
-
-
-def _field(result: Any, name: str) -> Any:
-    if isinstance(result, Mapping):
-        return result.get(name)
-    return None if isinstance(result, Tensor) else getattr(result, name, None)
-
-
-def _tensor_in(result: Any, label: str) -> Tensor:
-    """The result itself, its `logits`, or its first item."""
-    found = result if isinstance(result, Tensor) else _field(result, "logits")
-    if found is None and isinstance(result, tuple) and result:
-        found = result[0]
-    if not isinstance(found, Tensor):
-        raise TypeError(f"{label} must be a tensor or have `logits`, not {type(result).__name__}")
-    return found
 
 
 def _refuse_probabilities(model: str, scores: Tensor) -> None:

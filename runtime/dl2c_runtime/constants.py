@@ -1,22 +1,26 @@
 """Tables and numbers as tensors, made once for each device and precision."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
-
-_copies: WeakTensorKeyDictionary = WeakTensorKeyDictionary()
 
 
-def table(constant: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`constant` on `device`, and in `dtype` if it is real. It must never be written to."""
-    copies = _copies.setdefault(constant, {})
-    if (dtype, device) not in copies:
-        with torch.inference_mode(False):  # a later call may save it for backward
-            own = dtype if constant.is_floating_point() else constant.dtype
-            copies[dtype, device] = constant.to(device, own, copy=True)
-    return copies[dtype, device]
+class Tables:
+    def __init__(self, constants: Sequence[Tensor]) -> None:
+        self._constants = constants
+        self._copies: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
+
+    def on(self, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+        """Each on `device`, and in `dtype` if it is real. They must never be written to."""
+        if (dtype, device) not in self._copies:
+            with torch.inference_mode(False):  # a later call may save them for backward
+                self._copies[dtype, device] = [
+                    x.to(device, dtype if x.is_floating_point() else x.dtype, copy=True)
+                    for x in self._constants
+                ]
+        return self._copies[dtype, device]
 
 
 @lru_cache(maxsize=256)

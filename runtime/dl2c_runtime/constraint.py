@@ -4,7 +4,7 @@ import copy
 import numbers
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,27 +13,14 @@ from torch import Tensor
 from dl2c_runtime.env import BACKEND, DEVICE, Env, is_free_to_read
 from dl2c_runtime.pgd import Options
 from dl2c_runtime.plan import Plan
+from dl2c_runtime.result import Result
 from dl2c_runtime.search import Search, search_device
 from dl2c_runtime.signature import Signature
+from dl2c_runtime.violations import Violations
 
 
 class EmptyDomainWarning(UserWarning):
     """No point meets the bounds of a searched variable, so its `forall` is true for no reason."""
-
-
-@dataclass(slots=True)
-class Result:
-    """Each tensor has one entry for each sample."""
-
-    loss: Tensor
-    satisfied: Tensor
-    witness: dict[str, Tensor]  # the worst point found, for each searched variable
-    _empty: Tensor | None = None
-
-    @property
-    def empty(self) -> Tensor:
-        """Where the domain of a searched variable holds no point."""
-        return torch.zeros_like(self.satisfied) if self._empty is None else self._empty
 
 
 class Constraint:
@@ -46,6 +33,8 @@ class Constraint:
         signature: Signature,
         loss: Plan,
         backend: str,
+        rules: Sequence[str],
+        verdicts: Plan | None = None,
         searches: Sequence[Search] = (),
         defined: Sequence[str] = (),
         witnesses: Plan | None = None,
@@ -54,7 +43,8 @@ class Constraint:
         self._signature, self._loss, self._searches = signature, loss, searches
         self._variables = [variable for search in searches for variable in search.variables]
         self._witness_names = [*(variable.name for variable in self._variables), *defined]
-        self._witnesses = witnesses
+        self._witnesses, self._verdicts = witnesses, verdicts
+        self.rules = list(rules)  # the text of each comma-separated rule
         self._options = Options()
         self._has_run = False
 
@@ -90,6 +80,10 @@ class Constraint:
         configured._options = replace(self._options, **changes)
         return configured
 
+    def violations(self) -> Violations:
+        """A new tally of how often this constraint, and each of its rules, is violated."""
+        return Violations(self.rules)
+
     @property
     def function(self) -> Callable[..., tuple[Tensor, ...]]:
         """The pure function from model outputs, inputs and params to `(loss, satisfied)`."""
@@ -122,7 +116,9 @@ class Constraint:
             with torch.no_grad():
                 self._witnesses(env)
         witness = {name: env[f"{name}*"].detach() for name in self._witness_names}
-        return Result(loss, env["#satisfied"], witness, self._empty(env) if witness else None)
+        empty = self._empty(env) if witness else None
+        verdicts = (self._verdicts, env) if self._verdicts else None
+        return Result(loss, env["#satisfied"], witness, empty, verdicts)
 
     def _empty(self, env: Env) -> Tensor | None:
         empty = None

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dl2c_runtime.constants import table
+from dl2c_runtime.constants import Tables
 
 # Fused multiply-adds would round a term differently at each of its uses.
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
@@ -39,6 +39,9 @@ class Kernel:
     shapes: Callable[..., list[list[int]]]  # of the same, for one sample, from the sizes
     width: int  # elements of one sample in the largest tile
     tables: Sequence[Tensor] = ()
+
+    def __post_init__(self) -> None:
+        self._tables = Tables(self.tables)
 
     @cached_property
     def function(self) -> Any:
@@ -75,7 +78,7 @@ class Kernel:
         rows = most if batch >= most * _PROGRAMS or device.type == "cpu" else 1
         arguments = (
             *[operand.contiguous() for operand in operands],
-            *[table(constant, dtype, device) for constant in self.tables],
+            *self._tables.on(dtype, device),
             *[seed.contiguous() for seed in seeds],
             *buffers[:outputs],
             *[buffers[0] if gradient is None else gradient for gradient in gradients],

@@ -1,12 +1,24 @@
 """Model calls and stages, in the order that they run."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from dl2c_runtime.env import Env
 from dl2c_runtime.stage import Stage
+
+
+@dataclass(frozen=True)
+class Measure:
+    """Sets a size from the data, which waits for the device."""
+
+    key: str
+    size: str
+
+    def __call__(self, env: Env) -> None:
+        env[self.size] = int(env[self.key].max().clamp(min=0)) if env[self.key].numel() else 0
 
 
 class Plan:

@@ -106,12 +106,15 @@ class Signature:
         self._known = {*(binding.name for binding in bindings), *unused}
         self._least_sizes, self._indices = least_sizes, indices
 
-    def bind(self, rule: str, given: Mapping[str, Any]) -> Env:
+    def check_names(self, rule: str, given: Mapping[str, Any]) -> None:
         if not self._known.issuperset(given):
             name = next(name for name in given if name not in self._known)
             close = difflib.get_close_matches(name, sorted(self._known), n=1)
             hint = f"did you mean {close[0]}?" if close else f"it takes {self}"
             raise TypeError(f"{rule} has no binding named {name}; {hint}")
+
+    def bind(self, rule: str, given: Mapping[str, Any]) -> Env:
+        self.check_names(rule, given)
         env: Env = {OPAQUE: []}
         for binding in self.bindings:
             if binding.name not in given and binding.default is None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dl2c_runtime import tiers
-from dl2c_runtime.constants import scalar, table
+from dl2c_runtime.constants import Tables, scalar
 from dl2c_runtime.env import (
     BACKEND,
     BATCH,
@@ -22,11 +22,16 @@ from dl2c_runtime.env import (
 from dl2c_runtime.kernel import Kernel, has_triton, is_interpreted
 
 _EXACT = {"int": torch.int64, "bool": torch.bool}
+# Torch code takes a batch in slices whose largest value has about this many elements.
+_CPU_SLICE, _DEVICE_SLICE = 2**21, 2**26
 Gradients = list[Tensor | None]
 
 
 class Stage:
-    """Its operands are its inputs, then its params. `differentiable` and `shared` index them."""
+    """Its operands are its inputs, then its params. `differentiable` and `shared` index them.
+
+    A shared operand has no batch axis. `footprint` gives the sizes of a sample's largest values.
+    """
 
     def __init__(
         self,
@@ -41,13 +46,15 @@ class Stage:
         tables: Sequence[Tensor] = (),
         differentiable: Sequence[int] = (),
         shared: Sequence[int] = (),
+        footprint: Callable[..., list[int]] | None = None,
         is_loss: bool = False,
     ) -> None:
         self.function = tiers.TorchFunction(function)
         self.gradient = gradient and tiers.TorchFunction(gradient)
         self.kernel, self.outputs, self.is_loss = kernel, outputs, is_loss
-        self.inputs, self.params, self.sizes, self.tables = inputs, params, sizes, tables
-        self.differentiable, self.shared = differentiable, shared
+        self.inputs, self.params, self.sizes, self.tables = inputs, params, sizes, Tables(tables)
+        self.differentiable, self.shared, self.footprint = differentiable, shared, footprint
+        self.shared_slots = [slot for slot, index in enumerate(differentiable) if index in shared]
 
     def __call__(self, env: Env) -> None:
         run = _Run(self, env)
@@ -102,8 +109,7 @@ class _Run:
         return [self.operands[index].requires_grad for index in self.stage.differentiable]
 
     def wants_shared(self, wanted: Sequence[bool]) -> bool:
-        stage = self.stage
-        return any(wanted[stage.differentiable.index(index)] for index in stage.shared)
+        return any(wanted[slot] for slot in self.stage.shared_slots)
 
     def values(self) -> Sequence[Tensor]:
         stage = self.stage
@@ -111,7 +117,7 @@ class _Run:
             return self._launch([False] * len(stage.differentiable), None)[0]
         # A stage that only moves elements leaves its gradient to autograd.
         needs_graph = not stage.gradient and any(x.requires_grad for x in self.operands)
-        return self._torch(stage.function, [], eager=needs_graph)
+        return self._torch(stage.function, [], [], eager=needs_graph)
 
     def with_gradients(
         self, wanted: Sequence[bool], seeds: Sequence[Tensor] | None = None, eager: bool = False
@@ -124,21 +130,50 @@ class _Run:
             return self._launch(wanted, seeds)
         if seeds is None:
             seeds = [torch.ones(self.batch, dtype=self.dtype, device=self.device)]
-        results = self._torch(stage.gradient, [*seeds, *wanted], eager)
+        results = self._torch(stage.gradient, seeds, wanted, eager)
         return results[: len(stage.outputs)], list(results[len(stage.outputs) :])
 
-    def _torch(self, function: tiers.TorchFunction, extra: list[Any], eager: bool) -> Any:
-        arguments = [
-            *map(widened, self.operands),
-            *self.sizes,
-            *[table(constant, self.dtype, self.device) for constant in self.stage.tables],
-            *extra,
-        ]
-        backend, kind = "torch" if eager else self.backend, self.device.type
+    def _torch(
+        self,
+        function: tiers.TorchFunction,
+        seeds: Sequence[Tensor],
+        wanted: Sequence[bool],
+        eager: bool,
+    ) -> Any:
+        stage, backend, kind = self.stage, "torch" if eager else self.backend, self.device.type
         if kind != "meta" and torch.is_autocast_enabled(kind):
             with torch.autocast(kind, enabled=False):
-                return function(backend, kind == "cpu", arguments)
-        return function(backend, kind == "cpu", arguments)
+                return self._torch(function, seeds, wanted, eager)
+        fixed = [*self.sizes, *stage.tables.on(self.dtype, self.device)]
+        most = self.batch
+        if stage.footprint:
+            budget = _CPU_SLICE if kind == "cpu" else _DEVICE_SLICE
+            most = max(1, budget // max(stage.footprint(*self.sizes)))
+        if self.batch <= most:
+            return function(
+                backend, kind == "cpu", [*map(widened, self.operands), *fixed, *seeds, *wanted]
+            )
+
+        shared = [False] * len(stage.outputs) + [
+            index in stage.shared for index in stage.differentiable
+        ]
+        totals: list[Any] = [None] * len(shared)
+        for start in range(0, self.batch, most):
+            rows = slice(start, start + most)
+            operands = [
+                widened(x if i in stage.shared else x[rows]) for i, x in enumerate(self.operands)
+            ]
+            parts = function(
+                backend, kind == "cpu", [*operands, *fixed, *(x[rows] for x in seeds), *wanted]
+            )
+            for index, part in enumerate(parts):
+                if part is not None and shared[index]:
+                    totals[index] = part + totals[index] if start else part
+                elif part is not None:
+                    if not start:
+                        totals[index] = part.new_empty((self.batch, *part.shape[1:]))
+                    totals[index][rows] = part
+        return totals[: len(parts)]
 
     def _uses_kernel(self) -> bool:
         stage = self.stage

@@ -80,20 +80,30 @@ def sigmoid(x):
 
 
 @triton.jit
+def log1p(x):
+    # The quotient undoes the rounding of 1 + x.
+    rounded = 1 + x
+    corrected = tl.log(rounded) * tl.where(rounded == INF, 1, x / (rounded - 1))
+    return tl.where(rounded == 1, x, corrected)
+
+
+@triton.jit
+def expm1(x):
+    grown = tl.exp(x)
+    corrected = tl.where(grown == 1, x, (grown - 1) * (x / tl.log(grown)))
+    return tl.where(tl.abs(x) < 1, corrected, grown - 1)
+
+
+@triton.jit
 def log_sigmoid(x):
-    wide = x.to(tl.float64)
-    small = tl.exp(-tl.abs(wide))
-    log1p = tl.where(small < 1e-5, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
-    return (tl.where(wide < 0, wide, 0) - log1p).to(x.dtype)
+    return tl.where(x < 0, x, 0) - log1p(tl.exp(-tl.abs(x)))
 
 
 @triton.jit
 def tanh(x):
-    wide = x.to(tl.float64)
-    small = tl.exp(-2 * tl.abs(wide))
-    size = (1 - small) / (1 + small)
-    series = wide * (1 - wide * wide / 3)
-    return tl.where(tl.abs(wide) < 1e-4, series, tl.where(wide < 0, -size, size)).to(x.dtype)
+    less = expm1(-2 * tl.abs(x))
+    size = divide(less, -2 - less)
+    return tl.where(x < 0, -size, size)
 
 
 @triton.jit

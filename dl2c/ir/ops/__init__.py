@@ -6,3 +6,4 @@ from dl2c.ir.ops.leaves import *  # noqa: F403
 from dl2c.ir.ops.movement import *  # noqa: F403
 from dl2c.ir.ops.reduction import *  # noqa: F403
 from dl2c.ir.ops.rounding import *  # noqa: F403
+from dl2c.ir.ops.selection import *  # noqa: F403

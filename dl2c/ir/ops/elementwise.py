@@ -127,6 +127,8 @@ mod: Op = _elementwise(
     lambda g, y, a, b: [g, scale(g, div(sub(y, a), b))],
     inline=(1,),
 )
+# Of integers that are not negative.
+quotient = _elementwise("quotient", "{0} // {1}", "{0} // {1}", np.floor_divide, inline=(1,))
 power: Op = _elementwise(
     "power",
     "{0}.pow({1})",
@@ -142,9 +144,15 @@ abs_: Op = _elementwise(
 sign: Op = _elementwise(  # 0 at NaN
     "sign", "{0}.sign()", "({0} > 0).to({0}.dtype) - ({0} < 0).to({0}.dtype)", None
 )
-exp = _elementwise("exp", "{0}.exp()", "tl.exp({0})", np.exp, lambda g, y, x: [scale(g, y)])
+exp: Op = _elementwise("exp", "{0}.exp()", "tl.exp({0})", np.exp, lambda g, y, x: [scale(g, y)])
 log: Op = _elementwise(
     "log", "{0}.log()", "tl.log({0})", np.log, lambda g, y, x: [finite(div(g, x))]
+)
+log1p = _elementwise(
+    "log1p", "{0}.log1p()", "tm.log1p({0})", np.log1p, lambda g, y, x: [finite(div(g, add(x, 1)))]
+)
+expm1 = _elementwise(
+    "expm1", "{0}.expm1()", "tm.expm1({0})", np.expm1, lambda g, y, x: [scale(g, exp(x))]
 )
 sqrt = _elementwise(
     "sqrt", "{0}.sqrt()", "tm.sqrt({0})", np.sqrt, lambda g, y, x: [finite(div(g, add(y, y)))]

@@ -69,5 +69,10 @@ def _searched_type(body: Node, *variables: Node) -> Type:
 forall = Op("forall", _searched_type)
 exists = Op("exists", _searched_type)
 
+# (for the loss, for the verdict): one formula over a few bindings, and over all that matter.
+shortlisted = Op("shortlisted", _truth(TRUTH, TRUTH))
+
+# The formula's degree in the rule's logic. Lower is truer.
+degree = Op("degree", lambda formula: formula.type._replace(dtype=REAL))
 # True where the formula is true, and false where it is false or unknown.
 crisp = Op("crisp", lambda formula: formula.type._replace(dtype=BOOL))

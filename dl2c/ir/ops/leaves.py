@@ -78,11 +78,14 @@ size = Op(
 # `lead` lists the quantifier axes that the runtime folds into the batch for the call.
 call = Op("call", lambda *args, model, lead: Type(ANY, (), True))
 # `layer` is None for the model's result. `flat` reads a layer of any shape as a vector.
-output = Op("output", lambda call, layer, shape, flat: Type(REAL, call["lead"] + shape, True))
+# With `attention`, it is the scores that enter the first softmax inside that layer.
+output = Op("output", lambda call, shape, **_: Type(REAL, call["lead"] + shape, True))
+# Computed by a stage of its own, so that the stages that read it can still be one kernel.
+stored = Op("stored", lambda x: x.type)
 
 BINDINGS = (input_, param, weight, variable, local)
 
 
 def is_given(node: Node) -> bool:
     """Whether a fused function receives `node`, as opposed to computing it."""
-    return node.op in BINDINGS or node.op is output
+    return node.op in BINDINGS or node.op in (output, stored)

@@ -13,7 +13,7 @@ import numpy as np
 from dl2c.ir import sizes
 from dl2c.ir.lanes import Lane, Lanes, Position
 from dl2c.ir.node import Node, Op
-from dl2c.ir.ops.leaves import constant, size_text, value_of
+from dl2c.ir.ops.leaves import constant, iota, size_text, value_of
 from dl2c.ir.sizes import Shape, Size
 from dl2c.ir.types import INT, TRUTH, Type, broadcast
 
@@ -221,6 +221,15 @@ pad: Op = Op(
     lambda x, axis, start, size, step: x.type._replace(shape=put(x.shape, axis, size)),
     torch=_pad_text,
     read=_read_pad,
+    derivative=lambda g, node, x: [
+        slice_(
+            g,
+            axis=node["axis"],
+            start=node["start"],
+            count=x.shape[node["axis"]],
+            step=node["step"],
+        )
+    ],
 )
 
 
@@ -299,6 +308,8 @@ def _read_take(lanes: Lanes, node: Node, at: Position) -> Lane:
 
 
 def _simplify_take(x: Node, index: Node, axis: int) -> Node | None:
+    if index.op is iota and index.shape[0] == x.shape[axis]:
+        return x
     chosen = value_of(index)
     return None if chosen is None else _folded(x, lambda value: value.take(chosen, axis))
 
@@ -317,7 +328,7 @@ take: Op = Op(
 )
 
 
-def _scatter(name: str, start: str, method: str) -> Op:
+def _scatter(name: str, start: str, method: str, **rules: Any) -> Op:
     def text(node: Node) -> str:
         values, index = node.args
         where = f"{node['axis'] - node.rank}, {_spread_index(node, index, values.shape)}"
@@ -328,11 +339,17 @@ def _scatter(name: str, start: str, method: str) -> Op:
         lambda x, index, axis, size: x.type._replace(shape=put(x.shape, axis, size)),
         torch=text,
         prepare=lambda x, index: [broadcast_to(x, x.shape, index.batched), index],
+        **rules,
     )
 
 
 # The transposes of `take`. The kernel writer knows `scatter_add` itself, since it needs atomics.
-scatter_add: Op = _scatter("scatter_add", "new_zeros(%s)", "scatter_add_(%s)")
+scatter_add: Op = _scatter(
+    "scatter_add",
+    "new_zeros(%s)",
+    "scatter_add_(%s)",
+    derivative=lambda g, node, x, index: [take(g, index, axis=node["axis"]), None],
+)
 scatter_min = _scatter("scatter_min", "new_full(%s, torch.inf)", 'scatter_reduce_(%s, "amin")')
 
 VIEWS = (view, reshape, expand, slice_)

@@ -147,7 +147,7 @@ logsumexp = _reduction(
 )
 
 
-def _along(reduction: Op, x: Node, axis: int) -> Node:
+def along(reduction: Op, x: Node, axis: int) -> Node:
     return restore_axes(reduction(x, axes=(axis,)), (axis,))
 
 
@@ -159,7 +159,7 @@ def positions(rank: int, axis: int, length: sizes.Size) -> Node:
 def _expand_argmax(x: Node, axis: int) -> Node:
     index = positions(x.rank, axis, x.shape[axis])
     last = size(size=sizes.normal(x.shape[axis] - 1))
-    return min_(where(eq(x, _along(max_, x, axis)), index, last), axes=(axis,))
+    return min_(where(eq(x, along(max_, x, axis)), index, last), axes=(axis,))
 
 
 argmax = Op(
@@ -171,18 +171,18 @@ argmax = Op(
 
 
 def _expand_softmax(x: Node, axis: int) -> Node:
-    raised = exp(sub(x, _along(max_, x, axis)))
-    return div(raised, _along(sum_, raised, axis))
+    raised = exp(sub(x, along(max_, x, axis)))
+    return div(raised, along(sum_, raised, axis))
 
 
 def _softmax_derivative(g: Node, node: Node, x: Node) -> list[Node]:
     p = finite(node)
-    return [mul(p, sub(g, _along(sum_, mul(g, p), node["axis"])))]
+    return [mul(p, sub(g, along(sum_, mul(g, p), node["axis"])))]
 
 
 def _expand_log_softmax(x: Node, axis: int) -> Node:
-    shifted = sub(x, _along(max_, x, axis))
-    return sub(shifted, log(_along(sum_, exp(shifted), axis)))
+    shifted = sub(x, along(max_, x, axis))
+    return sub(shifted, log(along(sum_, exp(shifted), axis)))
 
 
 softmax = Op(
@@ -197,7 +197,7 @@ log_softmax = Op(
     lambda x, axis: x.type,
     torch=lambda node: f"{{0}}.log_softmax({node['axis'] - node.rank})",
     expand=_expand_log_softmax,
-    derivative=lambda g, node, x: [sub(g, scale(_along(sum_, g, node["axis"]), exp(node)))],
+    derivative=lambda g, node, x: [sub(g, scale(along(sum_, g, node["axis"]), exp(node)))],
 )
 
 

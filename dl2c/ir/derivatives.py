@@ -31,11 +31,11 @@ def gradients(seeds: Mapping[Node, Node], inputs: Sequence[Node]) -> list[Node |
             parts = node.op.derivative(total, node, *node.args)
             for arg, part in zip(node.args, parts, strict=True):
                 if part and arg in active:
-                    received.setdefault(arg, []).append(_summed_to(part, arg))
+                    received.setdefault(arg, []).append(summed_to(part, arg))
     return [totals.get(node) for node in inputs]
 
 
-def _summed_to(cotangent: Node, operand: Node) -> Node:
+def summed_to(cotangent: Node, operand: Node) -> Node:
     """Undoes broadcasting."""
     cotangent = ops.to_rank(cotangent, max(cotangent.rank, operand.rank))
     extra = cotangent.rank - operand.rank

@@ -1,0 +1,35 @@
+"""Gödel logics: and is min, or is max, and the loss is 1 - truth."""
+
+import math
+from dataclasses import replace
+
+from dl2c.ir import ops, sizes
+from dl2c.ir.node import Node
+from dl2c.logics import surprise
+from dl2c.logics.record import Axes, Logic, choice_option, fold, guarded
+
+
+def godel(implies: str = "godel") -> Logic:
+    """a -> b is 1 if a <= b, else b; or min(1, b / a) with `implies = product`."""
+    logic = surprise.t_norm(
+        conjunction=fold(ops.maximum),
+        disjunction=fold(ops.minimum),
+        forall=_forall,
+        exists=lambda body, guard, axes: ops.min_(guarded(body, guard, math.inf), axes=axes),
+        implies=lambda given, then: ops.where(ops.le(then, given), 0, then),
+        loss=surprise.falsity,
+    )
+    if choice_option("implies", implies, "godel", "product") == "product":
+        return replace(logic, implies=surprise.quotient, loss=surprise.capped, sums_outermost=True)
+    return logic
+
+
+def s_godel() -> Logic:
+    """a -> b is max(1 - a, b)."""
+    return replace(godel(), implies=None)
+
+
+def _forall(body: Node, guard: Node | None, axes: Axes) -> Node:
+    worst = ops.max_(guarded(body, guard, 0), axes=axes)
+    never_empty = all(sizes.at_most(1, body.shape[axis]) for axis in axes)
+    return worst if never_empty else ops.at_least(worst, 0)

@@ -1,0 +1,24 @@
+"""Product logics: and is ab, or is a + b - ab, and the loss is -log(truth)."""
+
+from dataclasses import replace
+
+from dl2c.ir import ops
+from dl2c.logics import surprise
+from dl2c.logics.record import Logic, fold
+
+
+def product() -> Logic:
+    """a -> b is min(1, b / a)."""
+    return surprise.t_norm(
+        conjunction=fold(ops.add),
+        disjunction=surprise.probabilistic_sum,
+        forall=surprise.sum_over,
+        exists=surprise.probabilistic_sum_over,
+        implies=surprise.quotient,
+        loss=surprise.capped,
+    )
+
+
+def s_product() -> Logic:
+    """a -> b is 1 - a + ab."""
+    return replace(product(), implies=None)

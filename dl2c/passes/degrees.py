@@ -1,0 +1,105 @@
+"""Evaluates formulas in a logic. The passes that lower rules share it."""
+
+from dl2c.ir import graph, ops
+from dl2c.ir.node import Node, located
+from dl2c.ir.types import BOOL, REAL, TRUTH, broadcast
+from dl2c.logics import BOOLEAN, Logic
+from dl2c.logics.record import holds
+from dl2c.passes.desugar import desugar
+from dl2c.passes.nnf import nnf
+
+Signed = tuple[Node, bool]  # a formula, and whether it is negated
+
+
+def verdict(formula: Node) -> Node:
+    """True where the formula is true, and false where it is false or unknown."""
+    return Degrees(BOOLEAN).of_any(formula)
+
+
+def lower_nested(roots: list[Node], logic: Logic) -> list[Node]:
+    """Lowers the formulas that stand inside terms: guards, masks and rankings."""
+
+    def lower(node: Node) -> Node | None:
+        if node.op is ops.crisp:
+            return verdict(node.args[0])
+        return Degrees(logic).of(node.args[0]) if node.op is ops.degree else None
+
+    return graph.rewrite(roots, lower)
+
+
+class Degrees:
+    def __init__(self, logic: Logic) -> None:
+        self._logic = logic
+        self._known: dict[Signed, Node] = {}
+
+    def of_any(self, formula: Node) -> Node:
+        """Of a formula that was prepared for another logic."""
+        return self.of(nnf(desugar([formula], self._logic), self._logic)[0])
+
+    def of(self, formula: Node) -> Node:
+        pending = [(formula, False)]
+        while pending:
+            node, negated = signed = pending[-1]
+            parts = self._parts(node, negated)
+            missing = [part for part in parts if part not in self._known]
+            if missing:
+                pending += missing
+                continue
+            pending.pop()
+            if signed not in self._known:
+                with located(node.span):
+                    degree = self._combine(node, negated, [self._known[part] for part in parts])
+                    self._known[signed] = ops.to_rank(degree, node.rank)
+        return self._known[formula, False]
+
+    def _parts(self, node: Node, negated: bool) -> list[Signed]:
+        """A `not` that is still here goes down to the atoms, where 1 - truth is most precise."""
+        residuated = node.op is ops.implies and self._logic.implies
+        if negated and (residuated or node.op is ops.compare):
+            return [(node, False)]
+        if node.op is ops.implies:
+            given, then = node.args
+            return [(given, not (residuated or negated)), (then, negated)]
+        if node.op is ops.shortlisted:
+            return [(node.args[self._logic is BOOLEAN], negated)]
+        return [(arg, negated != (node.op is ops.not_)) for arg in node.args if arg.dtype is TRUTH]
+
+    def _combine(self, node: Node, negated: bool, parts: list[Node]) -> Node:
+        logic = self._logic
+        match node.op:
+            case ops.compare | ops.implies if negated and len(parts) == 1:
+                assert logic.negation
+                return logic.negation(*parts)
+            case ops.compare:
+                own = logic.compare if node.args[0].dtype is REAL else logic.compare_integers
+                relation, (a, b) = node["relation"], node.args
+                return own(relation, a, b) if own else logic.flag(holds(relation, a, b))
+            case ops.holds:
+                return logic.flag(ops.invert(*node.args) if negated else node.args[0])
+            case ops.likely:
+                assert logic.likely
+                return logic.likely(node.args[0], negated)
+            case ops.is_class:
+                assert logic.is_class
+                degree = logic.is_class(node.args[0], node.args[1], node["kind"], negated)
+                return ops.view(degree, axes=tuple(range(node.rank)))
+            case ops.known:
+                return ops.where(node.args[1], parts[0], logic.unknown)
+            case ops.shortlisted if logic.exact:
+                # Theorem 1 must hold for the bindings that are left out too.
+                missed = ops.where(
+                    ops.eq(parts[0], 0), logic.flag(ops.constant(False, BOOL)), parts[0]
+                )
+                return ops.where(verdict(node.args[1]), 0, missed)
+            case ops.not_ | ops.shortlisted:
+                return parts[0]
+            case ops.implies if logic.implies:
+                return logic.implies(*parts)
+            case ops.and_ | ops.or_ | ops.implies:
+                is_conjunction = (node.op is ops.and_) != negated
+                return (logic.conjunction if is_conjunction else logic.disjunction)(parts)
+        # A body that ignores a variable still counts once for each of its values.
+        body = ops.broadcast_to(parts[0], broadcast(parts[0].shape, node["over"]))
+        whole = logic.forall_whole if node.attrs.get("whole") else None
+        quantify = logic.exists if (node.op is ops.any_) != negated else whole or logic.forall
+        return quantify(body, node.args[1] if node.args[1:] else None, ops.quantified_axes(node))

@@ -1,0 +1,180 @@
+"""Rules that change a model's pre-activations as it runs."""
+
+import inspect
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from dl2c_runtime.calls import Call
+from dl2c_runtime.env import BACKEND, Env
+from dl2c_runtime.layers import Site, describe, missing, submodules, watching
+from dl2c_runtime.plan import Plan
+from dl2c_runtime.signature import Input, Signature
+
+_ACTIVATIONS = (nn.Sigmoid, nn.Softmax, nn.LogSoftmax, nn.Tanh, nn.ReLU, nn.GELU, nn.SiLU)
+
+
+@dataclass(frozen=True)
+class Edit:
+    target: str
+    reads: Sequence[str]  # the model's own values that the addend depends on
+    addend: Plan
+
+
+@dataclass(frozen=True, repr=False)
+class Augmentation:
+    """The object that a generated module exports for each `augment`."""
+
+    name: str
+    signature: Signature
+    host: Call
+    edits: Sequence[Edit]
+    backend: str
+
+    def attach(self, model: nn.Module | None = None, /, **bindings: Any) -> "Attachment":
+        """Puts the rule into the model's forward pass, until the result's `remove`.
+
+        The model may also be given by its name in the spec. The other bindings are whatever the
+        rule needs besides the model's own arguments; `update` changes them.
+        """
+        name = self.host.model
+        model = bindings.pop(name, None) if model is None else model
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model {name} must be an nn.Module, not {type(model).__name__}")
+        targets = {edit.target for edit in self.edits}
+        for output in self.host.outputs:
+            layer = submodules(model).get(output.layer or "")
+            if layer is None:
+                raise missing(name, model, output.site)
+            if output.key in targets and not output.attention and isinstance(layer, _ACTIVATIONS):
+                raise ValueError(
+                    f"{describe(output.site)} of model {name} is an activation; "
+                    "a rule changes pre-activations, so name the layer before it"
+                )
+        return Attachment(self, model, bindings)
+
+    def __repr__(self) -> str:
+        return f"<augment {self.name}({self.signature})>"
+
+
+class Attachment:
+    """One augmentation on one model. As a context manager, it comes off at the end."""
+
+    def __init__(self, augmentation: Augmentation, model: nn.Module, bindings: Env) -> None:
+        self._rule, self._model = augmentation, weakref.ref(model)
+        self._bindings: Env = {}
+        self._env: Env | None = None  # of the pass that is running
+        self.update(**bindings)
+        self._host = _hosts.setdefault(model, _Host())
+        self._host.rehook(model, [*self._host.attachments, self])
+
+    def update(self, /, **bindings: Any) -> None:
+        """Sets inputs, params and other models for the passes that follow."""
+        self._rule.signature.check_names(self._rule.name, bindings)
+        self._bindings |= bindings
+
+    def remove(self) -> None:
+        if (model := self._model()) is not None:
+            self._host.rehook(model, [x for x in self._host.attachments if x is not self])
+
+    def __enter__(self) -> "Attachment":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+
+    def _begin(self, model: nn.Module, args: Sequence[Any], kwargs: Env) -> None:
+        rule = self._rule
+        opaque = {
+            x.name for x in rule.signature.bindings if isinstance(x, Input) and x.kind == "any"
+        }
+        given = dict.fromkeys(opaque.intersection(rule.host.arguments)) | self._bindings
+        passed = dict(enumerate(args))
+        if kwargs:  # a keyword counts by its name in the spec, or else by its place in `forward`
+            own = inspect.signature(model.forward).parameters
+            passed |= {place: kwargs[name] for place, name in enumerate(own) if name in kwargs}
+        for place, name in enumerate(rule.host.arguments):
+            if name in kwargs or place in passed:
+                given[name] = kwargs[name] if name in kwargs else passed[place]
+        self._env = rule.signature.bind(rule.name, given | {rule.host.model: model})
+        self._env[BACKEND] = rule.backend
+
+    def _addends(self, site: Site, value: Tensor) -> list[Tensor]:
+        rule, env = self._rule, self._env
+        outputs = {output.key: output for output in rule.host.outputs}
+        if not any(output.site == site for output in outputs.values()):
+            return []
+        if env is None:
+            raise RuntimeError(
+                f"{rule.name} needs a call of the whole model, as in model(x), "
+                f"but {describe(site)} ran outside one"
+            )
+        if any(key in env for key, output in outputs.items() if output.site == site):
+            raise ValueError(f"{describe(site)} of model {rule.host.model} runs more than once")
+        self._record(site, value)
+        addends = []
+        for edit in rule.edits:
+            if outputs[edit.target].site == site:
+                for late in (outputs[key].site for key in edit.reads if key not in env):
+                    raise ValueError(
+                        f"{rule.name} is cyclic: it changes {describe(site)}, "
+                        f"but reads {describe(late)}, which comes after it"
+                    )
+                edit.addend(env)
+                addends.append(env["#addend"].reshape(value.shape).to(value.dtype))
+        return addends
+
+    def _record(self, site: Site, value: Tensor) -> None:
+        for output in self._rule.host.outputs:
+            if output.site == site and self._env is not None:
+                # An in-place activation may overwrite it next.
+                self._env[output.key] = self._rule.host.checked(self._env, output, value.clone())
+
+    def _end(self, model: nn.Module, succeeded: bool) -> None:
+        env, self._env = self._env, None
+        for output in self._rule.host.outputs:
+            if succeeded and env is not None and output.key not in env:
+                raise missing(self._rule.host.model, model, output.site)
+
+
+class _Host:
+    """All the attachments of one model, so that rules on one neuron see the same value, and add."""
+
+    def __init__(self) -> None:
+        self.attachments: list[Attachment] = []
+        self._hooks = ExitStack()
+
+    def rehook(self, model: nn.Module, attachments: list[Attachment]) -> None:
+        self._hooks.close()
+        self.attachments = attachments
+        if not attachments:
+            return
+
+        def before(module: nn.Module, args: Any, kwargs: Any) -> None:
+            for attachment in attachments:
+                attachment._begin(module, args, kwargs)
+
+        def after(module: nn.Module, args: Any, result: Any) -> None:
+            for attachment in attachments:
+                attachment._end(module, succeeded=result is not None)
+
+        sites = {output.site for x in attachments for output in x._rule.host.outputs}
+        self._hooks.enter_context(model.register_forward_pre_hook(before, with_kwargs=True))
+        self._hooks.enter_context(watching(model, sites, self._visit))
+        self._hooks.enter_context(model.register_forward_hook(after, always_call=True))
+
+    def _visit(self, site: Site, value: Tensor) -> Tensor | None:
+        addends = [x for attachment in self.attachments for x in attachment._addends(site, value)]
+        if not addends:
+            return None
+        total = sum(addends[1:], addends[0])
+        for attachment in self.attachments:  # later layers' rules read the constrained value
+            attachment._record(site, value + total)
+        return total
+
+
+_hosts: weakref.WeakKeyDictionary[nn.Module, _Host] = weakref.WeakKeyDictionary()

@@ -1,0 +1,102 @@
+"""Watches places inside a model as it runs, without editing it."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from dl2c_runtime.attention import FirstSoftmax
+
+
+class Site(NamedTuple):
+    layer: str | None  # None is the model's result
+    attention: bool = False
+
+
+# Takes the value at a site, and returns what to add to it, if anything.
+Visit = Callable[[Site, Tensor], Tensor | None]
+
+
+def describe(site: Site) -> str:
+    kind = "attention" if site.attention else "layer"
+    return "the output" if site.layer is None else f"{kind} {site.layer}"
+
+
+def submodules(model: Any) -> dict[str, nn.Module]:
+    return dict(model.named_modules(remove_duplicate=False)) if isinstance(model, nn.Module) else {}
+
+
+def missing(name: str, model: Any, site: Site) -> ValueError:
+    known = submodules(model)
+    if site.layer in known:
+        return ValueError(
+            f"{describe(site)} of model {name} never ran" + " a softmax" * site.attention
+        )
+    listed = ", ".join(filter(None, known)) or "none"
+    return ValueError(f"model {name} has no layer {site.layer}; its layers are {listed}")
+
+
+def watching(model: Any, sites: Iterable[Site], visit: Visit) -> ExitStack:
+    """Hooks each site that the model has, until the stack is closed."""
+    known, hooks = submodules(model), ExitStack()
+    for site in sites:
+        module = known.get(site.layer or "")
+        if module is not None:
+            (_hook_attention if site.attention else _hook_output)(module, site, visit, hooks)
+    return hooks
+
+
+def _hook_output(module: nn.Module, site: Site, visit: Visit, hooks: ExitStack) -> None:
+    def after(module: nn.Module, inputs: Any, result: Any) -> Any:
+        value = tensor_in(result, describe(site))
+        addend = visit(site, value)
+        return None if addend is None else _with_tensor(result, value + addend)
+
+    hooks.enter_context(module.register_forward_hook(after))
+
+
+def _hook_attention(module: nn.Module, site: Site, visit: Visit, hooks: ExitStack) -> None:
+    active = ExitStack()
+
+    def before(module: nn.Module, inputs: Any) -> None:
+        active.enter_context(FirstSoftmax(lambda scores: visit(site, scores)))
+
+    hooks.enter_context(module.register_forward_pre_hook(before))
+    # It ends first, so that no other hook's softmax is taken for the attention's.
+    after = module.register_forward_hook(lambda *_: active.close(), prepend=True, always_call=True)
+    hooks.enter_context(after)
+
+
+def field(result: Any, name: str) -> Any:
+    if isinstance(result, Mapping):
+        return result.get(name)
+    return None if isinstance(result, Tensor) else getattr(result, name, None)
+
+
+def tensor_in(result: Any, label: str) -> Tensor:
+    """The result itself, its `logits`, or its first item."""
+    found = result if isinstance(result, Tensor) else field(result, "logits")
+    if found is None and isinstance(result, tuple) and result:
+        found = result[0]
+    if not isinstance(found, Tensor):
+        raise TypeError(f"{label} must be a tensor or have `logits`, not {type(result).__name__}")
+    return found
+
+
+def _with_tensor(result: Any, value: Tensor) -> Any:
+    """`result`, with `value` where `tensor_in` looks."""
+    if isinstance(result, Tensor):
+        return value
+    if isinstance(result, tuple):
+        names = getattr(result, "_fields", ())
+        place = names.index("logits") if "logits" in names else 0
+        items = (*result[:place], value, *result[place + 1 :])
+        return type(result)(*items) if names else items
+    result = copy.copy(result)
+    if isinstance(result, MutableMapping):
+        result["logits"] = value
+    else:
+        object.__setattr__(result, "logits", value)
+    return result

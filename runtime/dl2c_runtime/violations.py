@@ -1,0 +1,66 @@
+"""Global and conditional violation, accumulated over batches."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dl2c_runtime.result import Result
+
+
+class Rates(NamedTuple):
+    text: str
+    examples: int
+    fired: int  # examples on which some antecedent holds
+    violated: int
+
+    @property
+    def global_violation(self) -> float:
+        return self.violated / self.examples if self.examples else math.nan
+
+    @property
+    def conditional_violation(self) -> float:
+        return self.violated / self.fired if self.fired else math.nan
+
+
+class Report(NamedTuple):
+    whole: Rates
+    rules: list[Rates]
+
+    def __str__(self) -> str:
+        rows = [
+            f"{rates.global_violation:>7.1%}{rates.conditional_violation:>13.1%}  {rates.text}"
+            for rates in (self.whole, *self.rules)
+        ]
+        return "\n".join([" global  conditional", *rows])
+
+
+class Violations:
+    def __init__(self, rules: Sequence[str]) -> None:
+        self._texts = ["(the whole constraint)", *rules]
+        self.reset()
+
+    def reset(self) -> None:
+        self._examples = 0
+        self._counts: Tensor | None = None  # stays on the device until `compute`
+
+    def update(self, result: Result) -> None:
+        satisfied, fired = result.rules
+        if satisfied.shape[1] != len(self._texts) - 1:
+            raise ValueError("this result is from a constraint with another number of rules")
+        violated = ~torch.cat([result.satisfied[:, None], satisfied], 1)
+        # A rule that is unknown is violated, even if its antecedent is unknown too.
+        fired = torch.cat([fired.any(1, keepdim=True), fired], 1) | violated
+        counts = torch.stack([fired.sum(0), violated.sum(0)], 1)
+        self._counts = counts if self._counts is None else self._counts + counts
+        self._examples += len(violated)
+
+    def compute(self) -> Report:
+        counts = [(0, 0)] * len(self._texts) if self._counts is None else self._counts.tolist()
+        whole, *rules = (
+            Rates(text, self._examples, fired, violated)
+            for text, (fired, violated) in zip(self._texts, counts, strict=True)
+        )
+        return Report(whole, rules)
