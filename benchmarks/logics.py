@@ -87,7 +87,7 @@ def overlap() -> None:
 
 
 def main() -> None:
-    losses.main([transitivity, digit_sum, unique_roles])
     process = multiprocessing.get_context("spawn").Process(target=overlap)
     process.start()
     process.join()
+    losses.main([transitivity, digit_sum, unique_roles])

@@ -322,3 +322,11 @@ def test_violations_call_no_model_again_and_judge_a_search_at_its_witness():
     before, (satisfied, fired) = len(calls), out.rules
     assert satisfied.T.tolist() == [[True, True, True, False], [True, True, False, False]]
     assert fired[:, 1].tolist() == [False, True, True, True] and len(calls) == before
+
+
+def test_verdicts_of_rules_are_never_read_from_changed_tensors():
+    a = tensor(1)
+    out = rule("input a: real", "a > 0, a > 2")(a=a)
+    a += 5
+    with pytest.raises(RuntimeError, match="changed in place"):
+        _ = out.rules

@@ -104,9 +104,9 @@ def test_every_logic_is_boolean_on_truths_of_0_and_1(logic, backend):
         "not (p -> q) or r",
         "p -> p",
     ):
-        for kind, given in (("prob", table), ("bool", {name: x > 0 for name, x in table.items()})):
+        for kind, values in (("prob", table), ("bool", {name: x > 0 for name, x in table.items()})):
             out, gradients = rule(f"input p, q, r: {kind}", formula, backend, logic).value_and_grad(
-                **given
+                **values
             )
             assert torch.equal(out.loss <= 0, out.satisfied), formula
             assert out.loss.isfinite().all() and all(x.isfinite().all() for x in gradients.values())

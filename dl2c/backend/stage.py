@@ -9,6 +9,7 @@ from dl2c.backend.layout import Code, call, definition, items
 from dl2c.backend.names import Namer
 from dl2c.backend.plan import Stage
 from dl2c.backend.scatters import as_gathers
+from dl2c.backend.tidy import tidy
 from dl2c.backend.torch_text import TorchWriter, is_table
 from dl2c.diagnostics import Source
 from dl2c.ir import ops, sizes
@@ -121,7 +122,7 @@ class StageWriter:
         return gradients(totals, sources)
 
     def _in_torch(self, roots: list[Node]) -> list[Node]:
-        return self._module.simplify(function.expanded(roots, lambda op: op.torch))
+        return self._module.simplify(tidy(function.expanded(roots, lambda op: op.torch)))
 
     def _torch_tables(self, nodes: Sequence[Node]) -> dict[str, Node]:
         tables = {self._module.table(node): node for node in nodes if is_table(node)}

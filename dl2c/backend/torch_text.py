@@ -2,6 +2,7 @@
 
 import ast
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from string import Formatter
@@ -10,18 +11,35 @@ from dl2c.backend import names
 from dl2c.backend.function import Section
 from dl2c.backend.names import Namer
 from dl2c.diagnostics import Source
-from dl2c.ir import ops
+from dl2c.ir import ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.types import BOOL
 
 _LONGEST_INLINED = 56
 _FLOAT32_MAX = 3.4e38
+_LARGE = 1024  # elements for each sample
+_NAME = re.compile(r"(?<![.\w])[A-Za-z_]\w*")
 
 
 def is_table(node: Node) -> bool:
     """Whether a constant is passed in as a tensor. torch refuses scalars that overflow float32."""
     value = ops.value_of(node)
     return value is not None and (value.ndim > 0 or _FLOAT32_MAX < abs(float(value)) < math.inf)
+
+
+class _SizeNames(dict[str, str]):
+    """A key that starts with = is an expression, with each size's name in angle brackets."""
+
+    def __init__(self, size_names: Mapping[str, str], namer: Namer) -> None:
+        super().__init__(size_names)
+        self._namer = namer
+        self.definitions: list[str] = []
+
+    def __missing__(self, key: str) -> str:
+        text = re.sub(r"<(\w[\w ]*)>", lambda name: self[name[1]], key[1:])
+        self[key] = self._namer.numbered("n")
+        self.definitions.append(f"{self[key]} = {ast.unparse(ast.parse(text))}")
+        return self[key]
 
 
 class TorchWriter:
@@ -32,9 +50,9 @@ class TorchWriter:
         source: Source,
         namer: Namer,
         given: Mapping[Node, str],
-        sizes: Mapping[str, str],
+        size_names: Mapping[str, str],
     ) -> None:
-        self._source, self._namer, self._sizes = source, namer, sizes
+        self._source, self._namer, self._sizes = source, namer, _SizeNames(size_names, namer)
         self._text = dict(given)
         self._line: int | None = None
         self.fields: set[str] = set()  # which of batch, dtype and device the statements use
@@ -65,12 +83,20 @@ class TorchWriter:
             own = values if not section.wanted else [gradients[i] for i in section.wanted[:1]]
             own = own if len(section.wanted) <= 1 else []
             block = self._block(section, templates, uses, {name: results[name] for name in own})
+            others = (node for node in nodes if home[node] != section.wanted)
+            kept = {*results.values(), *(arg for node in others for arg in node.args)}
+            large = {
+                self._text.get(x, "")
+                for x in section.nodes
+                if x in templates and _is_large(x) and x not in kept
+            }
+            block = _with_deletions(block, large)
             if not section.wanted:
                 lines += block + [f"{name}: Tensor | None = None" for name in gradients]
             elif block:
                 lines.append(f"if {' or '.join(flags[index] for index in section.wanted)}:")
                 lines += [f"    {line}" for line in block]
-        return lines
+        return self._sizes.definitions + lines
 
     def _block(
         self,
@@ -121,6 +147,23 @@ class TorchWriter:
         return template.format(
             *operands, batch="batch", dtype="dtype", device="device", sizes=self._sizes
         )
+
+
+def _is_large(node: Node) -> bool:
+    count = sizes.count(node.shape)
+    return node.batched and (not sizes.is_static(count) or count >= _LARGE)
+
+
+def _with_deletions(lines: list[str], large: set[str]) -> list[str]:
+    """Frees each large value after its last use, which keeps the peak low and the cache warm."""
+    result: list[str] = []
+    alive = set(large)
+    for line in reversed(lines):
+        used = [] if line.startswith("#") else _NAME.findall(line.partition(" = ")[2])
+        dead = [name for name in dict.fromkeys(used) if name in alive]
+        alive.difference_update(dead)
+        result += [f"del {', '.join(dead)}", line] if dead else [line]
+    return result[::-1]
 
 
 def _number(node: Node) -> str:

@@ -26,6 +26,10 @@ def is_static(size: Size) -> bool:
     return isinstance(size, int)
 
 
+def is_clipped(size: Size) -> bool:
+    return not is_static(size) and size.has(sympy.Max, sympy.Min)
+
+
 def count(shape: Iterable[Size]) -> Size:
     return normal(math.prod(shape))
 

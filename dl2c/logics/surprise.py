@@ -85,7 +85,9 @@ def capped(surprise: Node) -> Node:
 
 def quotient(given: Node, then: Node) -> Node:
     """min(1, b / a), where 0 -> 0 is true."""
-    return ops.where(ops.le(then, given), 0, ops.sub(then, given))
+    gap = ops.sub(then, given)
+    value = ops.where(ops.le(then, given), 0, gap)
+    return ops.slopes(value, gap, ops.sign(value))
 
 
 def sum_over(body: Node, guard: Node | None, axes: Axes) -> Node:

@@ -17,8 +17,6 @@ def lower_logic(rule: Rule, logic: Logic) -> Rule:
     with located(rule.body.span):
         loss = _loss(rule.body, logic)
         satisfied = ops.eq(loss, 0) if logic.exact else verdict(rule.body)
-        if not logic.exact:  # a NaN in a branch that the truth does not need is no divergence
-            loss = ops.where(ops.both(satisfied, ops.ne(loss, loss)), 0, loss)
         return replace(
             rule,
             body=_per_sample(loss),

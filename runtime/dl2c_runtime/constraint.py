@@ -13,7 +13,7 @@ from torch import Tensor
 from dl2c_runtime.env import BACKEND, DEVICE, Env, is_free_to_read
 from dl2c_runtime.pgd import Options
 from dl2c_runtime.plan import Plan
-from dl2c_runtime.result import Result
+from dl2c_runtime.result import LazyVerdicts, Result
 from dl2c_runtime.search import Search, search_device
 from dl2c_runtime.signature import Signature
 from dl2c_runtime.violations import Violations
@@ -117,7 +117,7 @@ class Constraint:
                 self._witnesses(env)
         witness = {name: env[f"{name}*"].detach() for name in self._witness_names}
         empty = self._empty(env) if witness else None
-        verdicts = (self._verdicts, env) if self._verdicts else None
+        verdicts = LazyVerdicts(self._verdicts, env) if self._verdicts else None
         return Result(loss, env["#satisfied"], witness, empty, verdicts)
 
     def _empty(self, env: Env) -> Tensor | None:

@@ -25,7 +25,7 @@ class Result:
     satisfied: Tensor
     witness: dict[str, Tensor]  # the worst point found, for each searched variable
     _empty: Tensor | None = field(default=None, repr=False)
-    _verdicts: tuple[Plan, Env] | None = field(default=None, repr=False)
+    _verdicts: "LazyVerdicts | None" = field(default=None, repr=False)
 
     @property
     def empty(self) -> Tensor:
@@ -37,8 +37,27 @@ class Result:
         """Worked out on first use, from the model outputs that gave the loss."""
         if self._verdicts is None:
             return Verdicts(self.satisfied[:, None], torch.ones_like(self.satisfied)[:, None])
-        plan, env = self._verdicts
+        return self._verdicts()
+
+
+class LazyVerdicts:
+    def __init__(self, plan: Plan, env: Env) -> None:
+        self._plan, self._env, self._versions = plan, env, _versions(plan, env)
+
+    def __call__(self) -> Verdicts:
+        env = self._env
         if "#holds" not in env:
+            if _versions(self._plan, env) != self._versions:
+                raise RuntimeError(
+                    "a tensor that the rule reads has been changed in place since the call; "
+                    "read `rules`, or update the tally, before changing it"
+                )
             with torch.no_grad():
-                plan(env)
+                self._plan(env)
         return Verdicts(env["#holds"], env["#fires"])
+
+
+def _versions(plan: Plan, env: Env) -> list[int]:
+    stage = plan.stages[-1]
+    values = [env.get(key) for key in (*stage.inputs, *(key for key, _ in stage.params))]
+    return [x._version for x in values if isinstance(x, Tensor) and not x.is_inference()]

@@ -51,7 +51,9 @@ def value_of(node: Node) -> np.ndarray | None:
 
 
 def size_text(size: sizes.Size) -> str:
-    """`size` inside a torch template, where the emitter fills in each name."""
+    """`size` inside a torch template. The emitter names each size, and each long expression."""
+    if sizes.is_clipped(size):
+        return f"{{sizes[={sizes.text(size, lambda name: f'<{name}>')}]}}"
     return sizes.text(size, lambda name: f"{{sizes[{name}]}}")
 
 
