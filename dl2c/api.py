@@ -4,6 +4,8 @@ import builtins
 import hashlib
 import linecache
 import os
+from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,38 +13,70 @@ from typing import Any
 from dl2c.diagnostics import Source, SpecError
 
 
-def compile(text: str, *, backend: str = "auto", logic: str | None = None) -> ModuleType:
+def compile(
+    text: str, *, backend: str = "auto", logic: str | None = None, dialect: str | None = None
+) -> ModuleType:
     """Compiles the text of a spec. Each constraint is an attribute of the result.
 
     `logic` serves the constraints that have no `using`. Raises `SpecError` for a faulty spec.
     """
-    if not isinstance(text, str):
-        raise TypeError(
-            f"dl2c.compile takes a spec's text, not {type(text).__name__}; see dl2c.load"
-        )
-    return _build(Source(text.removeprefix("\ufeff")), backend, logic)
+    return _build(_source(text), backend=backend, logic=logic, dialect=dialect)
 
 
 def load(
-    path: str | os.PathLike[str], *, backend: str = "auto", logic: str | None = None
+    path: str | os.PathLike[str],
+    *,
+    backend: str = "auto",
+    logic: str | None = None,
+    dialect: str | None = None,
 ) -> ModuleType:
     """Compiles a spec file, as `compile` does its text."""
     from dl2c import compiler
 
-    return _build(compiler.read(Path(path)), backend, logic)
+    return _build(compiler.read(Path(path)), backend=backend, logic=logic, dialect=dialect)
+
+
+def query(
+    text: str | Source,
+    bindings: Mapping[str, Any] | None = None,
+    *,
+    dialect: str | None = None,
+    **options: Any,
+) -> Any:
+    """Runs the query in `text`, and returns an `Answer`. Bindings that it does not use are ignored.
+
+    The options are `timeout` (120 seconds), `seed`, `solver`, `device` and `progress`.
+    """
+    source = text if isinstance(text, Source) else _source(text)
+    return _late_query(source, dialect).options(**options)(bindings or {})
 
 
 def recompile(spec: str, **options: Any) -> dict[str, Any]:
-    """Rebuilds a module from another release. Stored modules call this, so it never changes."""
-    module = compile(spec, **options)
+    """Builds a stored module's objects anew. Stored modules call this, so it never changes."""
+    module = _build(_source(spec), **options)
     return {name: getattr(module, name) for name in module.__all__}
 
 
-def _build(source: Source, backend: str, logic: str | None) -> ModuleType:
+@lru_cache(maxsize=64)
+def _late_query(source: Source, dialect: str | None) -> Any:
+    from dl2c_runtime import LateQuery
+
+    return LateQuery(
+        lambda bindings: _build(source, dialect=dialect, bindings=bindings).query, dialect
+    )
+
+
+def _source(text: str) -> Source:
+    if not isinstance(text, str):
+        raise TypeError(f"expected the text of a spec, not {type(text).__name__}; see dl2c.load")
+    return Source(text.removeprefix("\ufeff"))
+
+
+def _build(source: Source, **settings: Any) -> ModuleType:
     from dl2c import compiler  # here, so that `dl2c --help` does not wait for sympy
 
     try:
-        code = compiler.to_python(source, backend, logic)
+        code = compiler.to_python(source, compiler.Settings(**settings))
     except SpecError as error:
         raise error.with_traceback(None) from None  # the compiler's frames tell users nothing
     name = f"dl2c_spec_{hashlib.sha256(code.encode()).hexdigest()[:16]}"

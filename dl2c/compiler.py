@@ -6,14 +6,13 @@ spec text  --frontend-->  formulas as SSA  --passes-->  losses as SSA  --backend
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import lru_cache
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dl2c import logics
 from dl2c.backend import BACKENDS, RESERVED_NAMES, write_module
 from dl2c.diagnostics import Diagnostic, Fault, Source, Span, SpecError
-from dl2c.frontend import lower_spec, parse_logic
+from dl2c.frontend import Bindings, Outline, lower_spec, outline, parse, parse_logic
 from dl2c.ir.node import Node
 from dl2c.ir.printer import show
 from dl2c.ir.rule import LogicChoice, Rule, Spec
@@ -25,25 +24,47 @@ from dl2c.passes.expand_linf import expand_linf
 from dl2c.passes.extract_domains import extract_domains
 from dl2c.passes.lint import lint
 from dl2c.passes.lower_augment import lower_augment
-from dl2c.passes.lower_logic import lower_logic
+from dl2c.passes.lower_logic import lower_logic, lower_query
 from dl2c.passes.nnf import nnf
+from dl2c.passes.roll_up import roll_up
 
 Pass = Callable[[Rule, Logic], Rule]
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: str = "auto"
+    logic: str | None = None  # for the constraints that name none
+    dialect: str | None = None
+    bindings: Bindings | None = None  # for a query; with them, nothing else is compiled
+
+    def __post_init__(self) -> None:
+        if self.backend not in BACKENDS:
+            raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {self.backend!r}")
+        if self.dialect not in (None, "dl2lib"):
+            raise ValueError(f"the only dialect is 'dl2lib', not {self.dialect!r}")
+
+
+DEFAULTS = Settings()
 
 
 def _on_graph(rewrite: Callable[[list[Node], Logic], list[Node]]) -> Pass:
     return lambda rule, logic: rule.transform(lambda roots: rewrite(roots, logic))
 
 
+def _lower(rule: Rule, logic: Logic) -> Rule:
+    lower = lower_query if rule.query else lower_augment if rule.is_augment else lower_logic
+    return lower(rule, logic)
+
+
 PASSES: dict[str, Pass] = {
     "frontend": lambda rule, _: rule,
     "desugar": _on_graph(desugar),
     "nnf": _on_graph(nnf),
+    "roll-up": lambda rule, _: roll_up(rule),
     "extract-domains": extract_domains,
     "expand-linf": _on_graph(expand_linf),
-    "lower-logic": lambda rule, logic: (lower_augment if rule.is_augment else lower_logic)(
-        rule, logic
-    ),
+    "lower-logic": _lower,
     "cse": lambda rule, _: rule.transform(cse),
 }
 
@@ -59,18 +80,21 @@ def read(path: Path) -> Source:
         raise SpecError(source, [Diagnostic("this is not UTF-8 text", span, hint)]) from None
 
 
-def optimise(source: Source, logic: str | None = None, until: str = "cse") -> Spec:
-    """The spec after pass `until`. `logic` serves the constraints that name none."""
+def optimise(source: Source, settings: Settings = DEFAULTS, until: str = "cse") -> Spec:
+    """The spec after pass `until`."""
     if until not in PASSES:
         raise ValueError(f"there is no pass {until!r}; the passes are {', '.join(PASSES)}")
-    default, spec = _logic_option(logic), _frontend(source)
+    default = _logic_option(settings.logic)
+    with _deep_recursion():
+        spec = lower_spec(source, RESERVED_NAMES, settings.bindings, settings.dialect)
     rules, faults = [], []
     for rule in spec.rules:
         try:
-            chosen = logics.distance() if rule.is_augment else logics.resolve(rule.logic or default)
+            logic = _logic_of(rule, default)
             for name, run in PASSES.items():
-                rule = run(rule, chosen)
-                verify(rule)
+                before, rule = rule, run(rule, logic)
+                if name == "frontend" or rule.roots != before.roots:
+                    verify(rule)
                 if name == until:
                     break
             rules.append(rule)
@@ -81,30 +105,33 @@ def optimise(source: Source, logic: str | None = None, until: str = "cse") -> Sp
     return replace(spec, rules=tuple(rules))
 
 
-def check(source: Source, logic: str | None = None) -> list[Diagnostic]:
+def check(source: Source, settings: Settings = DEFAULTS) -> list[Diagnostic]:
     """The warnings about a spec. Raises `SpecError` if it has errors."""
-    spec = optimise(source, logic, until="extract-domains")
+    spec = optimise(source, settings, until="extract-domains")
     if any(rule.is_augment for rule in spec.rules):
-        optimise(source, logic, until="lower-logic")  # which finds the faults of an `augment`
+        optimise(source, settings, until="lower-logic")  # which finds the faults of an `augment`
     return [warning for rule in spec.rules for warning in lint(rule)]
 
 
-def to_ir(source: Source, logic: str | None = None, until: str = "cse") -> str:
-    return "\n".join(show(rule) for rule in optimise(source, logic, until).rules)
+def to_ir(source: Source, settings: Settings = DEFAULTS, until: str = "cse") -> str:
+    return "\n".join(show(rule) for rule in optimise(source, settings, until).rules)
 
 
-def to_python(source: Source, backend: str = "auto", logic: str | None = None) -> str:
-    if backend not in BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
-    spec = optimise(source, logic)
+def to_python(source: Source, settings: Settings = DEFAULTS) -> str:
+    spec = optimise(source, settings)
+    stored = {"backend": settings.backend, "logic": settings.logic, "dialect": settings.dialect}
     with _deep_recursion():
-        return write_module(spec, backend, logic, simplify=cse)
+        return write_module(spec, stored)
 
 
-@lru_cache(maxsize=1)  # a command checks a spec, then compiles it
-def _frontend(source: Source) -> Spec:
-    with _deep_recursion():
-        return lower_spec(source, RESERVED_NAMES)
+def query_outline(source: Source) -> Outline:
+    return outline(parse(source))
+
+
+def _logic_of(rule: Rule, default: LogicChoice) -> Logic:
+    if rule.query:  # its logic only measures by how much a conjunct fails
+        return logics.dl2(or_="min")
+    return logics.distance() if rule.is_augment else logics.resolve(rule.logic or default)
 
 
 def _logic_option(text: str | None) -> LogicChoice:

@@ -54,17 +54,18 @@ def test_a_term_in_a_loss(text, backend):
     assert_same_gradients(loss @ weights, expected @ weights, leaves, 1e-4)
 
 
-def test_all_terms_under_torch_compile():
+def test_terms_under_torch_compile():
+    texts = list(terms.TERMS)[1::9]  # Inductor needs minutes for all of them
     data, shared = terms.inputs()
     leaves = sloped(data, shared, with_shared=False)
-    parts = [
-        (terms.reference(text, data, shared) - 0.01).abs().reshape(3, -1).sum(1)
-        for text in terms.TERMS
-    ]
-    formula = ", ".join(f"{text} = 0.01" for text in terms.TERMS)
-    loss = rule(DECLARATIONS, formula, "compile")(**data, **shared).loss
-    torch.testing.assert_close(loss, sum(parts), rtol=1e-4, atol=1e-4)
-    assert_same_gradients(loss.sum(), sum(parts).sum(), leaves, 1e-3)
+    expected = sum(
+        (terms.reference(text, data, shared) - 0.01).abs().reshape(3, -1).sum(1) for text in texts
+    )
+    loss = rule(DECLARATIONS, ", ".join(f"{text} = 0.01" for text in texts), "compile")(
+        **data, **shared
+    ).loss
+    torch.testing.assert_close(loss, expected, rtol=1e-4, atol=1e-4)
+    assert_same_gradients(loss.sum(), expected.sum(), leaves, 1e-3)
 
 
 def test_the_tables_cover_every_op_with_a_derivative():

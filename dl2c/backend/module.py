@@ -1,8 +1,10 @@
 """Writes the module: the spec, its tables, its functions, then one object for each constraint."""
 
+from collections.abc import Mapping
+
 from dl2c.backend.layout import items, prefixed, render
 from dl2c.backend.names import Namer
-from dl2c.backend.stage import LOCAL_NAMES, Module, Simplify
+from dl2c.backend.stage import LOCAL_NAMES, Module
 from dl2c.backend.wiring import RuleWriter
 from dl2c.ir.rule import Spec
 from dl2c.version import __version__
@@ -12,7 +14,7 @@ FORMAT = 1
 BACKENDS = ("auto", "torch", "compile", "triton")
 RESERVED_NAMES = frozenset(
     {"torch", "Tensor", "rt", "tl", "tm", "dl2c", "int", "bool", "tuple", "globals"}
-    | {"SPEC", "OPTIONS", "FORMAT", "TYPE_CHECKING"}
+    | {"SPEC", "OPTIONS", "FORMAT", "TYPE_CHECKING", "_query_for"}
 )
 
 _HEAD = '''\
@@ -31,6 +33,12 @@ if TYPE_CHECKING:  # the runtime binds these when it first builds a kernel
 
     from dl2c_runtime import triton_math as tm
 """
+_LATE_QUERY = '''\
+def _query_for(bindings):
+    """The query takes its types from its bindings, so it is compiled when they are known."""
+    import dl2c
+
+    return dl2c.recompile(SPEC, bindings=bindings, **OPTIONS)["query"]'''
 _TAIL = """\
 if FORMAT != rt.FORMAT:  # written for another release of the runtime
     import dl2c
@@ -39,15 +47,14 @@ if FORMAT != rt.FORMAT:  # written for another release of the runtime
 else:"""
 
 
-def write_module(spec: Spec, backend: str, logic: str | None, simplify: Simplify) -> str:
-    """`simplify` runs on each function's graph, once its derivatives are in it."""
-    exported = [rule.name for rule in spec.rules]
-    kernels = backend in ("auto", "triton")
+def write_module(spec: Spec, options: Mapping[str, str | None]) -> str:
+    backend = str(options["backend"])
+    exported = [rule.name for rule in spec.rules] + ["query"] * spec.has_late_query
+    kernels = backend in ("auto", "triton") and not all(rule.query for rule in spec.rules)
     module = Module(
         spec.source,
         Namer({*RESERVED_NAMES, *LOCAL_NAMES, *exported}),
         RESERVED_NAMES,
-        simplify,
         kernels,
     )
     records = [
@@ -55,12 +62,15 @@ def write_module(spec: Spec, backend: str, logic: str | None, simplify: Simplify
         for rule in spec.rules
     ]
     typing = "from typing import TYPE_CHECKING\n\n" if kernels else ""
-    options = f'{{"backend": {items(backend)}, "logic": {items(logic)}}}'
+    stored = ", ".join(f"{items(name)}: {items(value)}" for name, value in options.items())
+    if spec.has_late_query:
+        module.functions.append(_LATE_QUERY)
+        records.append('    query = rt.LateQuery(_query_for, OPTIONS["dialect"])')
     head = [
         _HEAD.format(version=__version__, typing=typing) + _KERNEL_IMPORTS * kernels,
         render(prefixed("__all__ = ", items(exported))) + "\n",
         f"FORMAT = {FORMAT}",
-        f"OPTIONS = {options}",
+        f"OPTIONS = {{{stored}}}",
         f"SPEC = {_long_string(spec.source.text)}",
     ]
     head += ["\n" + render(prefixed(f"{name} = ", code)) for name, code in module.tables.values()]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
-from dl2c.ir.rule import SOFTNESS, Edit, Rule, Search, Variable
+from dl2c.ir.rule import SLACK, SOFTNESS, Edit, Rule, Search, Variable
 from dl2c.ir.types import ANY, Type
 
 
@@ -61,11 +61,24 @@ class Planner:
         if len(parts) == 1 and not any(map(ops.is_given, graph.walk([parts[0].fires]))):
             return []
         flags = [[part.holds for part in parts], [part.fires for part in parts]]
-        holds, fires = (ops.concat(*(ops.to_rank(x, 1) for x in row), axis=0) for row in flags)
+        holds, fires = map(_side_by_side, flags)
         stage = Stage("verdicts", {"#holds": holds, "#fires": fires}, "none")
         return self._steps(
             stage, done=set(graph.walk([self.rule.body, self.rule.satisfied or holds]))
         )
+
+    def answer(self) -> list[Step]:
+        """Of a query: each conjunct's verdict and shortfall, its variables, and what it returns."""
+        query, parts = self.rule.query, self.rule.parts
+        assert query
+        rows = {
+            "#holds": [part.holds for part in parts],
+            "#amounts": [part.fires for part in parts],
+        }
+        results = {key: _side_by_side(row) for key, row in rows.items()}
+        results |= {f"#value{i}": node for i, node in enumerate(query.variables + query.returned)}
+        results = {key: ops.broadcast_to(x, x.shape, batched=True) for key, x in results.items()}
+        return self._steps(Stage("answer", results, "none"))
 
     def edit(self, edit: Edit) -> list[Step]:
         """The augmented model is already running, so its call is no step."""
@@ -80,9 +93,12 @@ class Planner:
 
     def search(self, search: Search) -> SearchPlan:
         parts = [node for variable in search.variables for node in variable.domain.values()]
-        roots = [search.goal, *parts]
+        results = {"#margin": search.goal}
+        if self.rule.query and self.rule.satisfied:
+            results["#satisfied"] = self.rule.satisfied
+        roots = [*results.values(), *parts]
         own = {variable.node for variable in search.variables}
-        flags = {SOFTNESS, *(variable.inhabited_key for variable in search.variables)}
+        flags = {SOFTNESS, SLACK, *(variable.inhabited_key for variable in search.variables)}
         moving = graph.dependents(
             roots, lambda node: node in own or (node.op is ops.local and node["key"] in flags)
         )
@@ -98,7 +114,7 @@ class Planner:
         once = {self._local_key(node, hints[node]): node for node in hints if node not in moving}
         hoisted = {
             node: ops.local(key=self._local_key(node, f"#{node.name or 'fixed'}"), type=node.type)
-            for node in _frontier(roots, moving)
+            for node in _frontier([*results.values(), *(x for x in parts if x in moving)], moving)
         }
         once |= {local["key"]: node for node, local in hoisted.items()}
 
@@ -115,11 +131,11 @@ class Planner:
                 self._steps(Stage(f"{variable.name}_domain", varying, "none")) if varying else []
             )
             domains.append((variable, keys, steps))
-        (goal,) = graph.substitute([search.goal], hoisted)
+        results = dict(zip(results, graph.substitute(list(results.values()), hoisted), strict=True))
         per_step = graph.substitute([root for root in roots if root in moving], hoisted)
         reads = {
             n["key"]: n.type
-            for n in graph.walk([goal, *per_step])
+            for n in graph.walk([*results.values(), *per_step])
             if n.op in (ops.input_, ops.local)
         }
         for variable, keys, steps in domains:
@@ -128,7 +144,7 @@ class Planner:
         return SearchPlan(
             search,
             setup=self._steps(Stage("setup", once, "none"), upstream="none"),
-            margin=self._steps(Stage("margin", {"#margin": goal}, "loss")),
+            margin=self._steps(Stage("margin", results, "loss")),
             domains=domains,
             open_key=self._local_key(search.open, "#open") if search.open else None,
             reads={key: type for key, type in reads.items() if key not in flags},
@@ -189,6 +205,10 @@ class Planner:
         return f"{call['model']}({', '.join(arguments)[:60]}){layer}"
 
 
+def _side_by_side(nodes: Sequence[Node]) -> Node:
+    return ops.concat(*(ops.to_rank(node, 1) for node in nodes), axis=0)
+
+
 def _frontier(roots: Sequence[Node], moving: set[Node]) -> list[Node]:
     """The fixed values that moving ones read. Views, constants and inputs are free to redo."""
 
@@ -196,5 +216,5 @@ def _frontier(roots: Sequence[Node], moving: set[Node]) -> list[Node]:
         return node not in moving and node.op not in ops.VIEWS
 
     free = (ops.const, ops.iota, ops.size, ops.input_)
-    nodes = graph.walk([root for root in roots if root in moving or root is roots[0]], is_edge)
+    nodes = graph.walk(roots, is_edge)
     return [node for node in nodes if is_edge(node) and node.op not in free]

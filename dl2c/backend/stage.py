@@ -12,12 +12,10 @@ from dl2c.backend.scatters import as_gathers
 from dl2c.backend.tidy import tidy
 from dl2c.backend.torch_text import TorchWriter, is_table
 from dl2c.diagnostics import Source
-from dl2c.ir import ops, sizes
+from dl2c.ir import graph, ops, sizes
 from dl2c.ir.derivatives import gradients, seed_of_ones
 from dl2c.ir.node import Node
 from dl2c.ir.types import BOOL, INT, REAL, WIDE, Type
-
-Simplify = Callable[[list[Node]], list[Node]]
 
 _TABLE_DTYPES = {
     BOOL: "torch.bool",
@@ -35,7 +33,6 @@ class Module:
     source: Source
     namer: Namer
     reserved: frozenset[str]
-    simplify: Simplify
     kernels: bool
     tables: dict[object, tuple[str, Code]] = field(default_factory=dict)
     functions: list[str] = field(default_factory=list)
@@ -57,9 +54,7 @@ class StageWriter:
         self._module, self._stage = module, stage
         self._name = module.namer.fresh(name)
         roots = function.detached_from_calls(list(stage.results.values()), key)
-        self._results = module.simplify(
-            function.expanded(roots, lambda op: op.derivative or op.torch)
-        )
+        self._results = graph.merged(function.expanded(roots, lambda op: op.derivative or op.torch))
         nodes = function.body(self._results)
         given = [node for node in nodes if ops.is_given(node)]
         self._inputs = [node for node in given if node.op is not ops.param]
@@ -69,7 +64,7 @@ class StageWriter:
         # Views are free in torch, and ordinary autograd is right for them.
         self._only_moves = not computing and stage.gradient != "loss"
 
-    def record(self) -> Code:
+    def record(self, wants_kernel: bool) -> Code:
         self._operands = [*self._inputs, *self._params]
         seeded = self._results[:1] if self._stage.gradient == "loss" else self._results
         self._seeded = [x for x in seeded if x.dtype is REAL and self._stage.gradient != "none"]
@@ -79,7 +74,7 @@ class StageWriter:
         self._sources = [x for x, gradient in zip(sources, found, strict=True) if gradient]
 
         backward = self._in_torch([*self._results, *filter(None, found)])
-        forward = self._in_torch(self._results)
+        forward = backward[: len(self._results)]
         self._tables = self._torch_tables(function.body([*forward, *backward]))
         batched = any(node.batched for node in function.body(backward))
         self._batch_from = next((x for x in self._inputs if x.batched), None)
@@ -93,7 +88,7 @@ class StageWriter:
             "rt.Stage",
             self._name,
             gradient=gradient,
-            kernel=self._kernel(),
+            kernel=self._kernel() if wants_kernel else None,
             inputs=items([x["key"] for x in self._inputs]) or None,
             params=items([(x["key"], str(x.dtype)) for x in self._params]) or None,
             sizes=items([*self._sizes, *["#batch"] * needs_batch]) or None,
@@ -122,7 +117,7 @@ class StageWriter:
         return gradients(totals, sources)
 
     def _in_torch(self, roots: list[Node]) -> list[Node]:
-        return self._module.simplify(tidy(function.expanded(roots, lambda op: op.torch)))
+        return graph.merged(tidy(function.expanded(roots, lambda op: op.torch)))
 
     def _torch_tables(self, nodes: Sequence[Node]) -> dict[str, Node]:
         tables = {self._module.table(node): node for node in nodes if is_table(node)}
@@ -182,7 +177,6 @@ class StageWriter:
             not self._module.kernels
             or self._only_moves
             or not all(x.batched for x in self._results)
-            or self._stage.name == "verdicts"
         ):
             return None
         is_loss = self._stage.gradient == "loss"
@@ -190,7 +184,7 @@ class StageWriter:
         sources = [x for x in self._sources if x.batched]
         found = [gradient for gradient in self._gradients(seeds, sources) if gradient]
         roots = function.expanded(as_gathers([*self._results, *found]), triton_text.is_native)
-        roots = self._module.simplify(roots)
+        roots = graph.merged(roots)
         nodes = function.body(roots)
         if not all(triton_text.is_native(node.op) for node in nodes):
             return None

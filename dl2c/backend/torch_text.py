@@ -5,6 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from string import Formatter
 
 from dl2c.backend import names
@@ -135,7 +136,7 @@ class TorchWriter:
                 others = any(node.args[i] in self._text or i < index for i in values if i != index)
                 as_number = index in node.op.inline and arg.dtype is not BOOL and others
                 operands[index] = f"({_number(arg)})" if as_number else self._operand(arg)
-        return ast.unparse(ast.parse(self._filled(template, operands))).replace("'", '"')
+        return _without_spare_brackets(self._filled(template, operands))
 
     def _operand(self, node: Node) -> str:
         if node in self._text:
@@ -147,6 +148,11 @@ class TorchWriter:
         return template.format(
             *operands, batch="batch", dtype="dtype", device="device", sizes=self._sizes
         )
+
+
+@lru_cache(maxsize=4096)
+def _without_spare_brackets(expression: str) -> str:
+    return ast.unparse(ast.parse(expression)).replace("'", '"')
 
 
 def _is_large(node: Node) -> bool:

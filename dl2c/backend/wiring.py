@@ -13,12 +13,15 @@ from dl2c.ir.sizes import Shape
 
 class RuleWriter:
     def __init__(self, module: Module, spec: Spec, rule: Rule) -> None:
-        self._module, self._spec, self._rule = module, spec, rule
+        self._module, self._rule = module, rule
         self._planner = Planner(rule)
+        self._declarations = {**spec.declarations, **{own.name: own for own in rule.declared}}
         self._nodes = graph.walk(rule.roots)
 
     def record(self, backend: str) -> Code:
         rule, planner = self._rule, self._planner
+        if rule.query:
+            return self._query(backend)
         if rule.edits:
             return self._augmentation(backend)
         loss, witnesses, verdicts = planner.loss(), planner.witnesses(), planner.verdicts()
@@ -29,11 +32,30 @@ class RuleWriter:
             items(rule.name),
             signature=self._signature(),
             loss=self._plan(loss),
-            rules=items([part.text for part in rule.parts]),
+            rules=self._texts(),
             verdicts=self._plan(verdicts) if verdicts else None,
             searches=items([self._search(plan) for plan in searches], raw=True) or None,
             defined=items(definitions) or None,
             witnesses=self._plan(witnesses) if witnesses else None,
+            backend=items(backend),
+        )
+
+    def _texts(self) -> Code:
+        return items([text for part in self._rule.parts for text in part.texts])
+
+    def _query(self, backend: str) -> Code:
+        query, (search,) = self._rule.query, self._rule.searches
+        assert query
+        answer = self._planner.answer()
+        plan = self._planner.search(search) if search.variables else None
+        return call(
+            "rt.Query",
+            signature=self._signature(),
+            variables=items(list(query.names)),
+            search=self._search(plan) if plan else None,
+            answer=self._plan(answer),
+            conjuncts=self._texts(),
+            returned=str(len(query.returned)),
             backend=items(backend),
         )
 
@@ -71,13 +93,13 @@ class RuleWriter:
         return call(
             "rt.Signature",
             items([self._binding(declaration) for declaration in used], raw=True),
-            unused=items([n for n, d in self._spec.declarations.items() if d not in used]) or None,
+            unused=items([n for n, d in self._declarations.items() if d not in used]) or None,
             least_sizes=items(least) or None,
             indices=items(indices) or None,
         )
 
     def _used_declarations(self) -> list[Declaration]:
-        declarations = self._spec.declarations.values()
+        declarations = self._declarations.values()
         names = {node.attrs.get("model") or node.attrs.get("key") for node in self._nodes}
         outputs = [node["shape"] for node in self._nodes if node.op is ops.output]
         known = sizes.names(size for shape in outputs for size in shape)
@@ -114,7 +136,9 @@ class RuleWriter:
     def _step(self, step: Step) -> Code:
         if isinstance(step, Stage):
             name = f"{self._rule.name}_{step.name}"
-            return StageWriter(self._module, name, step, self._planner.key).record()
+            # A query's search is too short to pay for a kernel.
+            wants_kernel = not self._rule.query and step.name != "verdicts"
+            return StageWriter(self._module, name, step, self._planner.key).record(wants_kernel)
         if step.op is ops.measure:
             return call("rt.Measure", items(self._planner.key(step)), items(step["name"]))
         if step.op is ops.weight:
@@ -146,10 +170,12 @@ class RuleWriter:
         if output.op is not ops.output or output["layer"] is not None:
             return False
         model = output.args[0]["model"]
-        return self._spec.declarations[model].kind == "logits" and any(
+        return self._declarations[model].kind == "logits" and any(
             node.op in (ops.softmax, ops.log_softmax)
-            and node.args[0].op is ops.output
-            and node.args[0].args[0]["model"] == model
+            and (source := graph.walk(node.args, lambda x: x.op not in ops.VIEWS)[0]).op
+            is ops.output
+            and source["layer"] is None
+            and source.args[0]["model"] == model
             for node in self._nodes
         )
 

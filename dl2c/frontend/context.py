@@ -1,6 +1,6 @@
 """What lowering knows at one point of a constraint."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -19,6 +19,8 @@ from dl2c.ir.types import INT, REAL
 class Model:
     declaration: Declaration
     parts: Mapping[str, Mapping[str, Shape]]  # by layer, weight or attention, then by name
+    bindings: Any = None  # in a query, the `outside.Bindings` that give undeclared shapes
+    declared: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +61,9 @@ class Statement:
     known_names: Callable[[], set[str]]
     diagnostics: list[Diagnostic]
     integer_params: frozenset[str] = frozenset()
+    dialect: str | None = None
+    bound: Sequence[str] | None = None  # in a query, the names that the caller bound
+    unknowns: dict[str, Value] = field(default_factory=dict)  # a query's; definitions see them
     memo: dict[Any, Any] = field(default_factory=dict)
     least_sizes: dict[Size, int] = field(default_factory=dict)
     index_inputs: dict[IndexUse, None] = field(default_factory=dict)
@@ -78,7 +83,9 @@ class Context:
     conditional: bool = False  # a guard or another branch may make a bad index harmless
 
     def lookup(self, name: str) -> Symbol | None:
-        symbol = self.names.get(name) or self.statement.lookup(name)
+        symbol = (
+            self.names.get(name) or self.statement.unknowns.get(name) or self.statement.lookup(name)
+        )
         if isinstance(symbol, Value) and _untyped_params(symbol.node, deep=False) & (
             self.statement.integer_params
         ):

@@ -16,6 +16,7 @@ from dl2c.ir.rule import Declaration
 from dl2c.ir.sizes import Shape
 from dl2c.ir.types import ANY, BOOL, INT, REAL, Type
 
+RULES = ("constraint", "augment", "find", "eval")
 _SCORES = {"logits": REAL, "logprob": REAL, "prob": REAL, "real": REAL}
 _KINDS = {
     "model": _SCORES,
@@ -32,7 +33,7 @@ class Declarations:
         self._symbols: dict[str, Symbol | None] = {}  # None after a fault
         self._resolving: set[str] = set()
         for statement in statements:
-            if statement.data not in ("constraint", "augment"):
+            if statement.data not in RULES:
                 self._enter(statement)
         self.sizes = {
             str(name.children[0])

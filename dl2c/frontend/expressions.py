@@ -44,16 +44,23 @@ class TooLarge(Fault):
 
 def formula(context: Context, tree: Tree) -> Node:
     """`tree` as a formula, with one axis for each quantifier around it."""
-    with _visiting(context, tree):
+    with visiting(context, tree):
         if inlined := _inline(context, tree, formula):
             return inlined
+        if (
+            tree.data == "call"
+            and len(tree.children) == 3
+            and _is_builtin(context, tree.children[0], "class")
+        ):
+            scores, label = _each(context, term, tree.children[1:])  # as the original DL2 writes it
+            return atoms.compare(context, "=", BUILTINS["class"](scores), label)
         if tree.data in _FORMULAS:
             return _FORMULAS[tree.data](context, *tree.children)
         return atoms.as_formula(context, term(context, tree))
 
 
 def term(context: Context, tree: Tree) -> Value:
-    with _visiting(context, tree):
+    with visiting(context, tree):
         value = _inline(context, tree, term) or _TERMS[tree.data](context, *tree.children)
         value = value.read() if isinstance(value, models.Inner) else value
         count = sizes.count(size for size in value.node.shape if sizes.is_static(size))
@@ -65,7 +72,7 @@ def term(context: Context, tree: Tree) -> Value:
 def shape(context: Context, tree: Tree) -> Shape:
     result = []
     for item in tree.children:
-        with _visiting(context, item):
+        with visiting(context, item):
             result.append(as_size(term(context, item), "a size"))
             if sizes.at_most(result[-1], -1):
                 raise Fault("a size cannot be negative", "name a size that varies, as in `[T, 3]`")
@@ -73,7 +80,7 @@ def shape(context: Context, tree: Tree) -> Shape:
 
 
 @contextmanager
-def _visiting(context: Context, tree: Tree) -> Iterator[None]:
+def visiting(context: Context, tree: Tree) -> Iterator[None]:
     statement, span = context.statement, span_of(tree)
     statement.depth += 1
     statement.steps += 1
@@ -218,7 +225,7 @@ def _quantifier(
     limits: list[Value] = []
     for binder in binders.children:
         name, domain = binder.children
-        with _visiting(context, binder):
+        with visiting(context, binder):
             if binder.data == "searched":
                 value = quantifiers.searched(context, str(name), shape(context, domain))
                 variables.append(value.node)
@@ -328,6 +335,8 @@ def _name(context: Context, name: str) -> Value:
     if name == "range":
         raise Fault("`range` can only follow `in` in a quantifier")
     hint = nearest(name, {*context.names, *context.statement.known_names()}, BUILTINS)
+    if (bound := context.statement.bound) is not None:
+        hint = f"{hint or 'bind it;'} what is bound is {', '.join(bound) or 'nothing'}"
     raise Fault(f"unknown name `{name}`", hint or "declare it as a `model`, `input` or `param`")
 
 
@@ -355,7 +364,7 @@ def _call(context: Context, callee: Tree, *arguments: Tree) -> Value | models.In
         return _inner(context, owner, str(what), str(arguments[0].children[0])[1:-1])
     symbol = _symbol(context, callee)
     if isinstance(symbol, Model):
-        return models.call(symbol, _each(context, term, arguments))
+        return models.call(symbol, _each(context, term, arguments), context.statement.dialect)
     name = str(callee.children[0])
     if symbol or callee.data != "name" or name not in BUILTINS:
         raise Fault(
@@ -398,7 +407,7 @@ def _attribute(context: Context, owner: Tree, name: str) -> Value | models.Inner
         convert = builtins.probabilities if name == "p" else builtins.log_probabilities
         return convert(term(context, owner))
     inner = _inner(context, owner, "layer", str(name))
-    if name not in inner.model.parts["layer"]:
+    if name not in inner.model.parts["layer"] and not inner.model.bindings:
         raise Fault(
             f"`{inner.model.declaration.name}` declares no layer `{name}`",
             nearest(name, ["p", "logp", *inner.model.parts["layer"]])
@@ -418,13 +427,13 @@ def _inner(context: Context, owner: Tree, what: str, name: str) -> models.Inner:
         raise Fault("only the result of a model has layers", "a term has `.p` and `.logp`")
     model = context.statement.lookup(result.call["model"])
     assert isinstance(model, Model)
-    return models.Inner(model, what, name, result)
+    return models.Inner(model, what, name, result, context.statement.dialect)
 
 
 def _index(context: Context, base: Tree, *subscripts: Tree) -> Value:
     items = _each(context, _subscript, subscripts)
     if base.data == "call" and base.children[0].data == "attribute":
-        with _visiting(context, base):
+        with visiting(context, base):
             value = _call(context, *base.children)
     else:
         value = term(context, base)

@@ -177,6 +177,9 @@ def _spelled_out(x: Value, items: Sequence[Item]) -> list[Item]:
                     "a mask has the sizes of the axes that it indexes",
                 )
             known = ops.value_of(item.node)
+            if item.nonzero:
+                result += item.nonzero
+                continue
             if known is not None and not item.axes:
                 result += [literal(part, INT) for part in np.nonzero(known)]
                 continue

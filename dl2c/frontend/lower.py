@@ -3,7 +3,8 @@
 import keyword
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 from lark import Tree
@@ -11,10 +12,13 @@ from lark import Tree
 from dl2c.diagnostics import Diagnostic, Fault, Source, SpecError, nearest
 from dl2c.frontend.builtins import BUILTINS, CONSTANTS
 from dl2c.frontend.context import Context, Definition, NeedsIntegers, Reported
-from dl2c.frontend.declarations import Declarations
+from dl2c.frontend.declarations import RULES, Declarations
 from dl2c.frontend.expressions import formula, term
+from dl2c.frontend.outside import Bindings, NeedsBindings
 from dl2c.frontend.parser import logic_choice, parse, span_of
 from dl2c.frontend.parts import split
+from dl2c.frontend.queries import lower_query
+from dl2c.frontend.query_scope import QueryScope
 from dl2c.frontend.values import as_real
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
@@ -23,33 +27,52 @@ from dl2c.ir.rule import Rule, Spec
 _LONGEST_LABEL = 200
 
 
-def lower_spec(source: Source, reserved: Collection[str] = ()) -> Spec:
-    """`reserved` lists the names that a constraint cannot have."""
+def lower_spec(
+    source: Source,
+    reserved: Collection[str] = (),
+    bindings: Bindings | None = None,
+    dialect: str | None = None,
+) -> Spec:
+    """A rule cannot have a `reserved` name. With `bindings`, only the query is lowered."""
     statements = parse(source)
     diagnostics: list[Diagnostic] = []
     declarations = Declarations(statements, diagnostics)
+    queries = [statement for statement in statements if statement.data in ("find", "eval")]
     for symbol in declarations.resolve_all():
-        if isinstance(symbol, Definition):
+        if isinstance(symbol, Definition) and not queries:
             diagnostics += _unknown_names(symbol, declarations)
 
     rules: list[Rule] = []
-    names: set[str] = set()
+    names = {"query"} if queries else set()
+    scope, is_late = QueryScope(declarations, statements, bindings, dialect), False
     for statement in statements:
-        if statement.data not in ("constraint", "augment"):
-            continue
         try:
-            _check_name(statement.children[0], names, reserved)
-            rules.append(_rule(declarations, source, statement))
+            if any(statement is extra for extra in queries[1:]):
+                raise Fault("a spec can have only one query", span=span_of(statement))
+            if statement.data in ("find", "eval"):
+                rule = _rule(declarations, scope.context, source, statement)
+                rules.append(replace(rule, declared=tuple(scope.declared.values())))
+            elif statement.data in RULES and bindings is None:
+                _check_name(statement.children[0], names, reserved)
+                rules.append(_rule(declarations, declarations.context, source, statement))
         except Fault as fault:
             diagnostics.append(fault.diagnostic)
+        except NeedsBindings:
+            is_late = True
         except Reported:
             pass
-    if not names and not diagnostics:
-        hint = "add one, as in `constraint positive: x > 0`"
-        diagnostics.append(Diagnostic("the spec has no constraint", None, hint))
+    if not (queries if bindings else names) and not diagnostics:
+        what, example = (
+            ("query", "find z[3] where z > 0")
+            if bindings
+            else ("constraint", "constraint c: x > 0")
+        )
+        diagnostics.append(
+            Diagnostic(f"the spec has no {what}", None, f"add one, as in `{example}`")
+        )
     if diagnostics:
         raise SpecError(source, {(d.span, d.message): d for d in diagnostics}.values())
-    return Spec(source, declarations.bindings, tuple(rules))
+    return Spec(source, declarations.bindings, tuple(rules), is_late)
 
 
 def _check_name(name: Any, seen: set[str], reserved: Collection[str]) -> None:
@@ -66,14 +89,21 @@ def _check_name(name: Any, seen: set[str], reserved: Collection[str]) -> None:
         )
 
 
-def _rule(declarations: Declarations, source: Source, statement: Any) -> Rule:
-    name, setting, body = statement.children
-    is_augment = statement.data == "augment"
+def _rule(
+    declarations: Declarations,
+    new_context: Callable[[frozenset[str]], Context],
+    source: Source,
+    statement: Any,
+) -> Rule:
+    body = statement.children[{"find": 1, "eval": 0}.get(statement.data, 2)]
+    is_query = statement.data in ("find", "eval")
     integers: frozenset[str] = frozenset()
     while True:
-        context = declarations.context(integers)
+        context = new_context(integers)
         try:
-            root = formula(context, body)
+            root, query = (
+                lower_query(context, statement) if is_query else (formula(context, body), None)
+            )
             break
         except NeedsIntegers as needed:
             integers |= needed.names
@@ -84,17 +114,26 @@ def _rule(declarations: Declarations, source: Source, statement: Any) -> Rule:
         return " ".join(re.sub("#.*", "", written).split())[:_LONGEST_LABEL]
 
     listed = {node: list(map(text, trees)) for node, trees in context.statement.listed.items()}
-    return Rule(
-        unicodedata.normalize("NFKC", str(name)),
-        span_of(name),
-        logic_choice(setting) if setting and not is_augment else None,
+    rule = Rule(
+        "query",
+        span_of(statement),
+        None,
         root,
-        parts=() if is_augment else split(root, text(body), listed),
-        strength=_strength(context, setting, root) if is_augment else None,
+        parts=split(root, text(body), listed),
         integer_params=integers,
         least_sizes=tuple(context.statement.least_sizes.items()),
         index_inputs=tuple(context.statement.index_inputs),
     )
+    if query:
+        parts = tuple(replace(part, fires=part.holds) for part in rule.parts)
+        return replace(
+            rule, body=ops.forall(ops.not_(root), *query.variables), parts=parts, query=query
+        )
+    name, setting, _ = statement.children
+    rule = replace(rule, name=unicodedata.normalize("NFKC", str(name)), span=span_of(name))
+    if statement.data == "augment":
+        return replace(rule, parts=(), strength=_strength(context, setting, root))
+    return replace(rule, logic=setting and logic_choice(setting))
 
 
 def _strength(context: Context, tree: Tree, root: Node) -> Node:

@@ -2,19 +2,22 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dl2c.diagnostics import Fault
 from dl2c.frontend.context import Model
 from dl2c.frontend.values import Value, joint_axes, joint_defined, unmasked
 from dl2c.ir import ops, sizes
+from dl2c.ir.node import Node
 from dl2c.ir.sizes import Shape
 from dl2c.ir.types import ANY, REAL, Type
 
 
-def call(model: Model, arguments: Sequence[Value]) -> Value:
+def call(model: Model, arguments: Sequence[Value], dialect: str | None) -> Value:
+    """In the dialect dl2lib, a spec writes out the batch axis of 1 that models take and give."""
     if not arguments:
         raise Fault(f"`{model.declaration.name}` needs at least one argument")
+    arguments = [_without_batch_axis(x) for x in arguments] if dialect else arguments
     axes = joint_axes(unmasked(argument, "passed to a model") for argument in arguments)
     if axes and any(argument.dtype is ANY for argument in arguments):
         raise Fault(
@@ -27,15 +30,38 @@ def call(model: Model, arguments: Sequence[Value]) -> Value:
         model=model.declaration.name,
         lead=tuple(axis.size for axis in axes),
     )
-    return Value(
-        ops.output(
-            node, layer=None, attention=False, shape=model.declaration.type.shape, flat=False
-        ),
+    shape, kind = model.declaration.type.shape, model.declaration.kind
+    if not model.declared:
+        shape = _probed(model, "layer", None, node)
+        kind = "logits" if shape and shape[-1] != 1 else "real"
+    result = Value(
+        ops.output(node, layer=None, attention=False, shape=shape, flat=False),
         axes,
-        kind=model.declaration.kind,
+        kind=kind,
         defined=joint_defined(arguments),
         call=node,
     )
+    return replace(_with_batch_axis(result), call=node) if dialect else result
+
+
+def _without_batch_axis(x: Value) -> Value:
+    if x.shape[:1] != (1,):
+        return x
+    kept = [axis for axis in range(x.node.rank) if axis != len(x.axes)]
+    return x.moved(ops.view(x.node, axes=tuple(kept)))
+
+
+def _with_batch_axis(x: Value) -> Value:
+    return x.moved(ops.restore_axes(x.node, [len(x.axes)]))
+
+
+def _probed(model: Model, what: str, part: str | None, call: Node | None) -> Shape:
+    lead = len(call["lead"]) if call else 0
+    arguments = tuple((str(x.dtype), x.shape[lead:]) for x in call.args) if call else ()
+    try:
+        return model.bindings.shape(model.declaration.name, what, part, arguments)
+    except ValueError as error:
+        raise Fault(str(error)) from error
 
 
 @dataclass(frozen=True)
@@ -46,10 +72,15 @@ class Inner:
     what: str  # layer, weight or attention
     name: str
     result: Value | None  # the call that the layer is read from; None for a weight
+    dialect: str | None = None
 
     def read(self, rank: int | None = None) -> Value:
         owner = self.model.declaration.name
         declared = self.model.parts[self.what].get(self.name)
+        if declared is None and self.model.bindings:
+            declared = _probed(
+                self.model, self.what, self.name, self.result.call if self.result else None
+            )
         if declared is None and self.what == "attention":
             raise Fault(
                 f"`{owner}` declares no attention `{self.name}`",
@@ -65,7 +96,8 @@ class Inner:
         node = ops.output(
             self.result.call, layer=self.name, attention=attention, shape=shape, flat=flat
         )
-        return self.result.computed(node, kind="logits" if attention else "real")
+        value = self.result.computed(node, kind="logits" if attention else "real")
+        return _with_batch_axis(value) if self.dialect else value
 
     def _unknown_shape(self, rank: int | None) -> Shape:
         # The name goes into format templates, so it must be an identifier.

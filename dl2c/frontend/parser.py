@@ -1,7 +1,7 @@
 """Text to parse trees, with syntax errors in the user's terms."""
 
 import re
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Any
 
@@ -10,7 +10,18 @@ from lark import Lark, Token, Tree, UnexpectedInput, UnexpectedToken
 from dl2c.diagnostics import Diagnostic, Source, Span, SpecError, nearest
 from dl2c.ir.rule import LogicChoice
 
-STATEMENTS = ("model", "input", "param", "const", "labels", "def", "constraint", "augment")
+STATEMENTS = (
+    "model",
+    "input",
+    "param",
+    "const",
+    "labels",
+    "def",
+    "constraint",
+    "augment",
+    "find",
+    "eval",
+)
 MAX_CHARACTERS = 4_000_000
 MAX_SYNTAX_ERRORS = 20
 
@@ -30,7 +41,7 @@ _SPELLINGS = {
     "“": 'use plain quotes: "',
     "–": "use a plain minus sign: -",
 }
-_EXPECTED = {"RPAR": "`)`", "RSQB": "`]`", "COLON": "`:`", "NORM_CLOSE": "`‖`"}
+_EXPECTED = {"RPAR": "`)`", "RSQB": "`]`", "COLON": "`:`", "NORM_CLOSE": "`‖`", "_WHERE": "`where`"}
 
 
 @cache
@@ -45,6 +56,7 @@ def span_of(item: Tree | Token) -> Span:
     return Span(place.line, place.column, place.end_pos - place.start_pos)
 
 
+@lru_cache(maxsize=4)  # a command reads a spec more than once
 def parse(source: Source) -> list[Tree]:
     """The statements of a spec. After a syntax error, parsing resumes at the next statement."""
     if len(source.text) > MAX_CHARACTERS:

@@ -21,7 +21,7 @@ def split(body: Node, text: str, listed: Mapping[Node, list[str]]) -> tuple[Part
         elif node not in listed:
             found.setdefault(node, text)
         seen.add(node)
-    return tuple(Part(text, node, fires.get(node, always)) for node, text in found.items())
+    return tuple(Part((text,), node, fires.get(node, always)) for node, text in found.items())
 
 
 def _antecedents(body: Node) -> dict[Node, Node]:

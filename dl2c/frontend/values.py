@@ -34,6 +34,7 @@ class Value:
     offset: Size | None = None  # set when this is its one axis's position plus this much
     scores: "Value | None" = None  # set on `class(scores)`
     call: Node | None = None  # set on a model's result, for reading its layers
+    nonzero: tuple["Value", ...] = ()  # set on a mask that is bound with its indices
     weak: bool = False  # made of literals and params alone
 
     @property
@@ -57,7 +58,9 @@ class Value:
 
     def moved(self, node: Node, **changes: Any) -> "Value":
         """The same elements, or some of them, in another arrangement."""
-        return replace(replace(self, node=node, offset=None, scores=None, call=None), **changes)
+        return replace(
+            replace(self, node=node, offset=None, scores=None, call=None, nonzero=()), **changes
+        )
 
     def computed(self, node: Node, **changes: Any) -> "Value":
         """Other elements along the same quantifier axes."""

@@ -18,7 +18,7 @@ def walk(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> l
             seen.add(node)
             stack.append((node, True))
             if not (stop and stop(node)):
-                stack.extend((arg, False) for arg in reversed(node.args) if arg not in seen)
+                stack += [(arg, False) for arg in node.args[::-1] if arg not in seen]
     return order
 
 
@@ -42,15 +42,35 @@ def dependents(roots: Iterable[Node], is_source: Callable[[Node], bool]) -> set[
 
 def label(node: Node) -> Hashable:
     """What two nodes must share, besides their operands, to be equal."""
-    return node.op, *sorted(node.attrs.items())
+    return (node.op, *sorted(node.attrs.items())) if node.attrs else node.op
+
+
+def numbering(roots: Iterable[Node]) -> dict[Node, int]:
+    """Equal nodes get equal numbers, from 1."""
+    numbers: dict[Node, int] = {}
+    known: dict[Hashable, int] = {}
+    for node in walk(roots):
+        key = label(node), tuple(numbers[arg] for arg in node.args)
+        numbers[node] = known.setdefault(key, len(known) + 1)
+    return numbers
+
+
+def merged(roots: Sequence[Node]) -> list[Node]:
+    """With equal nodes as one. The backend does this to every function, too often for sympy."""
+    numbers, chosen = numbering(roots), dict[int, Node]()
+    for node, number in numbers.items():
+        if number not in chosen:
+            args = tuple(chosen[numbers[arg]] for arg in node.args)
+            chosen[number] = (
+                Node(node.op, args, node.attrs, node.type, node.span, node.name)
+                if args != node.args
+                else node
+            )
+    return [chosen[numbers[root]] for root in roots]
 
 
 def equal(a: Node, b: Node) -> bool:
-    numbers: dict[Node, int] = {}
-    known: dict[Hashable, int] = {}
-    for node in walk([a, b]):
-        key = label(node), tuple(numbers[arg] for arg in node.args)
-        numbers[node] = known.setdefault(key, len(known))
+    numbers = numbering([a, b])
     return numbers[a] == numbers[b]
 
 

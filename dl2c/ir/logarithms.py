@@ -19,6 +19,12 @@ def log_complement(p: Node) -> Node:
     return _exact_log_complement(p) or ops.log1p(ops.neg(p))
 
 
+def logit(p: Node) -> Node | None:
+    """log(p / (1 - p)), if p comes from a softmax or a sigmoid."""
+    complement = _exact_log_complement(p)
+    return complement and ops.sub(log(p), complement)
+
+
 def log_of_others(logp: Node, table: Node) -> Node:
     """log(1 - p) for some entries `logp` of `table`, which has classes along its last axis."""
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -18,14 +17,17 @@ if TYPE_CHECKING:
 _span: ContextVar[Span | None] = ContextVar("span", default=None)
 
 
-@contextmanager
-def located(span: Span | None) -> Iterator[None]:
+class located:
     """Nodes built inside the block point at `span`."""
-    token = _span.set(span)
-    try:
-        yield
-    finally:
-        _span.reset(token)
+
+    def __init__(self, span: Span | None) -> None:
+        self._span = span
+
+    def __enter__(self) -> None:
+        self._token = _span.set(self._span)
+
+    def __exit__(self, *error: object) -> None:
+        _span.reset(self._token)
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)

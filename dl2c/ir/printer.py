@@ -43,10 +43,8 @@ def show(rule: Rule) -> str:
         lines.append(f"return loss={names[rule.body]}, satisfied={names[rule.satisfied]}")
     else:
         lines.append(f"return {names[rule.body]}")
-    return (
-        "\n  ".join([f"{'augment' if rule.is_augment else 'constraint'} {rule.name}:", *lines])
-        + "\n"
-    )
+    kind = "augment" if rule.is_augment else "constraint"
+    return "\n  ".join(["query:" if rule.query else f"{kind} {rule.name}:", *lines]) + "\n"
 
 
 def _attribute(value: Any) -> str:

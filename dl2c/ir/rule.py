@@ -1,4 +1,4 @@
-"""A constraint or an `augment` as passes see it: a graph, under a header."""
+"""A constraint, a query or an `augment` as passes see it: a graph, under a header."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
@@ -11,6 +11,8 @@ from dl2c.ir.types import Type
 
 # The local that says how far a margin's slope spreads from the worst conjunct to the others.
 SOFTNESS = "#softness"
+# The local that says how far inside each inequality a query aims.
+SLACK = "#slack"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,15 @@ class Ball:
 
 
 @dataclass(frozen=True)
+class Order:
+    """Vectors of places in the flattened variable: each element `before` is below its `after`."""
+
+    before: Node
+    after: Node
+    strict: Node
+
+
+@dataclass(frozen=True)
 class Variable:
     """A searched variable. Its domain may depend on the variables before it."""
 
@@ -41,12 +52,22 @@ class Variable:
     lower: Node | None = None
     upper: Node | None = None
     ball: Ball | None = None
+    # Only in a query:
+    order: Order | None = None
+    start: Node | None = None  # minus infinity where no start is given
 
     @property
     def domain(self) -> dict[str, Node]:
         parts = {"lower": self.lower, "upper": self.upper}
         if self.ball:
             parts |= {"centre": self.ball.centre, "radius": self.ball.radius}
+        if self.order:
+            parts |= {
+                "before": self.order.before,
+                "after": self.order.after,
+                "strict": self.order.strict,
+            }
+        parts |= {"start": self.start}
         return {name: node for name, node in parts.items() if node}
 
     @property
@@ -88,9 +109,9 @@ class LogicChoice:
 class Part:
     """One of a constraint's comma-separated rules. After lowering, its nodes are flags."""
 
-    text: str
+    texts: tuple[str, ...]  # several if it is a vector of rules
     holds: Node
-    fires: Node  # some antecedent holds
+    fires: Node  # some antecedent holds; in a lowered query, by how much the rule fails
 
 
 @dataclass(frozen=True)
@@ -99,6 +120,14 @@ class Edit:
 
     target: Node
     addend: Node
+
+
+@dataclass(frozen=True)
+class Query:
+    names: tuple[str, ...]
+    variables: tuple[Node, ...]
+    starts: tuple[Node, ...]  # equalities, until extraction moves them to their variables
+    returned: tuple[Node, ...]
 
 
 class IndexUse(NamedTuple):
@@ -121,6 +150,8 @@ class Rule:
     parts: tuple[Part, ...] = ()
     strength: Node | None = None  # set for an `augment`, until lowering gives it edits
     edits: tuple[Edit, ...] = ()
+    query: Query | None = None
+    declared: tuple[Declaration, ...] = ()  # by a query's bindings, over those of the spec
     integer_params: frozenset[str] = frozenset()
     least_sizes: tuple[tuple[Size, int], ...] = ()  # what constant indices need
     index_inputs: tuple[IndexUse, ...] = ()
@@ -143,9 +174,10 @@ class Spec:
     source: Source
     declarations: Mapping[str, Declaration] = field(default_factory=dict)
     rules: tuple[Rule, ...] = ()
+    has_late_query: bool = False  # it is compiled when its bindings give its types
 
 
-_HOLDERS = (Rule, Search, Variable, Definition, Ball, Part, Edit)
+_HOLDERS = (Rule, Search, Variable, Definition, Ball, Part, Edit, Query, Order)
 
 
 def _nodes(item: Any) -> Iterator[Node]:

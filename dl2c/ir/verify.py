@@ -13,6 +13,7 @@ class InvalidIR(Exception):
 def verify(rule: Rule) -> None:
     nodes = walk(rule.roots)
     bound = {variable.node for search in rule.searches for variable in search.variables}
+    bound.update(x for x in (rule.query.variables if rule.query else ()) if x.op is ops.variable)
     for node in nodes:
         if node.op in (ops.forall, ops.exists):
             bound.update(node.args[1:])

@@ -5,14 +5,15 @@ a term is NaN ranks below every counterexample and above every point that satisf
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 
-from dl2c.ir import ops, sizes
+from dl2c.ir import logarithms, ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.ops import HUGE, TINY
-from dl2c.ir.rule import SOFTNESS
+from dl2c.ir.rule import SLACK, SOFTNESS
 from dl2c.ir.types import REAL, Type
-from dl2c.logics.record import Axes, Logic, guarded
+from dl2c.logics.record import Axes, Logic, fold, guarded
 
 
 def _compare(relation: str, a: Node, b: Node) -> Node:
@@ -78,4 +79,36 @@ MARGIN = Logic(
     forall=_forall,
     exists=_exists,
     unknown=0,
+)
+
+
+def _compare_with_slack(relation: str, a: Node, b: Node) -> Node:
+    if "<" not in relation:
+        return _compare(relation, a, b)
+    slack = ops.local(key=SLACK, type=Type(REAL, (), True))
+    return ops.sub(ops.finite(ops.sub(*_as_logits(a, b))), slack)
+
+
+def _as_logits(a: Node, b: Node) -> tuple[Node, Node]:
+    """A probability has no slope near 0 or 1, but its logit does."""
+    for p, threshold in ((a, b), (b, a)):
+        known = ops.value_of(threshold)
+        if (
+            known is not None
+            and ((known > 0) & (known < 1)).all()
+            and (odds := logarithms.logit(p))
+        ):
+            limit = ops.log(ops.div(threshold, ops.sub(1, threshold)))
+            return (odds, limit) if p is a else (limit, odds)
+    return a, b
+
+
+def _hard_forall(body: Node, guard: Node | None, axes: Axes) -> Node:
+    return _bounded(ops.max_(guarded(body, guard, -HUGE), axes=axes), body, axes)
+
+
+# For queries. A line search needs the true slope, and aiming inside each inequality keeps it from
+# creeping along a boundary. So its sign is no verdict.
+AIM = replace(
+    MARGIN, compare=_compare_with_slack, conjunction=fold(ops.maximum), forall=_hard_forall
 )

@@ -1,4 +1,4 @@
-"""Recognises the assumptions that restrict one variable to a box or a ball."""
+"""Recognises the assumptions that restrict one variable to a box, a ball or an order."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,9 +6,9 @@ from functools import reduce
 
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
-from dl2c.ir.rule import Ball, Variable
+from dl2c.ir.rule import Ball, Order, Variable
 from dl2c.ir.sizes import Shape
-from dl2c.ir.types import REAL
+from dl2c.ir.types import BOOL, REAL
 from dl2c.passes import bounds
 from dl2c.passes.bounds import Interval
 
@@ -33,7 +33,9 @@ def restricted(variable: Variable, assumption: Node) -> Variable | None:
     if not comparisons:
         return None
     for comparison in _rejoined(comparisons):
-        if not variable.ball and (ball := _ball(comparison, variable.node, moving)):
+        if not (variable.ball or variable.order) and (
+            ball := _ball(comparison, variable.node, moving)
+        ):
             variable = replace(variable, ball=ball)
             continue
         box = bounds.solve(comparison.term, _interval(comparison), moving)
@@ -47,6 +49,33 @@ def restricted(variable: Variable, assumption: Node) -> Variable | None:
             upper=reduce(ops.minimum, highs) if highs else None,
         )
     return variable
+
+
+def ordered(variable: Variable, assumption: Node) -> Variable | None:
+    """The variable with `assumption` added to its order, if that relates its own elements."""
+    atom, shape = assumption, tuple[sizes.Size, ...]()
+    while atom.op is ops.all_ and len(atom.args) == 1:
+        atom, shape = atom.args[0], shape + atom["over"]
+    if atom.op is not ops.compare or "<" not in atom["relation"] or variable.ball:
+        return None
+    for side in atom.args:
+        while side.op in (*ops.VIEWS, ops.take) and not any(x.batched for x in side.args[1:]):
+            side = side.args[0]
+        if side is not variable.node:
+            return None
+    own = variable.node.shape
+    places = ops.reshape(ops.iota(size=sizes.count(own)), shape=own)
+    sides = graph.substitute(atom.args, {variable.node: places})
+    if any(side.batched for side in sides):
+        return None
+    strict = ops.constant(atom["relation"] == "<", BOOL)
+    new = [ops.flatten(ops.broadcast_to(x, shape)) for x in (*sides, strict)]
+    if old := variable.order:
+        new = [
+            ops.concat(*pair, axis=0)
+            for pair in zip((old.before, old.after, old.strict), new, strict=True)
+        ]
+    return replace(variable, order=Order(*new))
 
 
 def _comparisons(assumption: Node, moving: set[Node]) -> list[_Comparison] | None:

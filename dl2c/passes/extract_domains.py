@@ -4,6 +4,7 @@ In `forall z: A and B -> C`, a counterexample must satisfy A and B. Each such as
 is an equality, a box or a ball leaves the formula and restricts the search instead.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -34,12 +35,17 @@ def extract_domains(rule: Rule, logic: Logic) -> Rule:
         variables: list[Variable] = []
         definitions: list[Definition] = []
         with located(quantifier.span):
-            goal = replacements[quantifier] = _extract(quantifier, variables, definitions)
+            goal = replacements[quantifier] = _extract(
+                quantifier, variables, definitions, bool(rule.query)
+            )
+        if rule.query:
+            variables = [_started(variable, rule.query.starts) for variable in variables]
         searches.append(Search(tuple(variables), tuple(definitions), goal))
     # Antecedents, which the parts keep whole, still name the variables that equalities fixed.
     fixed = {f"{d.name}*": d.value for search in searches for d in search.definitions}
     variables_left = [node for node in graph.walk(rule.roots) if node.op is ops.variable]
     replacements |= {node: fixed[node["key"]] for node in variables_left if node["key"] in fixed}
+    rule = replace(rule, query=rule.query and replace(rule.query, starts=()))
     rule = rule.transform(lambda roots: graph.substitute(roots, replacements))
     return replace(rule, searches=tuple(searches)).transform(lambda roots: nnf(roots, logic))
 
@@ -76,7 +82,12 @@ def _outermost_searches(root: Node) -> list[Node]:
     return [n for n in graph.walk([root], lambda n: n.op is ops.forall) if n.op is ops.forall]
 
 
-def _extract(quantifier: Node, variables: list[Variable], definitions: list[Definition]) -> Node:
+def _extract(
+    quantifier: Node,
+    variables: list[Variable],
+    definitions: list[Definition],
+    is_query: bool = False,
+) -> Node:
     """The formula that remains. Appends the header's entries to the two lists."""
     clause = _clause(quantifier)
     is_implication = bool(clause.given)
@@ -84,12 +95,12 @@ def _extract(quantifier: Node, variables: list[Variable], definitions: list[Defi
     found = {node: Variable(_name(node), node) for node in clause.variables}
     clause.given = [rest for part in clause.given for rest in _assume(part, found)]
     for part, assumption in zip(list(clause.concluded), negations(clause.concluded), strict=True):
-        others = [other for other in clause.given + clause.concluded if other is not part]
-        is_last = not graph.dependents(others, found.__contains__)
+        others = (other for other in clause.given + clause.concluded if other is not part)
+        is_last = not is_query and not graph.dependents(others, found.__contains__)
         # The last word on the variables is what the loss measures, even if it is only a bound.
         if is_last and _is_worth_a_loss(assumption, is_implication):
             continue
-        if not _assume(assumption, trial := dict(found)):
+        if not _assume(assumption, trial := dict(found), is_query):
             found = trial
             clause.concluded.remove(part)
     variables += found.values()
@@ -102,9 +113,23 @@ def _extract(quantifier: Node, variables: list[Variable], definitions: list[Defi
     flags = [
         ops.local(key=variable.inhabited_key, type=Type(BOOL, (), True))
         for variable in found.values()
-        if variable.domain
+        if variable.lower or variable.upper or variable.ball
     ]
     return ops.all_(rest, reduce(ops.both, flags), over=()) if flags else rest
+
+
+def _started(variable: Variable, starts: Sequence[Node]) -> Variable:
+    """A start is an equality on some elements, so it is solved as a box of width 0."""
+    pinned = Variable(variable.name, variable.node)
+    for start in starts:
+        present = [node for node in graph.walk([start]) if node.op is ops.variable]
+        if variable.node in present or not present:
+            narrower = convex.restricted(pinned, start) if len(present) == 1 else None
+            if narrower is None:
+                hint = "write `z = term` or `z[...] = term`, with no variable in the term"
+                raise Fault("this does not give a variable a start", hint, start.span)
+            pinned = narrower
+    return replace(variable, start=pinned.lower)
 
 
 def _name(variable: Node) -> str:
@@ -147,7 +172,7 @@ def _is_interval(node: Node) -> bool:
     return low.op is high.op is ops.compare and low.args[1] is high.args[0]
 
 
-def _assume(assumption: Node, found: dict[Node, Variable]) -> list[Node]:
+def _assume(assumption: Node, found: dict[Node, Variable], is_query: bool = False) -> list[Node]:
     """Narrows a domain by what it can, and returns the rest.
 
     A bound that relates two variables restricts the later one.
@@ -155,6 +180,9 @@ def _assume(assumption: Node, found: dict[Node, Variable]) -> list[Node]:
     present = set(graph.walk([assumption]))
     node = next((node for node in reversed(found) if node in present), None)
     if node and (narrower := convex.restricted(found[node], assumption)):
+        found[node] = narrower
+        return []
+    if node and is_query and (narrower := convex.ordered(found[node], assumption)):
         found[node] = narrower
         return []
     if _is_interval(assumption):

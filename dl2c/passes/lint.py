@@ -29,10 +29,12 @@ def lint(rule: Rule) -> Iterator[Diagnostic]:
     for search in rule.searches:
         for variable in filter(_is_empty, search.variables):
             yield warning(
-                f"no point meets the bounds on `{variable.name}`, so this can never be violated",
+                f"no point meets the bounds on `{variable.name}`, so none will ever be found",
                 "a lower bound is above an upper one, or a radius is negative",
                 variable.node,
             )
+    if rule.query:
+        return
     verdict = _verdicts(rule.body)[rule.body]
     if verdict is not None:
         outcome = "violated" if verdict else "satisfied"

@@ -16,7 +16,6 @@ from dl2c.ir.rule import Edit, Rule
 from dl2c.ir.sizes import Shape
 from dl2c.ir.types import REAL
 from dl2c.logics import Logic
-from dl2c.passes.cse import cse
 from dl2c.passes.degrees import Degrees, lower_nested
 
 _NEURONS = (
@@ -33,7 +32,7 @@ class _Premises:
 
 
 def lower_augment(rule: Rule, logic: Logic) -> Rule:
-    rule = rule.transform(lambda roots: cse(lower_nested(roots, logic)))
+    rule = rule.transform(lambda roots: graph.merged(lower_nested(roots, logic)))
     assert rule.strength
     degrees, pushes = Degrees(logic), dict[Node, list[Node]]()
     for literal, premises in _conclusions(rule.body, _Premises()):

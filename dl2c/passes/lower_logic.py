@@ -7,7 +7,7 @@ from dl2c.ir import graph, ops
 from dl2c.ir.node import Node, located
 from dl2c.ir.rule import Part, Rule, Search
 from dl2c.ir.types import TRUTH, broadcast
-from dl2c.logics import MARGIN, Logic
+from dl2c.logics import AIM, MARGIN, Logic
 from dl2c.passes.degrees import Degrees, lower_nested, verdict
 
 
@@ -26,14 +26,36 @@ def lower_logic(rule: Rule, logic: Logic) -> Rule:
                 for search in rule.searches
             ),
             parts=tuple(
-                Part(part.text, _per_sample(verdict(part.holds)), _per_sample(verdict(part.fires)))
+                Part(part.texts, _per_sample(verdict(part.holds)), _per_sample(verdict(part.fires)))
                 for part in rule.parts
             ),
         )
 
 
+def lower_query(rule: Rule, logic: Logic) -> Rule:
+    """The body says that no point is an answer. `satisfied` becomes "this point may be one"."""
+    (search,) = (_prepared(search, rule.body) for search in rule.searches)
+    rule = replace(rule, searches=(replace(search, open=None),)).transform(
+        lambda roots: lower_nested(roots, logic)
+    )
+    goal, amounts = rule.searches[0].goal, Degrees(logic)
+    with located(rule.body.span):
+        aim = _per_sample(Degrees(AIM).of_any(goal))
+        parts = [
+            Part(part.texts, _per_sample(verdict(part.holds)), _per_sample(amounts.of(part.holds)))
+            for part in rule.parts
+        ]
+        return replace(
+            rule,
+            body=aim,
+            satisfied=_per_sample(verdict(ops.not_(goal))),
+            searches=(replace(rule.searches[0], goal=aim),),
+            parts=tuple(parts),
+        )
+
+
 def _per_sample(node: Node) -> Node:
-    return ops.broadcast_to(node, (), batched=True)
+    return ops.broadcast_to(node, node.shape, batched=True)
 
 
 def _loss(formula: Node, logic: Logic) -> Node:

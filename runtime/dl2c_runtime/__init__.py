@@ -1,6 +1,6 @@
 """What modules written by dl2c run on. It never imports the compiler.
 
-Users meet `Constraint`, `Result`, `Violations`, `Augmentation`, `Attachment` and
+Users meet `Constraint`, `Result`, `Violations`, `Augmentation`, `Attachment`, `Query`, `Answer` and
 `EmptyDomainWarning`. The other names are records that generated modules fill in, and they change
 with `FORMAT`.
 """
@@ -10,6 +10,7 @@ from dl2c_runtime.calls import Call, Output, Weight
 from dl2c_runtime.constraint import Constraint, EmptyDomainWarning
 from dl2c_runtime.kernel import Kernel
 from dl2c_runtime.plan import Measure, Plan
+from dl2c_runtime.query import Answer, LateQuery, Query
 from dl2c_runtime.result import Result
 from dl2c_runtime.search import Search
 from dl2c_runtime.signature import Input, Model, Param, Signature
@@ -21,6 +22,7 @@ FORMAT = 1
 
 __all__ = [
     "FORMAT",
+    "Answer",
     "Attachment",
     "Augmentation",
     "Call",
@@ -29,11 +31,13 @@ __all__ = [
     "EmptyDomainWarning",
     "Input",
     "Kernel",
+    "LateQuery",
     "Measure",
     "Model",
     "Output",
     "Param",
     "Plan",
+    "Query",
     "Result",
     "Search",
     "Signature",

@@ -134,6 +134,6 @@ def _refuse_probabilities(model: str, scores: Tensor) -> None:
     sums_to_one = (scores.sum(-1, dtype=torch.float64) - 1).abs().max() < tolerance
     if sums_to_one and scores.min() >= 0 and scores.frac().any():
         raise ValueError(
-            f"model {model} is declared to give logits, but it gives probabilities; "
+            f"model {model} is taken to give logits, but it gives probabilities; "
             f"declare it as `model {model} -> prob[...]`"
         )

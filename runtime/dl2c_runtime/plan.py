@@ -53,5 +53,7 @@ class Plan:
                 if operand is leaf:
                     total = gradient if total is None else total + gradient
             env[key] = leaf.detach()
-            gradients.append(torch.zeros_like(leaf) if total is None else total.to(leaf.dtype))
+            gradients.append(
+                torch.zeros_like(leaf) if total is None else total.to(leaf.dtype).contiguous()
+            )
         return gradients

@@ -51,9 +51,9 @@ class Search:
         self, outer: Env, signature: Signature, options: Options, generator: torch.Generator | None
     ) -> None:
         """Adds each variable's worst point to `outer`, and whether its domain is inhabited."""
-        models = {name: _local(outer[name]) for name in signature.models}
+        models = {name: local_model(outer[name]) for name in signature.models}
         with isolated(models.values(), outer[DEVICE]):
-            full = {key: _detached(value) for key, value in outer.items()} | models
+            full = {key: detached(value) for key, value in outer.items()} | models
             dtypes = [_precision(variable, full, signature) for variable in self.variables]
             full[DTYPE] = dtypes[0]
             self.setup(full)
@@ -135,12 +135,12 @@ def search_device(env: Env, signature: Signature) -> torch.device:
     return next((x.device for x in [*env[OPAQUE], *weights] if isinstance(x, Tensor)), CPU)
 
 
-def _local(model: Any) -> Any:
+def local_model(model: Any) -> Any:
     """The model without the wrapper that would make each pass talk to other processes."""
     return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
 
 
-def _detached(value: Any) -> Any:
+def detached(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     return value.clone() if value.is_inference() else value.detach()

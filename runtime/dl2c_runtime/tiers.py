@@ -27,7 +27,7 @@ class TorchFunction:
     def __call__(self, backend: str, on_cpu: bool, arguments: list[Any]) -> Any:
         if backend == "compile":
             return self._run_compiled(arguments)
-        if backend == "auto" and on_cpu and self._can_compile and self.spent > INDUCTOR_SECONDS:
+        if backend == "auto" and on_cpu and self._can_compile and self.spent > self._price():
             try:
                 return self._run_compiled(arguments)
             except torch._dynamo.exc.TorchDynamoException as error:
@@ -38,6 +38,10 @@ class TorchFunction:
         result = self.eager(*arguments)
         self.spent += time.perf_counter() - start
         return result
+
+    def _price(self) -> float:
+        """Inductor's time grows faster than the number of statements."""
+        return INDUCTOR_SECONDS * max(1, self.eager.__code__.co_nlocals / 60) ** 1.5
 
     def _run_compiled(self, arguments: list[Any]) -> Any:
         self.compiled = self.compiled or torch.compile(self.eager, dynamic=True)

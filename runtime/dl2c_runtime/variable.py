@@ -24,6 +24,10 @@ class Variable:
     centre: str | None = None
     radius: str | None = None
     norm: int = 2
+    before: str | None = None  # these four only in a query
+    after: str | None = None
+    strict: str | None = None
+    start: str | None = None
     update: Plan | None = None  # recomputes the parts that depend on other variables
 
     @property

@@ -85,11 +85,15 @@ view: Op = Op(
 
 
 def to_rank(x: Node, rank: int) -> Node:
+    if x.rank == rank:
+        return x
     return view(x, axes=(None,) * (rank - x.rank) + tuple(range(x.rank)))
 
 
 def restore_axes(x: Node, axes: Sequence[int]) -> Node:
     """Puts back, with size 1, the axes that a reduction removed."""
+    if not axes:
+        return x
     kept = iter(range(x.rank))
     return view(x, axes=tuple(None if a in axes else next(kept) for a in range(x.rank + len(axes))))
 

@@ -1,0 +1,69 @@
+"""What the commands share: arguments, errors and output."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dl2c.diagnostics import Diagnostic, Source, SpecError
+
+NOT_FOUND, ERROR = 1, 2
+
+SpecPath = Annotated[Path, typer.Argument(metavar="SPEC", help="A .dl2 file.", show_default=False)]
+Dialect = Annotated[
+    str | None,
+    typer.Option(help="`dl2lib` for a query that writes out its batch axis.", metavar="NAME"),
+]
+
+
+@contextmanager
+def reporting_errors() -> Iterator[None]:
+    try:
+        yield
+    except SpecError as error:
+        report(error.source, error.diagnostics)
+        raise typer.Exit(ERROR) from None
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        message = str(error)
+        if isinstance(error, OSError) and error.filename:
+            message = f"{error.filename}: {error.strerror}"
+        say(f"dl2c: error: {message}")
+        raise typer.Exit(ERROR) from None
+
+
+def report(source: Source, diagnostics: Iterable[Diagnostic]) -> None:
+    for diagnostic in diagnostics:
+        say(diagnostic.render(source))
+
+
+def say(message: str) -> None:
+    from rich.console import Console
+    from rich.text import Text
+
+    text = Text(message)  # not markup: it quotes the user's own lines
+    text.highlight_regex(r"(?m)\A.*? (error):|^ +\^+$", "bold red")
+    text.highlight_regex(r"\A.*? warning:", "bold yellow")
+    text.highlight_regex(r"(?m)^ +hint:", "cyan")
+    Console(stderr=True, soft_wrap=True).print(text)
+
+
+def print_source(text: str) -> None:
+    sys.stdout.buffer.write(text.encode())  # Python reads source as UTF-8, whatever the locale
+    sys.stdout.flush()
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    if path.exists() and not path.is_file():  # a directory, or a device such as /dev/null
+        path.write_bytes(content)
+        return
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        draft = Path(folder, target.name)
+        draft.write_bytes(content)
+        os.replace(draft, target)

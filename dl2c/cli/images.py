@@ -1,0 +1,87 @@
+"""Images as tensors, and tensors as images."""
+
+import importlib
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_SHOWN_SIDE = 224
+
+
+def require(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise ImportError(
+            "this file needs two more packages: pip install pillow safetensors"
+        ) from None
+
+
+def read(path: Path, shapes: Sequence[tuple[int, ...]], white: float) -> Tensor:
+    """In the layout of the first shape that fits it, or else with its channels first."""
+    with require("PIL.Image").open(path) as stored:
+        image = require("PIL.ImageOps").exif_transpose(stored)
+    if image.mode.startswith("I;16"):
+        colour = torch.from_numpy(np.asarray(image, np.float32) * white / 65535).expand(3, -1, -1)
+    elif image.mode in ("I", "F"):
+        raise ValueError("its pixels have no fixed range; save it as .npy")
+    else:
+        pixels = torch.from_numpy(np.array(image.convert("RGBA"))).permute(2, 0, 1)
+        if (pixels[3] < 255).any():
+            raise ValueError("it has transparent pixels, whose colour depends on the background")
+        colour = pixels[:3].float() * white / 255
+    is_grey = bool((colour == colour[0]).all())
+    layouts = [colour, colour.permute(1, 2, 0)]
+    layouts += [colour[:1], colour[0], colour[0, :, :, None], colour[0].flatten()] * is_grey
+    for shape in shapes:
+        for layout in layouts:
+            if shape in (layout.shape, (1, *layout.shape)):
+                return layout.reshape(shape).contiguous()
+    return (colour[:1] if image.mode[0] in "1LI" else colour).contiguous()
+
+
+def is_image(tensor: Tensor) -> bool:
+    pixels = _channels_last(tensor)
+    return pixels.ndim == 3 and pixels.shape[2] in (1, 3) and min(pixels.shape[:2]) >= 4
+
+
+def in_8_bits(tensor: Tensor, white: float) -> Tensor:
+    return (_levels(tensor, white) * white / 255).to(tensor.dtype)
+
+
+def encode(tensor: Tensor, white: float) -> bytes:
+    return _png(_levels(_channels_last(tensor), white))
+
+
+def compare(start: Tensor, answer: Tensor, white: float) -> bytes:
+    """The start, the answer, and their difference stretched around mid-grey."""
+    start, answer = _channels_last(start), _channels_last(answer)
+    change = answer - start
+    stretched = (change / change.abs().max().clamp(min=1e-30) + 1) / 2
+    panels = [_levels(start, white), _levels(answer, white), _levels(stretched, 1)]
+    zoom = max(1, _SHOWN_SIDE // max(start.shape[:2]))
+    panels = [x.repeat_interleave(zoom, 0).repeat_interleave(zoom, 1) for x in panels]
+    border = torch.full_like(panels[0][:, :1], 255).expand(-1, 4, -1)
+    return _png(torch.cat([panels[0], border, panels[1], border, panels[2]], 1))
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    tensor = tensor[0] if tensor.ndim == 4 and len(tensor) == 1 else tensor
+    if tensor.ndim == 2:
+        return tensor[:, :, None]
+    return tensor.permute(1, 2, 0) if tensor.ndim == 3 and len(tensor) in (1, 3) else tensor
+
+
+def _levels(tensor: Tensor, white: float) -> Tensor:
+    return (tensor.float().nan_to_num() * 255 / white).round().clamp(0, 255)
+
+
+def _png(levels: Tensor) -> bytes:
+    buffer = io.BytesIO()
+    require("PIL.Image").fromarray(levels.squeeze(2).byte().cpu().numpy()).save(buffer, "PNG")
+    return buffer.getvalue()

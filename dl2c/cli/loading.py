@@ -1,0 +1,103 @@
+"""Reads what `--bind` names. Only a model's source can run code."""
+
+import importlib
+import json
+import runpy
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dl2c.cli import images
+from dl2c.diagnostics import nearest
+
+_PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".ckpt", ".bin")
+_FORMS = (
+    "file.py:name, package.module:name, a .pt2, .npy or .safetensors file, an image, or a number"
+)
+
+
+def load_bindings(
+    pairs: Sequence[str], shapes: Mapping[str, tuple[int, ...]], white: float
+) -> dict[str, Any]:
+    bindings: dict[str, Any] = {}
+    files: dict[Path, Mapping[str, Any]] = {}  # each is run once, whatever number of models it has
+    for pair in pairs:
+        name, equals, source = pair.partition("=")
+        if not (equals and name.isidentifier()) or name in bindings:
+            raise ValueError(f"--bind takes NAME=SOURCE, once for each name, not {pair!r}")
+        wanted = [shapes[name]] if name in shapes else list(shapes.values())
+        try:
+            bindings[name] = _load(source, wanted, white, files)
+        except ValueError as error:
+            raise ValueError(f"cannot bind {name} to {source}: {error}") from error
+    return bindings
+
+
+def _load(
+    source: str, shapes: Sequence[tuple[int, ...]], white: float, files: dict[Path, Any]
+) -> Any:
+    for read in (int, float, json.loads):
+        try:
+            return read(source)
+        except ValueError:
+            pass
+    place, _, member = (source, "", "") if Path(source).exists() else source.rpartition(":")
+    path, member = (Path(place), member) if place else (Path(source), "")
+    suffix = path.suffix.lower()
+    if suffix in _PICKLES:
+        raise ValueError("a pickle can run code; save tensors as .npy and models with torch.export")
+    if suffix == ".npy":
+        array = np.load(path, allow_pickle=False)
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
+    if suffix == ".safetensors":
+        tensors = images.require("safetensors.torch").load(path.read_bytes())
+        return (
+            next(iter(tensors.values()))
+            if len(tensors) == 1 and not member
+            else _member(tensors, member)
+        )
+    if suffix == ".pt2":
+        return _Exported(torch.export.load(path))
+    if suffix == ".py":
+        sys.path.insert(0, str(path.resolve().parent))
+        files[path] = files.get(path) or runpy.run_path(str(path), run_name=path.stem)
+        return _member(files[path], member)
+    if member:
+        sys.path.insert(0, str(Path.cwd()))
+        return _member(vars(importlib.import_module(place)), member)
+    if not path.suffix:
+        raise ValueError(f"expected {_FORMS}")
+    return images.read(path, shapes, white)
+
+
+def _member(namespace: Mapping[str, Any], name: str) -> Any:
+    public = [own for own in namespace if not own.startswith("_")]
+    if name not in namespace:
+        raise ValueError(nearest(name, public) or f"after a colon, name one of {', '.join(public)}")
+    if isinstance(namespace[name], type):
+        raise ValueError(f"{name} is a class; name an instance that has its weights")
+    return namespace[name]
+
+
+class _Exported(nn.Module):
+    """An exported model, called piece by piece if it was exported for one batch size."""
+
+    def __init__(self, program: torch.export.ExportedProgram) -> None:
+        super().__init__()
+        self.inner = program.module()
+        first = next(node for node in self.inner.graph.nodes if node.op == "placeholder")
+        size = first.meta["val"].shape[0]
+        self._batch = size if isinstance(size, int) else None
+
+    def forward(self, *arguments: Tensor) -> Any:
+        if self._batch is None:
+            return self.inner(*arguments)
+        count = len(arguments[0])
+        padded = torch.arange(-(-count // self._batch) * self._batch).clamp(max=count - 1)
+        pieces = [self.inner(*(x[rows] for x in arguments)) for rows in padded.split(self._batch)]
+        return torch.cat(pieces)[:count]

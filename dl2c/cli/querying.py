@@ -1,0 +1,119 @@
+"""`dl2c query`."""
+
+import io
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dl2c import api
+from dl2c.cli.common import NOT_FOUND, Dialect, SpecPath, reporting_errors, say, write_atomically
+from dl2c.diagnostics import SpecError
+
+_BIND_HELP = (
+    "A model (file.py:name, package.module:name, model.pt2), "
+    "a tensor (an image, .npy, .safetensors[:key]) or a number."
+)
+_PIXEL_HELP = (
+    "The value of a white pixel: 255 if the query has an interval that ends there, else 1."
+)
+
+
+def query(
+    spec: SpecPath,
+    bind: Annotated[list[str] | None, typer.Option(help=_BIND_HELP, metavar="NAME=SOURCE")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A folder for the answer.")
+    ] = None,
+    timeout: Annotated[float, typer.Option(help="Seconds to search for.")] = 120,
+    seed: Annotated[int, typer.Option(help="The same seed repeats a run.")] = 0,
+    solver: Annotated[str, typer.Option(help="lbfgsb or scipy.")] = "lbfgsb",
+    device: Annotated[str | None, typer.Option(help="By default, that of the models.")] = None,
+    dialect: Dialect = None,
+    pixel_max: Annotated[float | None, typer.Option(help=_PIXEL_HELP)] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the answer as JSON.")] = False,
+) -> None:
+    """Search for values that satisfy a spec's query."""
+    from rich.console import Console
+
+    from dl2c import compiler
+    from dl2c.cli import loading
+
+    # A model's file may print, and stdout is for the answer alone.
+    with reporting_errors(), redirect_stdout(sys.stderr):
+        source = compiler.read(spec)
+        outline = compiler.query_outline(source)
+        white = pixel_max or (255 if 255 in outline.upper_ends else 1)
+        if output:
+            output.mkdir(parents=True, exist_ok=True)  # before the search, in case it cannot be
+        try:
+            bindings = loading.load_bindings(bind or [], outline.shapes, white)
+            with Console(stderr=True).status("searching") as status:
+                answer = api.query(
+                    source,
+                    bindings,
+                    dialect=dialect,
+                    timeout=timeout,
+                    seed=seed,
+                    solver=solver,
+                    device=device,
+                    progress=lambda count: status.update(f"searching: {count:,} evaluations"),
+                )
+        except (SpecError, OSError, ValueError, TypeError, ImportError):
+            raise
+        except Exception as error:  # from the user's own code; status 1 would mean "not found"
+            raise ValueError(f"{type(error).__name__}: {error}") from error
+        if output:
+            _save(answer, output, white)
+
+    print(json.dumps(_as_json(answer)) if as_json else _as_text(answer))
+    raise typer.Exit(0 if answer.found else NOT_FOUND)
+
+
+def _save(answer: Any, folder: Path, white: float) -> None:
+    import numpy as np
+
+    from dl2c.cli import images
+
+    # A closest point must not be mistaken for an answer.
+    prefix = "" if answer.found else "closest."
+    returned = {f"returned.{index}": x for index, x in enumerate(answer.returned)}
+    for name, tensor in (answer.values | returned).items():
+        buffer = io.BytesIO()
+        np.save(buffer, (tensor.float() if tensor.element_size() == 2 else tensor).cpu().numpy())
+        write_atomically(folder / f"{prefix}{name}.npy", buffer.getvalue())
+    for name, tensor in answer.values.items():
+        if images.is_image(tensor):
+            write_atomically(folder / f"{prefix}{name}.png", images.encode(tensor, white))
+            start = answer.start.get(name, tensor)
+            write_atomically(
+                folder / f"{prefix}{name}.compared.png", images.compare(start, tensor, white)
+            )
+            if answer.found and not answer.holds_at(**{name: images.in_8_bits(tensor, white)}):
+                say(f"dl2c: warning: rounding to 8 bits loses the answer; use {name}.npy")
+
+
+def _as_json(answer: Any) -> dict[str, Any]:
+    document = {
+        "status": answer.status,
+        "seconds": answer.seconds,
+        "values": {name: tensor.tolist() for name, tensor in answer.values.items()},
+        "returned": [tensor.tolist() for tensor in answer.returned],
+        "failures": [failure._asdict() for failure in answer.failures],
+    }
+    # JSON has no NaN or infinity.
+    return json.loads(json.dumps(document), parse_constant=lambda _: None)
+
+
+def _as_text(answer: Any) -> str:
+    lines = [f"{answer.status.replace('_', ' ')} after {answer.seconds:.2f} s"]
+    lines += [f"  fails by {amount:.3g}: {text}" for text, amount in answer.failures[:20]]
+    for tensor in answer.returned if answer.found else ():
+        shown = (
+            tensor.tolist() if tensor.numel() <= 20 else f"a tensor of shape {list(tensor.shape)}"
+        )
+        lines.append(f"  {shown}")
+    return "\n".join(lines)

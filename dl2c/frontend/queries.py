@@ -1,0 +1,91 @@
+"""`find` and `eval`. To find a point is to refute "no point satisfies the formula"."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from lark import Tree
+
+from dl2c.diagnostics import Fault
+from dl2c.frontend import quantifiers
+from dl2c.frontend.context import Context
+from dl2c.frontend.expressions import formula, shape, term, visiting
+from dl2c.frontend.parser import number, span_of
+from dl2c.frontend.values import as_number, unmasked
+from dl2c.ir import graph, ops
+from dl2c.ir.node import Node
+from dl2c.ir.rule import Query
+from dl2c.ir.types import ANY, BOOL
+
+
+def lower_query(context: Context, statement: Any) -> tuple[Node, Query]:
+    """The formula to satisfy, and the rest of the statement."""
+    if statement.data == "eval":
+        always = ops.holds(ops.constant(True, BOOL))
+        return always, Query((), (), (), _returned(context, statement.children))
+    unknowns, condition, starts, returns = statement.children
+    variables = []
+    for binder in unknowns.children:
+        name, sizes = binder.children
+        with visiting(context, binder):
+            if name in context.statement.unknowns:
+                raise Fault(f"`{name}` is declared twice")
+            value = quantifiers.searched(context, str(name), shape(context, sizes))
+        context.statement.unknowns[str(name)] = value
+        variables.append(value.node)
+    body = formula(context, condition)
+    for node in graph.walk([body]):
+        if node.op in (ops.forall, ops.exists, ops.top):
+            hint = "list every searched variable after `find`"
+            raise Fault("a query takes only plain, finite quantifiers", hint, node.span)
+    given = tuple(_start(context, tree) for tree in starts.children) if starts else ()
+    returned = _returned(context, returns.children) if returns else tuple(variables)
+    return body, Query(tuple(context.statement.unknowns), tuple(variables), given, returned)
+
+
+def _start(context: Context, tree: Tree) -> Node:
+    if tree.data != "comparison" or tree.children[1:-1] != ["="]:
+        raise Fault("a start has the form `variable = term`", span=span_of(tree))
+    return formula(context, tree)
+
+
+def _returned(context: Context, trees: list[Tree]) -> tuple[Node, ...]:
+    nodes = []
+    for tree in trees:
+        with visiting(context, tree):
+            value = unmasked(term(context, tree), "returned")
+            nodes.append((as_number(value) if value.dtype is ANY else value).node)
+    return tuple(nodes)
+
+
+class Outline(NamedTuple):
+    """What can be read off a query before anything is bound."""
+
+    shapes: dict[str, tuple[int, ...]]  # of each variable and declaration, where all are numbers
+    upper_ends: set[float]  # of intervals
+
+
+def outline(statements: list[Any]) -> Outline:
+    ends = {
+        number(last.children[0])
+        for statement in statements
+        for interval in statement.find_data("interval")
+        if interval.children[1].data == "list"
+        for last in interval.children[1].children[1:]
+        if last.data == "number"
+    }
+    shapes = {
+        str(name): tuple(int(size.children[0]) for size in sizes.children)
+        for name, sizes in _shaped_names(statements)
+        if sizes and all(x.data == "number" and x.children[0].isdigit() for x in sizes.children)
+    }
+    return Outline(shapes, ends)
+
+
+def _shaped_names(statements: list[Any]) -> Iterator[tuple[str, Any]]:
+    for statement in statements:
+        head, *rest = statement.children
+        if statement.data == "find":
+            yield from (binder.children for binder in head.children)
+        elif statement.data in ("input", "param") and rest[0]:
+            names = head.children if statement.data == "input" else [head]
+            yield from ((name, rest[0].children[1]) for name in names)

@@ -1,0 +1,126 @@
+"""Tells the compiler the types of a query's bindings."""
+
+import numbers
+import weakref
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dl2c_runtime.calls import first_weight
+from dl2c_runtime.env import CPU
+from dl2c_runtime.isolation import isolated
+from dl2c_runtime.layers import Site, describe, field, missing, tensor_in, watching
+
+_DTYPES = {"int": torch.int64, "bool": torch.bool}
+_shapes: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+def as_binding(value: Any, dialect: str | None) -> Any:
+    """Arrays and lists become tensors. The original DL2 wrote masks as bytes."""
+    if isinstance(value, np.ndarray | np.generic | list | tuple):
+        with suppress(TypeError, ValueError):  # it may be bound and never used
+            value = torch.tensor(np.array(value))
+    is_bytes = dialect and isinstance(value, Tensor) and value.dtype is torch.uint8
+    return value.bool() if is_bytes and value.le(1).all() else value
+
+
+class Probe:
+    """It remembers each answer, so a compiled query can be reused while they all stay the same."""
+
+    def __init__(self, bindings: Mapping[str, Any]) -> None:
+        self._bindings = bindings
+        self.answers: dict[tuple[Any, ...], Any] = {}
+
+    def agrees_with(self, answers: Mapping[tuple[Any, ...], Any]) -> bool:
+        try:
+            return all(
+                getattr(self, name)(*args) == told for (name, *args), told in answers.items()
+            )
+        except (KeyError, ValueError):
+            return False
+
+    def names(self) -> Collection[str]:
+        return self._bindings.keys()
+
+    def kind(self, name: str) -> tuple[str, tuple[int, ...]]:
+        value = self._bindings[name]
+        if isinstance(value, Tensor):
+            is_real = value.dtype.is_floating_point or value.dtype.is_complex
+            kind = "bool" if value.dtype is torch.bool else "real" if is_real else "int"
+            return self._told("kind", name, (kind, tuple(value.shape)))
+        kinds = {bool: "bool", numbers.Integral: "int", numbers.Real: "real"}
+        kind = next((own for type, own in kinds.items() if isinstance(value, type)), "model")
+        if kind == "model" and not callable(value):
+            raise ValueError(
+                f"`{name}` must be a model, a tensor or a number, not {type(value).__name__}"
+            )
+        return self._told("kind", name, (kind, ()))
+
+    def integer(self, name: str) -> int:
+        return self._told("integer", name, int(self._bindings[name]))
+
+    def count(self, name: str) -> int:
+        return self._told("count", name, int(self._bindings[name].sum()))
+
+    def shape(self, name: str, what: str, part: str | None, arguments: Any) -> tuple[int, ...]:
+        if name not in self._bindings:
+            raise ValueError(f"model {name} is not bound")
+        model, known = self._bindings[name], dict[Any, Any]()
+        if isinstance(model, nn.Module):
+            known = _shapes.setdefault(model, known)
+        if (what, part, arguments) not in known:
+            value = (
+                _weight(name, model, part)
+                if what == "weight"
+                else _run(name, model, Site(part, what == "attention"), arguments)
+            )
+            known[what, part, arguments] = tuple(value.shape)
+        return self._told("shape", name, what, part, arguments, known[what, part, arguments])
+
+    def _told(self, *question_and_answer: Any) -> Any:
+        self.answers[question_and_answer[:-1]] = question_and_answer[-1]
+        return question_and_answer[-1]
+
+
+def _weight(name: str, model: Any, path: str | None) -> Tensor:
+    weights = (
+        dict(model.named_parameters(remove_duplicate=False)) if isinstance(model, nn.Module) else {}
+    )
+    if path not in weights:
+        raise ValueError(
+            f"model {name} has no weight {path}; it has {', '.join(weights) or 'none'}"
+        )
+    return weights[path]
+
+
+def _run(name: str, model: Any, site: Site, arguments: Any) -> Tensor:
+    """One sample's value at `site`, for arguments that are all zero."""
+    weight, seen = first_weight(model), list[Tensor]()
+    real, device = (torch.float32, CPU) if weight is None else (weight.dtype, weight.device)
+    zeros = [
+        torch.zeros(1, *shape, dtype=_DTYPES.get(kind, real), device=device)
+        for kind, shape in arguments
+    ]
+    sites = [site] if site.layer is not None else []
+    try:
+        with isolated([model], device), watching(model, sites, lambda _, value: seen.append(value)):
+            result = model(*zeros)
+    except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
+        shapes = " and ".join(str(list(shape)) for _, shape in arguments)
+        raise ValueError(f"model {name} fails on a batch of shape {shapes}: {error}") from error
+    value = result if site.layer is None else seen[0] if seen else field(result, site.layer)
+    if value is None:
+        raise missing(name, model, site)
+    try:
+        tensor = tensor_in(value, f"{describe(site)} of model {name}")
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+    if tensor.shape[:1] != (1,):
+        raise ValueError(
+            f"model {name} must keep the batch axis first, but one sample gave {list(tensor.shape)}"
+        )
+    return tensor[0]

@@ -1,0 +1,207 @@
+"""The object that a generated module exports for its query, and what it returns."""
+
+import copy
+import numbers
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from dl2c_runtime.calls import first_weight
+from dl2c_runtime.env import BACKEND, BATCH, CPU, DEVICE, DTYPE, Env
+from dl2c_runtime.isolation import isolated
+from dl2c_runtime.plan import Plan
+from dl2c_runtime.probe import Probe, as_binding
+from dl2c_runtime.problem import Finished, Problem
+from dl2c_runtime.search import Search, detached, local_model
+from dl2c_runtime.signature import Signature
+from dl2c_runtime.solvers import SOLVERS
+
+
+class Failure(NamedTuple):
+    conjunct: str
+    amount: float  # the sum of its violated comparisons, taking the nearest side of each `or`
+
+
+@dataclass
+class Answer:
+    """Unless `found`, the tensors are those of the closest point. None has a batch axis."""
+
+    status: str  # found, not_found, or unsatisfiable if the bounds leave no point
+    values: dict[str, Tensor]
+    returned: tuple[Tensor, ...]
+    failures: list[Failure]
+    seconds: float = 0.0
+    evaluations: int = 0
+    start: dict[str, Tensor] = field(default_factory=dict, repr=False)  # of the first restart
+    _check: Callable[[Env], "Answer"] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def found(self) -> bool:
+        return self.status == "found"
+
+    def holds_at(self, **values: Tensor) -> bool:
+        """Whether the query holds with these values in place of the answer's own."""
+        assert self._check
+        return self._check(
+            {f"{name}*": x[None] for name, x in (self.values | values).items()}
+        ).found
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_check": None}
+
+
+@dataclass(frozen=True)
+class Options:
+    timeout: float = 120.0
+    seed: int | None = None
+    solver: str = "lbfgsb"
+    device: torch.device | str | None = None
+    progress: Callable[[int], None] | None = None  # called with the count of evaluations
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.timeout, numbers.Real) and float(self.timeout) >= 0):
+            raise ValueError(f"timeout must be a number of seconds, not {self.timeout!r}")
+        if self.solver not in SOLVERS:
+            raise ValueError(f"solver must be {' or '.join(SOLVERS)}, not {self.solver!r}")
+
+
+_OPTIONS = [option.name for option in fields(Options)]
+
+
+class _Runnable:
+    _options = Options()
+
+    def options(self, **changes: Any) -> Self:
+        """A copy with another `timeout`, `seed`, `solver`, `device` or `progress`."""
+        for name in changes.keys() - _OPTIONS:
+            raise TypeError(f"there is no option {name}; there are {', '.join(_OPTIONS)}")
+        configured = copy.copy(self)
+        configured._options = replace(self._options, **changes)
+        return configured
+
+    def __call__(self, bindings: Mapping[str, Any] | None = None, /, **named: Any) -> Answer:
+        """A keyword is an option if it names one, and otherwise a binding."""
+        options = replace(
+            self._options, **{name: named.pop(name) for name in _OPTIONS if name in named}
+        )
+        return self.run({**(bindings or {}), **named}, options, time.perf_counter())
+
+    def run(self, bindings: Mapping[str, Any], options: Options, began: float) -> Answer:
+        raise NotImplementedError
+
+
+class LateQuery(_Runnable):
+    """A query that is compiled for the types of its bindings."""
+
+    def __init__(self, build: Callable[[Probe], "Query"], dialect: str | None = None) -> None:
+        self._build, self._dialect = build, dialect
+        self._built: deque[tuple[Mapping[Any, Any], Query]] = deque(maxlen=8)
+
+    def run(self, bindings: Mapping[str, Any], options: Options, began: float) -> Answer:
+        bindings = {name: as_binding(value, self._dialect) for name, value in bindings.items()}
+        query = next((own for told, own in self._built if Probe(bindings).agrees_with(told)), None)
+        if query is None:
+            probe = Probe(bindings)
+            query = self._build(probe)
+            self._built.appendleft((probe.answers, query))
+        return query.run(bindings, options, began)
+
+
+class Query(_Runnable):
+    def __init__(
+        self,
+        *,
+        signature: Signature,
+        variables: Sequence[str],
+        answer: Plan,
+        conjuncts: Sequence[str],
+        returned: int,
+        backend: str,
+        search: Search | None = None,
+    ) -> None:
+        self._signature, self._variables, self._search = signature, variables, search
+        self._answer, self._conjuncts, self._returned = answer, conjuncts, returned
+        self._backend = "torch" if backend == "triton" else backend
+
+    def run(self, bindings: Mapping[str, Any], options: Options, began: float) -> Answer:
+        env = self._bind(bindings, options)
+        models = [env[name] for name in self._signature.models]
+        with isolated(models, env[DEVICE]):
+            env = {key: detached(value) for key, value in env.items()}
+            answer = self._solve(env, options, began) if self._search else self._check(env, {})
+
+        def check(values: Env) -> Answer:
+            with isolated(models, env[DEVICE]):
+                return self._check(env, values)
+
+        answer.seconds, answer._check = time.perf_counter() - began, check
+        return answer
+
+    def _bind(self, bindings: Mapping[str, Any], options: Options) -> Env:
+        given = {}
+        for name in (binding.name for binding in self._signature.bindings):
+            mask, _, axis = name.partition(".")
+            if mask in bindings:
+                given[name] = bindings[mask].nonzero()[:, int(axis)] if axis else bindings[name]
+        env = self._signature.bind("the query", given)
+        self._signature.check_indices(env, torch.zeros(1))
+        weights = [
+            x for name in self._signature.models if (x := first_weight(env[name])) is not None
+        ]
+        tensors = weights + [
+            x for x in given.values() if isinstance(x, Tensor) and x.is_floating_point()
+        ]
+        wanted = options.device or (tensors[0].device if tensors else CPU)
+        device = torch.empty(0, device=wanted).device
+        for name in self._signature.models:
+            model, weight = local_model(env[name]), first_weight(env[name])
+            is_elsewhere = (
+                isinstance(model, nn.Module) and weight is not None and weight.device != device
+            )
+            env[name] = copy.deepcopy(model).to(device) if is_elsewhere else model
+        # A function does not say what it takes, and most take float32.
+        usual = tensors and (weights or not self._signature.models)
+        dtype = tensors[0].dtype if usual else torch.float32
+        return env | {BATCH: 1, DEVICE: device, DTYPE: dtype, BACKEND: self._backend}
+
+    def _solve(self, env: Env, options: Options, began: float) -> Answer:
+        assert self._search
+        checked: list[Answer] = []
+
+        def accepts(values: Env) -> bool:
+            checked[:] = [self._check(env, values)]
+            return checked[0].found
+
+        generator = (
+            None if options.seed is None else torch.Generator(env[DEVICE]).manual_seed(options.seed)
+        )
+        problem = Problem(
+            self._search, env, accepts, began + options.timeout, generator, options.progress
+        )
+        if problem.is_empty:
+            answer = self._check(env, problem.values(problem.start(True).nan_to_num(0, 0, 0)))
+            return answer if answer.found else replace(answer, status="unsatisfiable")
+        with suppress(Finished):
+            SOLVERS[options.solver](problem)
+        if not (checked and checked[0].found):
+            assert problem.closest is not None
+            accepts(problem.values(problem.closest))
+        start = {key.removesuffix("*"): x[0] for key, x in problem.values(problem.first).items()}
+        return replace(checked[0], evaluations=problem.evaluations, start=start)
+
+    def _check(self, given: Env, values: Env) -> Answer:
+        """Evaluates the whole original formula at one point, on the caller's own models."""
+        env = given | {key: x.clone() for key, x in values.items()}
+        self._answer(env)
+        failed = (~env["#holds"][0]).nonzero()[:, 0].tolist()
+        failures = [Failure(self._conjuncts[i], env["#amounts"][0, i].item()) for i in failed]
+        count = len(self._variables)
+        tensors = [env[f"#value{index}"][0] for index in range(count + self._returned)]
+        found = dict(zip(self._variables, tensors, strict=False))
+        return Answer("not_found" if failures else "found", found, tuple(tensors[count:]), failures)
