@@ -118,8 +118,9 @@ def compare(
         median = statistics.median(times) * 1e3
         print(f"  {name:<22}{len(found[name]):>4} found, median {median:8.1f} ms", flush=True)
     either = set().union(*(found[name] for name in names if "hand" in name))
-    missed = len(either - found["dl2c"])
-    print(f"  by hand between them  {len(either):>4} found, of which dl2c missed {missed}")
+    if len(names) > 1:
+        missed = len(either - found["dl2c"])
+        print(f"  by hand between them  {len(either):>4} found, of which dl2c missed {missed}")
 
 
 def fit(
@@ -227,13 +228,14 @@ def imagenet(folder: Path) -> None:
 
 
 def scaling(folder: Path) -> None:
-    models, images, labels = small_networks(folder, "fashion")
-    nine = {"N": models["N"], "nine": images[labels == 9][0]}
     experiments = {
         "2^22 variables": ("find i[n] where 1000 < sum(i), sum(i) < 1001", [{"n": 2**22}]),
         "c = 2^17": ("find i[1] where i[0] < -c or c < i[0]", [{"c": 2.0**17}]),
-        "1,512 comparisons": (rising(28), [nine | {"c": c} for c in range(9)]),
     }
+    for name in ("mnist", "fashion"):
+        models, images, labels = small_networks(folder, name)
+        nine = {"N": models["N"], "nine": images[labels == 9][0]}
+        experiments[f"k = 28 on {name}"] = rising(28), [nine | {"c": c} for c in range(9)]
     print("\nScaling")
     for title, (text, instances) in experiments.items():
         answers = [dl2c.query(text, b, timeout=10, seed=0, device=DEVICE) for b in instances]

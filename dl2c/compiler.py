@@ -80,8 +80,13 @@ def read(path: Path) -> Source:
         raise SpecError(source, [Diagnostic("this is not UTF-8 text", span, hint)]) from None
 
 
-def optimise(source: Source, settings: Settings = DEFAULTS, until: str = "cse") -> Spec:
-    """The spec after pass `until`."""
+def optimise(
+    source: Source,
+    settings: Settings = DEFAULTS,
+    until: str = "cse",
+    warnings: list[Diagnostic] | None = None,
+) -> Spec:
+    """The spec after pass `until`. If `warnings` is given, any are added to it."""
     if until not in PASSES:
         raise ValueError(f"there is no pass {until!r}; the passes are {', '.join(PASSES)}")
     default = _logic_option(settings.logic)
@@ -95,6 +100,8 @@ def optimise(source: Source, settings: Settings = DEFAULTS, until: str = "cse") 
                 before, rule = rule, run(rule, logic)
                 if name == "frontend" or rule.roots != before.roots:
                     verify(rule)
+                if name == "extract-domains" and warnings is not None:
+                    warnings += lint(rule)
                 if name == until:
                     break
             rules.append(rule)
@@ -107,18 +114,19 @@ def optimise(source: Source, settings: Settings = DEFAULTS, until: str = "cse") 
 
 def check(source: Source, settings: Settings = DEFAULTS) -> list[Diagnostic]:
     """The warnings about a spec. Raises `SpecError` if it has errors."""
-    spec = optimise(source, settings, until="extract-domains")
-    if any(rule.is_augment for rule in spec.rules):
-        optimise(source, settings, until="lower-logic")  # which finds the faults of an `augment`
-    return [warning for rule in spec.rules for warning in lint(rule)]
+    warnings: list[Diagnostic] = []
+    optimise(source, settings, "lower-logic", warnings)
+    return warnings
 
 
 def to_ir(source: Source, settings: Settings = DEFAULTS, until: str = "cse") -> str:
     return "\n".join(show(rule) for rule in optimise(source, settings, until).rules)
 
 
-def to_python(source: Source, settings: Settings = DEFAULTS) -> str:
-    spec = optimise(source, settings)
+def to_python(
+    source: Source, settings: Settings = DEFAULTS, warnings: list[Diagnostic] | None = None
+) -> str:
+    spec = optimise(source, settings, warnings=warnings)
     stored = {"backend": settings.backend, "logic": settings.logic, "dialect": settings.dialect}
     with _deep_recursion():
         return write_module(spec, stored)

@@ -57,12 +57,18 @@ def compile_spec(
         if output and output.exists() and output.samefile(spec):
             raise ValueError(f"the output would overwrite the spec {spec}")
         source, settings = compiler.read(spec), compiler.Settings(backend.value, logic, dialect)
-        report(source, compiler.check(source, settings))
         if dump_after:
             print_source(compiler.to_ir(source, settings, until=dump_after))
             if not output:
                 return
-        text = (compiler.to_ir if emit is Emit.IR else compiler.to_python)(source, settings)
+        warnings: list[Diagnostic] = []
+        is_ir = emit is Emit.IR
+        text = (
+            compiler.to_ir(source, settings)
+            if is_ir
+            else compiler.to_python(source, settings, warnings)
+        )
+        report(source, warnings)
         if output:
             write_atomically(output, text.encode())
         else:

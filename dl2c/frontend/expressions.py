@@ -1,12 +1,11 @@
-"""Lowers expression trees: checks names, types and shapes, and inlines definitions."""
+"""Lowers expression trees: checks names, types and shapes, and builds their nodes."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 from lark import Tree
 
@@ -14,45 +13,33 @@ from dl2c.diagnostics import Fault, nearest
 from dl2c.frontend import arithmetic, atoms, builtins, indexing, models, quantifiers, shortlist
 from dl2c.frontend.builtins import BUILTINS, CONSTANTS
 from dl2c.frontend.context import (
-    Argument,
     Context,
-    Definition,
     Model,
-    Reported,
-    Symbol,
     as_size,
 )
+from dl2c.frontend.inlining import inline, named_symbol
 from dl2c.frontend.parser import number, span_of
 from dl2c.frontend.values import Value, apply, as_number, describe, literal, of_size
+from dl2c.frontend.visiting import TooLarge, each, visiting
 from dl2c.ir import ops, sizes
-from dl2c.ir.node import Node, located
+from dl2c.ir.node import Node
 from dl2c.ir.sizes import Shape
 from dl2c.ir.types import ANY, BOOL, INT, REAL
 
-MAX_DEPTH = 500
-MAX_STEPS = 1_000_000
 MAX_ELEMENTS = 2**31 - 1
-
-Result = TypeVar("Result", Value, Node)
-Item = TypeVar("Item")
-Lowered = TypeVar("Lowered")
-
-
-class TooLarge(Fault):
-    """Past a limit, lowering stops at once and looks for no more faults."""
 
 
 def formula(context: Context, tree: Tree) -> Node:
     """`tree` as a formula, with one axis for each quantifier around it."""
     with visiting(context, tree):
-        if inlined := _inline(context, tree, formula):
+        if inlined := inline(context, tree, formula, is_formula=True):
             return inlined
         if (
             tree.data == "call"
             and len(tree.children) == 3
             and _is_builtin(context, tree.children[0], "class")
         ):
-            scores, label = _each(context, term, tree.children[1:])  # as the original DL2 writes it
+            scores, label = each(context, term, tree.children[1:])  # as the original DL2 writes it
             return atoms.compare(context, "=", BUILTINS["class"](scores), label)
         if tree.data in _FORMULAS:
             return _FORMULAS[tree.data](context, *tree.children)
@@ -61,7 +48,9 @@ def formula(context: Context, tree: Tree) -> Node:
 
 def term(context: Context, tree: Tree) -> Value:
     with visiting(context, tree):
-        value = _inline(context, tree, term) or _TERMS[tree.data](context, *tree.children)
+        value = inline(context, tree, term, is_formula=False) or _TERMS[tree.data](
+            context, *tree.children
+        )
         value = value.read() if isinstance(value, models.Inner) else value
         count = sizes.count(size for size in value.node.shape if sizes.is_static(size))
         if count > MAX_ELEMENTS:
@@ -79,104 +68,15 @@ def shape(context: Context, tree: Tree) -> Shape:
     return tuple(result)
 
 
-@contextmanager
-def visiting(context: Context, tree: Tree) -> Iterator[None]:
-    statement, span = context.statement, span_of(tree)
-    statement.depth += 1
-    statement.steps += 1
-    try:
-        if statement.depth > MAX_DEPTH:
-            raise TooLarge(f"this is nested more than {MAX_DEPTH} levels deep")
-        if statement.steps > MAX_STEPS:
-            raise TooLarge(
-                f"with definitions inlined, this has more than {MAX_STEPS:,} parts",
-                "use a quantifier or a tensor in place of repeated terms",
-            )
-        with located(span):
-            yield
-    except Fault as fault:
-        fault.span = fault.span or span
-        raise
-    finally:
-        statement.depth -= 1
-
-
-def _each(
-    context: Context, lower: Callable[[Context, Item], Lowered], items: Sequence[Item]
-) -> list[Lowered]:
-    """Lowers every item, and goes on past a fault so that all faults get reported."""
-    results = []
-    for item in items:
-        try:
-            results.append(lower(context, item))
-        except TooLarge:
-            raise
-        except Fault as fault:
-            context.statement.diagnostics.append(fault.diagnostic)
-        except Reported:
-            pass
-    if len(results) < len(items):
-        raise Reported
-    return results
-
-
-# Definitions
-
-
-def _symbol(context: Context, tree: Tree) -> Symbol | None:
-    return context.lookup(tree.children[0]) if tree.data == "name" else None  # type: ignore[arg-type]
-
-
-def _inline(
-    context: Context, tree: Tree, lower: Callable[[Context, Tree], Result]
-) -> Result | None:
-    """The body that `tree` stands for, if it uses a definition or a definition's argument."""
-    callee, *arguments = tree.children if tree.data == "call" else [tree]
-    symbol = _symbol(context, callee)
-    if isinstance(symbol, Argument) and tree.data == "name":
-        inner = replace(context, names=symbol.names, inlining=symbol.inlining)
-        return _memoised(inner, lower, symbol.tree, (symbol,))
-    if not isinstance(symbol, Definition):
-        return None
-    if len(arguments) != len(symbol.parameters):
-        usage = f"{symbol.name}({', '.join(symbol.parameters)})"
-        raise Fault(f"`{usage}` takes {len(symbol.parameters)} arguments, not {len(arguments)}")
-    if symbol in context.inlining:
-        raise Fault(f"`{symbol.name}` is defined in terms of itself", "use a quantifier to repeat")
-    bound: list[Symbol] = [
-        _symbol(context, tree) or Argument(tree, context.names, context.inlining)
-        for tree in arguments
-    ]
-    names = dict(zip(symbol.parameters, bound, strict=True))
-    inner = replace(context, names=names, inlining=(*context.inlining, symbol))
-    result: Any = _memoised(inner, lower, symbol.body, (symbol, *bound))
-    if isinstance(result, Value) and result.node.op is not ops.output:
-        result = replace(result, node=result.node.named(symbol.name))
-    return result
-
-
-def _memoised(
-    context: Context, lower: Callable[[Context, Tree], Result], tree: Tree, symbols: tuple[Any, ...]
-) -> Result:
-    key = lower, symbols, context.axes if lower is formula else None
-    memo = context.statement.memo
-    if key not in memo:
-        memo[key] = None  # stays None after a fault, which is then reported once
-        memo[key] = lower(context, tree)
-    if memo[key] is None:
-        raise Reported
-    return memo[key]
-
-
 # Formulas
 
 
 def _operands(context: Context, trees: Sequence[Tree]) -> list[Node]:
-    return _each(replace(context, conditional=True), formula, trees)
+    return each(replace(context, conditional=True), formula, trees)
 
 
 def _rules(context: Context, *trees: Tree) -> Node:
-    node = ops.and_(*_each(context, formula, trees))
+    node = ops.and_(*each(context, formula, trees))
     context.statement.listed[node] = list(trees)
     return node
 
@@ -194,15 +94,15 @@ def _equivalence(context: Context, *trees: Tree) -> Node:
 
 
 def _chain(context: Context, children: Sequence[Any]) -> list[tuple[str, Value, Value]]:
-    sides = pairwise(_each(context, term, children[::2]))
+    sides = pairwise(each(context, term, children[::2]))
     return [(str(relation), *pair) for relation, pair in zip(children[1::2], sides, strict=True)]
 
 
 def _interval_chain(context: Context, inside: Tree, ends: Tree) -> list[tuple[str, Value, Value]]:
     if ends.data == "list" and len(ends.children) == 2:
-        value, low, high = _each(context, term, [inside, *ends.children])
+        value, low, high = each(context, term, [inside, *ends.children])
     else:
-        value, pair = _each(context, term, [inside, ends])
+        value, pair = each(context, term, [inside, ends])
         if pair.shape[:1] != (2,):
             raise Fault(
                 "`in` needs an interval `[low, high]`",
@@ -257,7 +157,7 @@ def _quantifier(
 
 def _guarded(context: Context, limits: list[Value], guard: Tree | None, body: Tree) -> list[Node]:
     """The body, then the mask of admitted bindings if there is one."""
-    parts = _each(context, formula, [guard, body] if guard else [body])
+    parts = each(context, formula, [guard, body] if guard else [body])
     flags = [ops.to_rank(flag.at(context.axes), len(context.axes)) for flag in limits]
     flags += [ops.crisp(parts[0])] if guard else []
     return [parts[-1], reduce(ops.both, flags)] if flags else [parts[-1]]
@@ -295,7 +195,7 @@ def _shortlisted(
 def _finite_variable(context: Context, domain: Tree) -> tuple[Context, Value, list[Value]]:
     callee, *arguments = domain.children if domain.data == "call" else [domain]
     if domain.data == "call" and _is_builtin(context, callee, "range"):
-        value, guards = quantifiers.over_range(context, _each(context, term, arguments))
+        value, guards = quantifiers.over_range(context, each(context, term, arguments))
         axis = value.axes[0]
     else:
         value, axis, guards = quantifiers.over_tensor(context, term(context, domain))
@@ -350,7 +250,7 @@ def _string(context: Context, token: str) -> Value:
 
 
 def _operators(context: Context, *children: Any) -> Value:
-    result, *others = _each(context, term, children[::2])
+    result, *others = each(context, term, children[::2])
     for operator, other in zip(children[1::2], others, strict=True):
         result = arithmetic.OPERATORS[operator.type](result, other)
     return result
@@ -362,9 +262,9 @@ def _call(context: Context, callee: Tree, *arguments: Tree) -> Value | models.In
             raise Fault(f'`.{callee.children[1]}` takes a name in quotes, such as "features.3"')
         owner, what = callee.children
         return _inner(context, owner, str(what), str(arguments[0].children[0])[1:-1])
-    symbol = _symbol(context, callee)
+    symbol = named_symbol(context, callee)
     if isinstance(symbol, Model):
-        return models.call(symbol, _each(context, term, arguments), context.statement.dialect)
+        return models.call(symbol, each(context, term, arguments), context.statement.dialect)
     name = str(callee.children[0])
     if symbol or callee.data != "name" or name not in BUILTINS:
         raise Fault(
@@ -389,7 +289,7 @@ def _call_builtin(context: Context, name: str, arguments: list[Tree]) -> Value:
             keywords["axis"] = term(context, arguments.pop())
         if len(arguments) == spread + 1:
             arguments[spread:] = arguments[spread].children
-    values = _each(context, term, arguments)
+    values = each(context, term, arguments)
     signature = inspect.signature(BUILTINS[name])
     try:
         signature.bind(*values, **keywords)
@@ -417,7 +317,7 @@ def _attribute(context: Context, owner: Tree, name: str) -> Value | models.Inner
 
 
 def _inner(context: Context, owner: Tree, what: str, name: str) -> models.Inner:
-    symbol = _symbol(context, owner)
+    symbol = named_symbol(context, owner)
     if what == "weight":
         if not isinstance(symbol, Model):
             raise Fault("only a model has weights", 'write `N.weight("fc.weight")`')
@@ -431,7 +331,7 @@ def _inner(context: Context, owner: Tree, what: str, name: str) -> models.Inner:
 
 
 def _index(context: Context, base: Tree, *subscripts: Tree) -> Value:
-    items = _each(context, _subscript, subscripts)
+    items = each(context, _subscript, subscripts)
     if base.data == "call" and base.children[0].data == "attribute":
         with visiting(context, base):
             value = _call(context, *base.children)
@@ -466,7 +366,7 @@ def _flag(context: Context, tree: Tree) -> Value:
 
 def _connective(join: Callable[[Node, Node], Node], order: int = 1) -> Callable[..., Value]:
     return lambda context, *trees: reduce(
-        lambda a, b: apply(join, a, b), _each(context, _flag, trees)[::order]
+        lambda a, b: apply(join, a, b), each(context, _flag, trees)[::order]
     )
 
 
@@ -487,12 +387,12 @@ _TERMS: dict[str, Callable[..., Value | models.Inner]] = {
     "number": _number,
     "string": _string,
     "boolean": lambda context, token: literal(token.lower() == "true", BOOL),
-    "list": lambda context, *trees: builtins.stack(_each(context, term, trees)),
+    "list": lambda context, *trees: builtins.stack(each(context, term, trees)),
     "sum": _operators,
     "product": _operators,
     "negative": lambda context, _, tree: arithmetic.negate(term(context, tree)),
     "positive": lambda context, _, tree: as_number(term(context, tree)),
-    "power": lambda context, *trees: arithmetic.power(*_each(context, term, trees)),
+    "power": lambda context, *trees: arithmetic.power(*each(context, term, trees)),
     "call": _call,
     "attribute": _attribute,
     "index": _index,

@@ -8,9 +8,10 @@ from lark import Tree
 from dl2c.diagnostics import Fault
 from dl2c.frontend import quantifiers
 from dl2c.frontend.context import Context
-from dl2c.frontend.expressions import formula, shape, term, visiting
+from dl2c.frontend.expressions import formula, shape, term
 from dl2c.frontend.parser import number, span_of
 from dl2c.frontend.values import as_number, unmasked
+from dl2c.frontend.visiting import visiting
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
 from dl2c.ir.rule import Query

@@ -1,5 +1,7 @@
 """Maps points onto a partial order of their elements, such as rows and columns that rise."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -17,17 +19,20 @@ class _Envelope:
         targets = after[by_target]
         rank = torch.arange(len(after), device=after.device) - torch.searchsorted(targets, targets)
         self._jumps: list[tuple[Tensor, Tensor]] = []
+        self.depths: list[Tensor] = []  # in each forest, from 0 to 1
         for forest in range(int(rank.max()) + 1 if len(rank) else 0):
             edges = by_target[rank == forest]
             parent = torch.arange(count, device=after.device).index_put_(
                 (after[edges],), before[edges]
             )
             gaps = torch.zeros_like(parent).index_put_((after[edges],), strict[edges].long())
+            depth = torch.zeros_like(parent).index_fill_(0, after[edges], 1)
             for _ in range(count.bit_length()):
                 self._jumps.append((parent, gaps))
                 if torch.equal(parent[parent], parent):
                     break
-                parent, gaps = parent[parent], gaps + gaps[parent]
+                parent, gaps, depth = parent[parent], gaps + gaps[parent], depth + depth[parent]
+            self.depths.append(depth / depth.max())
 
     def __call__(self, points: Tensor, gap: Tensor) -> Tensor:
         for _ in range(_MOST_SWEEPS):
@@ -43,6 +48,14 @@ class Order:
     def __init__(self, before: Tensor, after: Tensor, strict: Tensor, count: int) -> None:
         self._up = _Envelope(before, after, strict, count)
         self._down = _Envelope(after, before, strict, count)
+
+    def ramps(self, noise: Callable[..., Tensor], batch: int) -> Tensor:
+        """Random slopes around 0. The envelopes of plain noise would all be nearly flat."""
+        total = noise(batch, 1) - 0.5
+        for depth in self._up.depths[:4]:
+            ramp = 2 * noise(batch, 1) * depth ** (4 ** (2 * noise(batch, 1) - 1))
+            total = total + ramp - ramp.mean(1, keepdim=True)
+        return total
 
     def apply(self, points: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
         """The mean of the envelopes from above and from below, kept within the box."""

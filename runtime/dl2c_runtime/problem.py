@@ -77,8 +77,18 @@ class Problem:
     def start(self, as_given: bool) -> Tensor:
         """Random points, but for the elements that `init` sets if `as_given`."""
         parts = []
-        for variable, shape in zip(self._search.variables, self._shapes, strict=True):
-            point = self._domain(variable).sample(self.noise(self.batch, *shape))
+        for variable, shape, order in zip(
+            self._search.variables, self._shapes, self._orders, strict=True
+        ):
+            noise = self.noise(self.batch, *shape)
+            if order:
+                noise = (
+                    (0.5 + order.ramps(self.noise, self.batch) / 2)
+                    .clamp(0, 1)
+                    .expand_as(rows(noise))
+                    .view_as(noise)
+                )
+            point = self._domain(variable).sample(noise)
             if as_given and variable.start:
                 given = self._env[variable.start]
                 point = torch.where(given == -torch.inf, point, given).to(point.dtype)

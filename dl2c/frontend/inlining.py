@@ -1,0 +1,65 @@
+"""Inlines definitions. One that is used twice on the same arguments is lowered once."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from lark import Tree
+
+from dl2c.diagnostics import Fault
+from dl2c.frontend.context import Argument, Context, Definition, Reported, Symbol
+from dl2c.frontend.values import Value
+from dl2c.ir import ops
+from dl2c.ir.node import Node
+
+Result = TypeVar("Result", Value, Node)
+
+
+def named_symbol(context: Context, tree: Tree) -> Symbol | None:
+    return context.lookup(tree.children[0]) if tree.data == "name" else None  # type: ignore[arg-type]
+
+
+def inline(
+    context: Context, tree: Tree, lower: Callable[[Context, Tree], Result], is_formula: bool
+) -> Result | None:
+    """The body that `tree` stands for, if it uses a definition or a definition's argument."""
+    callee, *arguments = tree.children if tree.data == "call" else [tree]
+    symbol = named_symbol(context, callee)
+    if isinstance(symbol, Argument) and tree.data == "name":
+        inner = replace(context, names=symbol.names, inlining=symbol.inlining)
+        return _memoised(inner, lower, symbol.tree, (symbol,), is_formula)
+    if not isinstance(symbol, Definition):
+        return None
+    if len(arguments) != len(symbol.parameters):
+        usage = f"{symbol.name}({', '.join(symbol.parameters)})"
+        raise Fault(f"`{usage}` takes {len(symbol.parameters)} arguments, not {len(arguments)}")
+    if symbol in context.inlining:
+        raise Fault(f"`{symbol.name}` is defined in terms of itself", "use a quantifier to repeat")
+    bound: list[Symbol] = [
+        named_symbol(context, tree) or Argument(tree, context.names, context.inlining)
+        for tree in arguments
+    ]
+    names = dict(zip(symbol.parameters, bound, strict=True))
+    inner = replace(context, names=names, inlining=(*context.inlining, symbol))
+    result: Any = _memoised(inner, lower, symbol.body, (symbol, *bound), is_formula)
+    if isinstance(result, Value) and result.node.op is not ops.output:
+        result = replace(result, node=result.node.named(symbol.name))
+    return result
+
+
+def _memoised(
+    context: Context,
+    lower: Callable[[Context, Tree], Result],
+    tree: Tree,
+    symbols: tuple[Any, ...],
+    is_formula: bool,
+) -> Result:
+    # A formula has an axis for each quantifier around it, so it is shared only within one.
+    key = lower, symbols, context.axes if is_formula else None
+    memo = context.statement.memo
+    if key not in memo:
+        memo[key] = None  # stays None after a fault, which is then reported once
+        memo[key] = lower(context, tree)
+    if memo[key] is None:
+        raise Reported
+    return memo[key]
