@@ -192,3 +192,25 @@ def test_layers_and_weights(term, value, backend):
     )
     torch.testing.assert_close(found, wanted)
     assert not net.l1._forward_hooks
+
+
+@pytest.mark.parametrize(
+    ("formula", "loss"),
+    [
+        ("forall i in range(m[0]): v[i] <= 0", 4),
+        ("forall top 1 i in range(2): m[0] -> v[0] <= 0", 4),
+        ("forall i in range(2): e in [0, v[i]] and T ** e > 0", 1),
+        ("v[0] <= 0, forall i in range(0): v[1] / v[0] <= 0", 4),
+        ("forall t in v: class(v) = m", 2 * 3),
+    ],
+)
+def test_terms_that_ignore_a_quantifier_or_the_batch(formula, loss, backend):
+    c = rule("input v: real[T] input m: bool[T] param e = 2.0", formula, backend)
+    assert c(v=tensor([4, 1]), m=torch.tensor([[True, False]])).loss == loss
+
+
+def test_a_gradient_through_many_labels(backend):
+    c = rule("input v: logits[3] input y: int[T]", "class(v) = y", backend, "product")
+    v, y = torch.randn(2, 3), torch.randint(0, 3, [2, 5])
+    expected = 5 * v.softmax(1) - nn.functional.one_hot(y, 3).sum(1)
+    torch.testing.assert_close(c.value_and_grad(v=v, y=y)[1]["v"], expected)

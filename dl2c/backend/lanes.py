@@ -46,8 +46,8 @@ class Statements:
         self.emit(header)
         start, self._depth, self.memo = len(self._blocks), self._depth + 1, self.memo.new_child()
         yield
-        if len(self._blocks) == start:
-            self._blocks.pop()
+        if not any(lines for _, lines in self._blocks[start:]):
+            self.emit("pass")
         self._depth, self.memo = self._depth - 1, self.memo.parents
 
     def hoisted(self, text: str, hint: str) -> str:
@@ -80,7 +80,10 @@ class Statements:
 
     def tile(self, coordinate: Coordinate) -> Lane:
         if isinstance(coordinate, Lane):
-            return coordinate
+            # A size is a scalar, and Triton's interpreter mistypes comparisons of scalars.
+            return (
+                coordinate if coordinate.masks else self.let("{0} + {1}", coordinate, self.tile(0))
+            )
         return Lane(self.hoisted(f"tl.full((1, 1, 1), {coordinate}, tl.int32)", "c"))
 
     def affine(self, coordinate: Coordinate, scale: Size, offset: Size) -> Coordinate:

@@ -106,6 +106,7 @@ class KernelWriter(Statements):
         return f"{pointer} + row" + (f" * {count}" if count != "1" else "")
 
     def _load(self, node: Node, start: str, flat: Coordinate, by_row: bool) -> Lane:
+        flat = flat if by_row else self.tile(flat)
         masks = masks_of(flat) | ({_LIVE} if by_row else set())
         address = start if flat == 0 else f"{start} + {text_of(flat)}"
         if masks and isinstance(flat, Lane):
@@ -228,7 +229,8 @@ class KernelWriter(Statements):
             target = self.flatten(ops.put(position, axis, place), node.shape)
             mask = _all(masks_of(flat) | {_LIVE})
             pointer = f"tm.widen({address} + {text_of(target)}, {mask})"
-            value = self.read(values, position)
+            # The interpreter's atomics misread a value that is only broadcast to the tile.
+            value = self.let(f"tl.where({mask}, {{0}}, 0.0)", self.read(values, position))
             self.emit(f'tl.atomic_add({pointer}, {value.text}, {mask}, sem="relaxed")')
         self.emit("tl.debug_barrier()")
         return address

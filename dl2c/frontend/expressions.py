@@ -181,12 +181,12 @@ def _shortlisted(
 ) -> Node:
     antecedent, *mask = _guarded(context, limits, guard, body.children[0])
     inner, versions = context.axes[len(outer.axes) :], []
-    for chosen, select in shortlist.choices(
+    for chosen, select, flag in shortlist.choices(
         outer, inner, antecedent, next(iter(mask), None), count
     ):
         selected = {name: select(_name(context, name)) for name in names}
         chosen = replace(chosen, names={**chosen.names, **selected}, conditional=True)
-        parts = _guarded(chosen, [select(limit) for limit in limits], guard, body)
+        parts = _guarded(chosen, [flag, *map(select, limits)], guard, body)
         versions.append(ops.all_(*parts, over=(chosen.axes[-1].size,)))
     # An unknown antecedent ranks first in the loss's list, so that list joins the verdict.
     return ops.shortlisted(versions[0], ops.and_(*versions))

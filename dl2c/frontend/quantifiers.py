@@ -22,8 +22,9 @@ def over_range(context: Context, arguments: list[Value]) -> tuple[Value, list[Va
     step = as_size(arguments[2], "a step") if len(arguments) == 3 else 1
     if not sizes.is_static(step) or step == 0:
         raise Fault("the step of a range must be a constant other than 0")
+    start, stop = (as_integer(end, "the end of a range") for end in (start, stop))
     for end in (start, stop):
-        if end.rank or not as_integer(end, "the end of a range").bounds or step != 1:
+        if end.rank or not end.bounds or step != 1:
             as_size(end, "the end of a range")
     assert start.bounds and stop.bounds
     variable = _counter(context, start.bounds[0], stop.bounds[1], step)

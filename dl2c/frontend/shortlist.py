@@ -13,7 +13,8 @@ from dl2c.ir.sizes import Size
 from dl2c.ir.types import INT, REAL
 
 # A context whose last axis runs over chosen bindings, and what a value becomes along that axis.
-Choice = tuple[Context, Callable[[Value], Value]]
+# Its flag is always true, and makes the formula depend on the choice even if no variable is used.
+Choice = tuple[Context, Callable[[Value], Value], Value]
 
 
 def choices(
@@ -54,7 +55,7 @@ def _choice(context: Context, inner: Sequence[Axis], places: Node) -> Choice:
         table = replace(value, axes=value.axes[: len(value.axes) - len(own)], defined=None)
         return index(chosen, table, [position(axis) for axis in own])
 
-    return chosen, select
+    return chosen, select, Value(ops.le(0, places), axes)
 
 
 def _divisor(size: Size) -> Node:
