@@ -106,6 +106,12 @@ def test_limits_are_refused_with_a_message():
     assert "elements" in str(faults("input w: real[100000] constraint c: w[:, None] * w <= 0"))
 
 
+def test_definitions_that_double_are_refused():
+    doubling = "".join(f"def f{n + 1}(t): f{n}(t + 1) + f{n}(t + 2)\n" for n in range(40))
+    spec = f"input x: real def f0(t): t\n{doubling} constraint c: f40(x) <= 0"
+    assert "inlines definitions more than" in str(faults(spec))
+
+
 def test_shared_definitions_do_not_blow_up():
     doubling = "".join(f"def f{n + 1}(t): f{n}(t) and f{n}(t)\n" for n in range(40))
     assert dl2c.compile(f"input x: real def f0(t): t <= 0\n{doubling} constraint c: f40(x)").c

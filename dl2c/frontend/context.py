@@ -70,6 +70,7 @@ class Statement:
     variable_names: set[str] = field(default_factory=set)
     listed: dict[Node, list[Tree]] = field(default_factory=dict)  # the operands of each comma
     measured: list[str] = field(default_factory=list)  # sizes that come from the data
+    inlined: int = 0
     steps: int = 0
     depth: int = 0
 

@@ -9,8 +9,11 @@ from lark import Tree
 from dl2c.diagnostics import Fault
 from dl2c.frontend.context import Argument, Context, Definition, Reported, Symbol
 from dl2c.frontend.values import Value
+from dl2c.frontend.visiting import TooLarge
 from dl2c.ir import ops
 from dl2c.ir.node import Node
+
+MAX_INLINED = 10_000
 
 Result = TypeVar("Result", Value, Node)
 
@@ -39,6 +42,10 @@ def inline(
         named_symbol(context, tree) or Argument(tree, context.names, context.inlining)
         for tree in arguments
     ]
+    context.statement.inlined += 1
+    if context.statement.inlined > MAX_INLINED:
+        hint = "use a quantifier or a tensor in place of repeated definitions"
+        raise TooLarge(f"this inlines definitions more than {MAX_INLINED:,} times", hint)
     names = dict(zip(symbol.parameters, bound, strict=True))
     inner = replace(context, names=names, inlining=(*context.inlining, symbol))
     result: Any = _memoised(inner, lower, symbol.body, (symbol, *bound), is_formula)

@@ -12,7 +12,7 @@ from dl2c.frontend.parser import span_of
 from dl2c.ir.node import located
 
 MAX_DEPTH = 500
-MAX_STEPS = 1_000_000
+MAX_STEPS = 300_000
 
 Item = TypeVar("Item")
 Lowered = TypeVar("Lowered")
