@@ -1,7 +1,9 @@
 """First-order rules under t-norm logics, beside hand-vectorised code."""
 
-import multiprocessing
-import resource
+import re
+import subprocess
+import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,28 +16,30 @@ from benchmarks.timing import DEVICE, EXAMPLES, seconds
 
 
 def transitivity(batch: int) -> Case:
-    def by_hand(logits: Tensor) -> Tensor:
-        first, second, third = logits.log_softmax(2)
+    def by_hand(*logits: Tensor) -> Tensor:
+        first, second, third = (x.log_softmax(1) for x in logits)
         given = first[:, [0, 0, 1, 1]] + second[:, [0, 2, 0, 2]]
         then = torch.cat([third[:, [0, 2]], (-third[:, [2, 0]].exp()).log1p()], 1)
         return (given - then).relu().sum(1)
 
-    def bindings(logits: Tensor) -> dict[str, Any]:
+    def bindings(*logits: Tensor) -> dict[str, Any]:
         parts = dict(zip(["ph", "hz", "pz"], logits, strict=True))
         return {"NLI": lambda a, b: parts[a + b], "p": "p", "h": "h", "z": "z"}
 
-    return Case("nli", "transitivity", torch.randn(3, batch, 3) * 2, by_hand, bindings)
+    return Case(
+        "nli", "transitivity", torch.randn(3, batch, 3) * 2, by_hand, bindings, several_calls=True
+    )
 
 
 def digit_sum(batch: int) -> Case:
     x1, x2 = (torch.zeros(()).expand(batch, 1, 28, 28) for _ in range(2))
     table = (torch.arange(10)[:, None] + torch.arange(10)) % 10
 
-    def by_hand(logits: Tensor) -> Tensor:
-        first, second, total = logits.log_softmax(2)
+    def by_hand(*logits: Tensor) -> Tensor:
+        first, second, total = (x.log_softmax(1) for x in logits)
         return (first[:, :, None] + second[:, None] - total[:, table]).relu().sum((1, 2))
 
-    def bindings(logits: Tensor) -> dict[str, Any]:
+    def bindings(*logits: Tensor) -> dict[str, Any]:
         first, second, total = logits
         return {
             "Digit": lambda x: first if x is x1 else second,
@@ -44,7 +48,14 @@ def digit_sum(batch: int) -> Case:
             "x2": x2,
         }
 
-    return Case("digit_sum", "coherent", torch.randn(3, batch, 10) * 2, by_hand, bindings)
+    return Case(
+        "digit_sum",
+        "coherent",
+        torch.randn(3, batch, 10) * 2,
+        by_hand,
+        bindings,
+        several_calls=True,
+    )
 
 
 def unique_roles(batch: int) -> Case:
@@ -78,7 +89,8 @@ def overlap() -> None:
     def peak() -> float:
         if DEVICE.type == "cuda":
             return torch.cuda.max_memory_allocated() / 2**20
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+        # getrusage would include the peak of the process that started this one.
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**10
 
     before = peak()
     time = seconds(lambda: rule(SRL=lambda x: x, sentence=logits, **given).loss.sum().backward())
@@ -87,7 +99,9 @@ def overlap() -> None:
 
 
 def main() -> None:
-    process = multiprocessing.get_context("spawn").Process(target=overlap)
-    process.start()
-    process.join()
+    subprocess.run([sys.executable, "-m", "benchmarks.logics"], check=True)
     losses.main([transitivity, digit_sum, unique_roles])
+
+
+if __name__ == "__main__":
+    overlap()

@@ -16,9 +16,10 @@ class Case:
     spec: str
     constraint: str
     output: Tensor  # what the model would return
-    by_hand: Callable[[Tensor], Tensor]
-    bindings: Callable[[Tensor], dict[str, Any]]
+    by_hand: Callable[..., Tensor]
+    bindings: Callable[..., dict[str, Any]]
     gradient_by_name: bool = False
+    several_calls: bool = False  # the first axis of `output` runs over the model calls
 
 
 def groups(batch: int) -> Case:
@@ -60,16 +61,20 @@ def similarity(batch: int) -> Case:
 
 
 def jobs(case: Case) -> Iterator[tuple[str, Job]]:
-    leaf = case.output.requires_grad_()
-    bindings, compiled = case.bindings(leaf), torch.compile(case.by_hand, dynamic=False)
+    leaves = [
+        x.clone().requires_grad_() for x in (case.output if case.several_calls else [case.output])
+    ]
+    bindings, compiled = case.bindings(*leaves), torch.compile(case.by_hand, dynamic=False)
 
     def through_autograd(loss: Callable[[], Tensor]) -> Job:
-        return lambda: torch.autograd.grad(loss().sum(), leaf, retain_graph=True)
+        return lambda: torch.autograd.grad(loss().sum(), leaves)
 
     reference = getattr(dl2c.load(EXAMPLES / f"{case.spec}.dl2"), case.constraint)(**bindings).loss
-    assert torch.isclose(reference, case.by_hand(leaf), rtol=1e-3, atol=1e-3).float().mean() > 0.9
-    yield "by hand, eager", through_autograd(lambda: case.by_hand(leaf))
-    yield "by hand, torch.compile", through_autograd(lambda: compiled(leaf))
+    assert (
+        torch.isclose(reference, case.by_hand(*leaves), rtol=1e-3, atol=1e-3).float().mean() > 0.9
+    )
+    yield "by hand, eager", through_autograd(lambda: case.by_hand(*leaves))
+    yield "by hand, torch.compile", through_autograd(lambda: compiled(*leaves))
     for backend in ("torch", FUSED):
         rule = getattr(dl2c.load(EXAMPLES / f"{case.spec}.dl2", backend=backend), case.constraint)
         yield f"dl2c {backend}", through_autograd(lambda rule=rule: rule(**bindings).loss)
@@ -79,7 +84,7 @@ def jobs(case: Case) -> Iterator[tuple[str, Job]]:
                 lambda rule=rule: rule.value_and_grad(**bindings),
             )
     if case.gradient_by_name:
-        yield "copying the input", leaf.detach().clone
+        yield "copying the input", leaves[0].detach().clone
 
 
 def main(cases: Sequence[Callable[[int], Case]] = (groups, shortest_paths, similarity)) -> None:
