@@ -145,6 +145,8 @@ def test_a_declared_query_runs_without_the_compiler():
         ("x[9] where x in [0, 1], x[:-1] < x[1:], sum(x) > 8.9", lambda x: (x.diff() > 0).all() and x[-1] <= 1),
         ("x[], y[] where y = x + 1, abs(x) < 1, y * y > 3.9", lambda x, y: y == x + 1 and y * y > 3.9),
         ("x[], y[] where x in [0, 1], abs(y - x) <= 1, y * x > 1.9", lambda x, y: y - x <= 1 and x * y > 1.9),
+        ("x[], y[] where x in [0, 1], y >= x, y * y < 0.01", lambda x, y: 0 <= x <= y < 0.1),
+        ("x[2], y[2] where x in [0, 1], norm2(y - x) <= 1, sum(y) > 3.3", lambda x, y: (y - x).norm() <= 1 and y.sum() > 3.3),
         ("x[2] where x = [1, 2]", lambda x: x.tolist() == [1, 2]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -100,6 +100,7 @@ def test_an_equality_is_substituted(backend):
             2,
             {"s": 2, "t": 1},
         ),
+        ("forall s[], t[]: s in [0, 2] and t <= s -> s + t <= x", 4, {"s": 2, "t": 2}),
         ("forall t[]: t = x + 2 -> t <= 0", 2, {"t": 2}),
         (
             "forall d[], t[]: t = d + 1 and abs(d) <= 1 and t <= 1.5 -> t <= x",
@@ -111,6 +112,11 @@ def test_an_equality_is_substituted(backend):
 def test_where_a_searched_forall_may_stand(formula, loss, witness, backend):
     out = rule(X, formula, backend)(x=tensor(0))
     assert out.loss == loss and {name: x.item() for name, x in out.witness.items()} == witness
+
+
+def test_a_variable_that_only_bounds_another_is_searched_too():
+    c = rule(X, "forall s[], t[]: s in [0, 2] and t in [s - 0.1, s] -> t <= x").options(steps=30)
+    assert not c(x=torch.full([20], 1.7)).satisfied.any()
 
 
 def test_samples_whose_antecedent_is_false_are_not_searched():

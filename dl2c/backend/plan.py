@@ -26,7 +26,8 @@ class SearchPlan:
     search: Search
     setup: list[Step]  # runs once: the domains, and all that no variable can change
     margin: list[Step]
-    domains: list[tuple[Variable, dict[str, str], list[Step]]]  # keys by part; per-step work
+    # For each variable: its domain's keys, and the work of each step if it follows other variables.
+    domains: list[tuple[Variable, dict[str, str], list[Step] | None]]
     open_key: str | None
     reads: dict[str, Type]  # what each step needs from the setup and the bindings
 
@@ -128,7 +129,7 @@ class Planner:
                 zip(varying, graph.substitute(list(varying.values()), hoisted), strict=True)
             )
             steps = (
-                self._steps(Stage(f"{variable.name}_domain", varying, "none")) if varying else []
+                self._steps(Stage(f"{variable.name}_domain", varying, "none")) if varying else None
             )
             domains.append((variable, keys, steps))
         results = dict(zip(results, graph.substitute(list(results.values()), hoisted), strict=True))
@@ -139,7 +140,11 @@ class Planner:
             if n.op in (ops.input_, ops.local)
         }
         for variable, keys, steps in domains:
-            fixed = {part: n for part, n in variable.domain.items() if steps and n not in moving}
+            fixed = {
+                part: n
+                for part, n in variable.domain.items()
+                if steps is not None and n not in moving
+            }
             reads |= {keys[part]: node.type for part, node in fixed.items()}
         return SearchPlan(
             search,

@@ -193,7 +193,7 @@ class RuleWriter:
                     sizes=items(list(names)) or None,
                     **{part: items(key) for part, key in keys.items()},
                     norm=str(variable.ball.norm) if variable.ball else None,
-                    update=self._plan(steps) if steps else None,
+                    update=None if steps is None else self._plan(steps),
                 )
             )
         return call(

@@ -42,6 +42,7 @@ class Ascent:
         self.variables, self.margin, self.options = variables, margin, options
         self._keys = [variable.key for variable in variables]
         self._after_gain = max(_AFTER_GAIN, 0.01 ** (1 / max(1, options.steps)))
+        self._is_chained = any(variable.update for variable in variables)
         self._all_bounded = False  # known only where asking is free
 
     def start(self, env: Env, generator: torch.Generator | None) -> None:
@@ -72,7 +73,9 @@ class Ascent:
         margin, left = env[MARGIN], env[_LEFT]
         gain = margin - env[_LAST]
         # A sample starts again if it has no slope, or if at this pace it would find nothing.
-        flat = ~(reduce(torch.add, [rows(gradient).abs().sum(1) for gradient in gradients]) > 0)
+        slopes = [rows(gradient).abs().sum(1) for gradient in gradients]
+        # A variable that acts only through another's domain has none, and must be sampled.
+        flat = ~(reduce(torch.minimum if self._is_chained else torch.add, slopes) > 0)
         slow = (torch.addcmul(margin, gain.abs(), left) < 0) & (env[SCORE] < 0) & (left > 2)
         again = flat | (slow if self._all_bounded else slow & env[_BOUNDED])
         jumps = not is_free_to_read(again) or bool(again.any())
