@@ -208,7 +208,8 @@ def test_using_wins_over_the_default_logic():
 
 
 def test_logics_under_torch_compile():
-    (data, leaves), formula = atoms(), ", ".join(FORMULAS)
+    # Inductor's time grows steeply with the number of connectives, so this one stays short.
+    (data, leaves), formula = atoms(), "class(v) = k -> p, x <= 0"
     for logic in ("s_product", "qll"):
         eager, compiled = (
             rule(ATOMS, formula, name, logic)(**data) for name in ("torch", "compile")
