@@ -83,7 +83,7 @@ class Planner:
 
     def edit(self, edit: Edit) -> list[Step]:
         """The augmented model is already running, so its call is no step."""
-        self._steps(Stage("", {"": edit.target}, "none"))
+        self._note_output(edit.target)
         return self._steps(
             Stage("addend", {"#addend": edit.addend}, "chain"), done={edit.target.args[0]}
         )
@@ -174,8 +174,7 @@ class Planner:
         ready: set[Node] = set()
         for node in graph.walk(last.results.values()):
             if node.op is ops.output:
-                outputs = self.outputs.setdefault(node.args[0], [])
-                outputs += [node] * (node not in outputs)
+                self._note_output(node)
             elif node in done:
                 continue
             elif node.op in (ops.stored, ops.measure):
@@ -198,6 +197,11 @@ class Planner:
             if not (ops.is_given(node) and self.key(node) == key)
         }
         return steps + [replace(last, results=results)] * bool(results)
+
+    def _note_output(self, node: Node) -> None:
+        outputs = self.outputs.setdefault(node.args[0], [])
+        if node not in outputs:
+            outputs.append(node)
 
     def _output_name(self, node: Node) -> str:
         if node.op is not ops.output:

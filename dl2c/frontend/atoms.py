@@ -21,7 +21,6 @@ from dl2c.ir.sizes import Shape
 from dl2c.ir.types import BOOL, INT, broadcast
 
 _SPELLINGS = {"==": "=", "≤": "<=", "≥": ">=", "≠": "!="}
-_CRISP = {"<": ops.lt, "<=": ops.le, "=": ops.eq, "!=": ops.ne}
 
 
 def _normal(relation: str, a: Value, b: Value) -> tuple[str, Value, Value]:
@@ -35,7 +34,7 @@ def _normal(relation: str, a: Value, b: Value) -> tuple[str, Value, Value]:
 def compare_elements(relation: str, a: Value, b: Value) -> Value:
     """A comparison where a number or a mask is wanted."""
     relation, a, b = _normal(relation, a, b)
-    return apply(_CRISP[relation], *promote(a, b))
+    return apply(ops.COMPARISONS[relation], *promote(a, b))
 
 
 def compare(context: Context, relation: str, a: Value, b: Value) -> Node:

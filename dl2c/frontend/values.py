@@ -206,7 +206,7 @@ def is_searched(value: Value) -> bool:
 
 
 def _precision_of(node: Node) -> Node:
-    while node.op in (*ops.VIEWS, ops.take):
+    while node.op in ops.MOVES:
         node = node.args[0]
     return node
 

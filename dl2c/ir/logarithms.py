@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dl2c.ir import ops
 from dl2c.ir.node import Node
 
-_MOVES = (*ops.VIEWS, ops.take)
 _FAVOURITE = -0.5  # at most one class has a greater log-probability
 
 
@@ -38,7 +37,7 @@ def log_of_others(logp: Node, table: Node) -> Node:
 
 def by_rows(function: Callable[[Node], Node], x: Node) -> Node:
     """A function along the last axis, applied before rows are moved, so that uses can share it."""
-    source, last = x.args[0] if x.op in _MOVES else x, x.rank - 1
+    source, last = x.args[0] if x.op in ops.MOVES else x, x.rank - 1
     if x.op is ops.view and x["axes"][-1] == source.rank - 1:
         return ops.view(by_rows(function, source), **x.attrs)
     if x.op in (ops.slice_, ops.take) and x["axis"] != last:
@@ -56,7 +55,7 @@ def _exact_log(p: Node) -> Node | None:
         return p.args[0]
     if p.op is ops.sigmoid:
         return ops.log_sigmoid(p.args[0])
-    if p.op not in (*_MOVES, ops.sum_, ops.max_, ops.min_, ops.detach):
+    if p.op not in (*ops.MOVES, ops.sum_, ops.max_, ops.min_, ops.detach):
         return None
     inner = _exact_log(p.args[0])
     op = ops.logsumexp if p.op is ops.sum_ else p.op
@@ -68,5 +67,5 @@ def _exact_log_complement(p: Node) -> Node | None:
         return log_of_others(table := log(p), table)
     if p.op is ops.sigmoid:
         return ops.log_sigmoid(ops.neg(p.args[0]))
-    inner = _exact_log_complement(p.args[0]) if p.op in (*_MOVES, ops.detach) else None
+    inner = _exact_log_complement(p.args[0]) if p.op in (*ops.MOVES, ops.detach) else None
     return inner and p.op(inner, *p.args[1:], **p.attrs)

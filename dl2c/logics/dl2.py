@@ -8,11 +8,11 @@ import math
 from collections.abc import Sequence
 from functools import partial, reduce
 
-from dl2c.ir import ops, sizes
+from dl2c.ir import ops
 from dl2c.ir.node import Node
 from dl2c.ir.ops import HUGE, TINY
 from dl2c.ir.types import BOOL, REAL, WIDE
-from dl2c.logics.record import Axes, Logic, choice_option, guarded, holds, positive_option
+from dl2c.logics.record import Axes, Logic, choice_option, guarded, holds, positive_option, sum_over
 
 # A long product is exact between 1e-8 and 1e8. Beyond, it follows its logarithm.
 _TAIL = math.log(1e8)
@@ -29,7 +29,7 @@ def dl2(xi: float = 1.0, or_: str = "product") -> Logic:
         conjunction=_conjunction,
         disjunction=_least if is_min else _disjunction,
         forall=_forall,
-        forall_whole=lambda body, guard, axes: ops.sum_(guarded(body, guard, 0), axes=axes),
+        forall_whole=sum_over,
         exists=partial(_least_over if is_min else _exists, xi=xi),
         unknown=math.nan,
         exact=True,
@@ -87,7 +87,7 @@ def _exists(body: Node, guard: Node | None, axes: Axes, xi: float) -> Node:
     factors = guarded(body, guard, 1)
     logs = _log(factors)
     product, rate = _with_tails(ops.sum_(logs, axes=axes), body)
-    if xi != 1 and (guard or not all(sizes.at_most(1, body.shape[axis]) for axis in axes)):
+    if xi != 1 and (guard or not ops.never_empty(body, axes)):
         admitted = ops.broadcast_to(guard or ops.constant(True, BOOL), factors.shape)
         product = ops.where(ops.some(admitted, axes=axes), product, xi)
     loss = ops.where(ops.eq(ops.nansum(logs, axes=axes), -math.inf), 0, product)

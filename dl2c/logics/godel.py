@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from dl2c.ir import ops, sizes
+from dl2c.ir import ops
 from dl2c.ir.node import Node
 from dl2c.logics import surprise
 from dl2c.logics.record import Axes, Logic, choice_option, fold, guarded
@@ -31,5 +31,4 @@ def s_godel() -> Logic:
 
 def _forall(body: Node, guard: Node | None, axes: Axes) -> Node:
     worst = ops.max_(guarded(body, guard, 0), axes=axes)
-    never_empty = all(sizes.at_most(1, body.shape[axis]) for axis in axes)
-    return worst if never_empty else ops.at_least(worst, 0)
+    return worst if ops.never_empty(body, axes) else ops.at_least(worst, 0)

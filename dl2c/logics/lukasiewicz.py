@@ -9,7 +9,7 @@ from dl2c.ir import ops
 from dl2c.ir.node import Node
 from dl2c.ir.types import REAL
 from dl2c.logics import surprise
-from dl2c.logics.record import Axes, Logic, holds
+from dl2c.logics.record import Axes, Logic, holds, sum_over
 
 
 def lukasiewicz() -> Logic:
@@ -22,7 +22,7 @@ def lukasiewicz() -> Logic:
         negation=_negation,
         conjunction=lambda parts: ops.at_most(reduce(ops.add, parts), 1),
         disjunction=_disjunction,
-        forall=lambda body, guard, axes: ops.at_most(surprise.sum_over(body, guard, axes), 1),
+        forall=lambda body, guard, axes: ops.at_most(sum_over(body, guard, axes), 1),
         exists=_exists,
         # One false conjunct would leave the others with no gradient.
         sums_outermost=True,
@@ -62,4 +62,4 @@ def _disjunction(parts: Sequence[Node]) -> Node:
 
 
 def _exists(body: Node, guard: Node | None, axes: Axes) -> Node:
-    return ops.relu(_negation(surprise.sum_over(_negation(body), guard, axes)))
+    return ops.relu(_negation(sum_over(_negation(body), guard, axes)))

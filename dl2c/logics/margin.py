@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
-from dl2c.ir import logarithms, ops, sizes
+from dl2c.ir import logarithms, ops
 from dl2c.ir.node import Node
 from dl2c.ir.ops import HUGE, TINY
 from dl2c.ir.rule import SLACK, SOFTNESS
@@ -51,7 +51,7 @@ def _forall(body: Node, guard: Node | None, axes: Axes) -> Node:
     body = guarded(body, guard, -HUGE)
     if not axes:
         return body
-    worst = ops.restore_axes(_bounded(ops.max_(body, axes=axes), body, axes), axes)
+    worst = ops.restore_axes(_hard_forall(body, None, axes), axes)
     pull = _pull(body, worst)
     share = ops.div(pull, ops.restore_axes(ops.sum_(pull, axes=axes), axes))
     return ops.view(ops.slopes(worst, body, share), axes=tuple(range(axes[0])))
@@ -67,8 +67,7 @@ def _pull(part: Node, worst: Node) -> Node:
 
 
 def _bounded(extremum: Node, body: Node, axes: Axes) -> Node:
-    never_empty = all(sizes.at_most(1, body.shape[axis]) for axis in axes)
-    return extremum if never_empty else ops.finite(extremum)
+    return extremum if ops.never_empty(body, axes) else ops.finite(extremum)
 
 
 MARGIN = Logic(

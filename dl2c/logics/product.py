@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from dl2c.ir import ops
 from dl2c.logics import surprise
-from dl2c.logics.record import Logic, fold
+from dl2c.logics.record import Logic, fold, sum_over
 
 
 def product() -> Logic:
@@ -12,7 +12,7 @@ def product() -> Logic:
     return surprise.t_norm(
         conjunction=fold(ops.add),
         disjunction=surprise.probabilistic_sum,
-        forall=surprise.sum_over,
+        forall=sum_over,
         exists=surprise.probabilistic_sum_over,
         implies=surprise.quotient,
         loss=surprise.capped,

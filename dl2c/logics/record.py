@@ -49,11 +49,15 @@ def guarded(body: Node, guard: Node | None, neutral: float) -> Node:
     return ops.where(guard, body, neutral) if guard else body
 
 
+def sum_over(body: Node, guard: Node | None, axes: Axes) -> Node:
+    return ops.sum_(guarded(body, guard, 0), axes=axes)
+
+
 def holds(relation: str, a: Node, b: Node) -> Node:
     """Where a comparison is true. Every comparison with NaN is not."""
     if relation == "!=" and a.dtype.is_float:
         return ops.either(ops.lt(a, b), ops.lt(b, a))
-    return {"<": ops.lt, "<=": ops.le, "=": ops.eq, "!=": ops.ne}[relation](a, b)
+    return ops.COMPARISONS[relation](a, b)
 
 
 def choice_option(name: str, value: object, *choices: str) -> str:

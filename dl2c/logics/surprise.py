@@ -11,7 +11,7 @@ from dl2c.ir import logarithms, ops
 from dl2c.ir.node import Node
 from dl2c.ir.types import REAL
 from dl2c.logics.dl2 import hinge
-from dl2c.logics.record import Axes, Join, Logic, Quantify, guarded, holds
+from dl2c.logics.record import Axes, Join, Logic, Quantify, guarded, holds, sum_over
 
 # With truths all below exp(-this), their products are lost in rounding.
 _RARE = 20.0
@@ -24,8 +24,7 @@ def t_norm(
     forall: Quantify,
     exists: Quantify,
     loss: Callable[[Node], Node],
-    implies: Callable[[Node, Node], Node] | None,
-    sums_outermost: bool = False,
+    implies: Callable[[Node, Node], Node],
 ) -> Logic:
     return Logic(
         compare=compare,
@@ -41,7 +40,6 @@ def t_norm(
         exists=exists,
         implies=implies,
         loss=loss,
-        sums_outermost=sums_outermost,
         unknown=math.nan,
     )
 
@@ -88,10 +86,6 @@ def quotient(given: Node, then: Node) -> Node:
     gap = ops.sub(then, given)
     value = ops.where(ops.le(then, given), 0, gap)
     return ops.slopes(value, gap, ops.sign(value))
-
-
-def sum_over(body: Node, guard: Node | None, axes: Axes) -> Node:
-    return ops.sum_(guarded(body, guard, 0), axes=axes)
 
 
 def probabilistic_sum(parts: Sequence[Node]) -> Node:

@@ -97,7 +97,7 @@ def _undo(node: Node, path: int, interval: Interval) -> Interval | None:
         return _unmask(interval, node.args[0], _opaque(node.args[2]))
     if op is ops.expand:
         return interval
-    if op in (*ops.VIEWS, ops.take) and path == 0:
+    if op in ops.MOVES and path == 0:
         return interval.map(lambda high: _unmove(node, x, high))
     return None
 

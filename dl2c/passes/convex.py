@@ -59,7 +59,7 @@ def ordered(variable: Variable, assumption: Node) -> Variable | None:
     if atom.op is not ops.compare or "<" not in atom["relation"] or variable.ball:
         return None
     for side in atom.args:
-        while side.op in (*ops.VIEWS, ops.take) and not any(x.batched for x in side.args[1:]):
+        while side.op in ops.MOVES and not any(x.batched for x in side.args[1:]):
             side = side.args[0]
         if side is not variable.node:
             return None

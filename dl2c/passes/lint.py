@@ -113,7 +113,7 @@ def _compare(node: Node) -> bool | None:
 
 
 def _range(node: Node) -> tuple[float, float]:
-    while node.op in (*ops.VIEWS, ops.take, ops.max_, ops.min_, ops.cast, ops.like):
+    while node.op in (*ops.MOVES, ops.max_, ops.min_, ops.cast, ops.like):
         node = node.args[0]
     value = ops.value_of(node)
     if value is not None and value.size:

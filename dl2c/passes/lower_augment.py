@@ -98,12 +98,12 @@ def _neurons(literal: Node) -> tuple[Node, int]:
 def _before_activation(p: Node) -> Node | None:
     if p.op in (ops.softmax, ops.sigmoid):
         return p.args[0]
-    inner = _before_activation(p.args[0]) if p.op in (*ops.VIEWS, ops.take) else None
+    inner = _before_activation(p.args[0]) if p.op in ops.MOVES else None
     return inner and p.op(inner, *p.args[1:], **p.attrs)
 
 
 def _layer(neurons: Node, literal: Node) -> Node:
-    while neurons.op in (*ops.VIEWS, ops.take):
+    while neurons.op in ops.MOVES:
         neurons = neurons.args[0]
     if neurons.op is not ops.output:
         raise Fault(

@@ -8,6 +8,7 @@ from dl2c.ir.node import Node, located
 from dl2c.ir.rule import Part, Rule, Search
 from dl2c.ir.types import TRUTH, broadcast
 from dl2c.logics import AIM, MARGIN, Logic
+from dl2c.logics.record import guarded
 from dl2c.passes.degrees import Degrees, lower_nested, verdict
 
 
@@ -73,11 +74,7 @@ def _loss(formula: Node, logic: Logic) -> Node:
         if is_conjunct(node):
             losses[node] = logic.loss(degrees.of(node))
         elif node.op is ops.all_:
-            body = (
-                ops.where(node.args[1], losses[node.args[0]], 0)
-                if node.args[1:]
-                else losses[node.args[0]]
-            )
+            body = guarded(losses[node.args[0]], node.args[1] if node.args[1:] else None, 0)
             body = ops.broadcast_to(body, broadcast(body.shape, node["over"]))
             losses[node] = ops.sum_(body, axes=ops.quantified_axes(node))
         else:

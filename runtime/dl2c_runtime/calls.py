@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dl2c_runtime.env import BATCH, DEVICE, HALVES, Env, Shape, match_shape
-from dl2c_runtime.layers import Site, describe, field, missing, tensor_in, watching
+from dl2c_runtime.layers import Site, describe, field, missing, named_weight, tensor_in, watching
 
 
 @dataclass(frozen=True)
@@ -98,12 +98,8 @@ class Weight:
             raise TypeError(
                 f"model {self.model} must be an nn.Module, since the rule reads its weights"
             )
-        weights = dict(model.named_parameters(remove_duplicate=False))
-        if output.layer not in weights:
-            raise ValueError(
-                f"model {self.model} has no weight {output.layer}; it has {', '.join(weights)}"
-            )
-        weight = weights[output.layer].flatten() if output.flat else weights[output.layer]
+        weight = named_weight(self.model, model, output.layer)
+        weight = weight.flatten() if output.flat else weight
         match_shape(env, f"weight {output.layer} of model {self.model}", weight.shape, output.shape)
         env.setdefault(DEVICE, weight.device)
         env[output.key] = weight

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dl2c_runtime.env import BACKEND, DEVICE, Env, is_free_to_read
+from dl2c_runtime.env import BACKEND, DEVICE, Env, is_free_to_read, seeded
 from dl2c_runtime.pgd import Options
 from dl2c_runtime.plan import Plan
 from dl2c_runtime.result import LazyVerdicts, Result
@@ -103,8 +103,7 @@ class Constraint:
         if self._searches:
             if DEVICE not in env:
                 env[DEVICE] = search_device(env, self._signature)
-            seed = self._options.seed
-            generator = None if seed is None else torch.Generator(env[DEVICE]).manual_seed(seed)
+            generator = seeded(self._options.seed, env[DEVICE])
             for search in self._searches:
                 search(env, self._signature, self._options, generator)
         return env

@@ -18,6 +18,8 @@ BATCH, DEVICE, DTYPE, BACKEND = "#batch", "#device", "#dtype", "#backend"
 OPAQUE = "#opaque"
 HALVES = (torch.float16, torch.bfloat16)
 CPU = torch.device("cpu")
+# The kinds whose dtype does not follow the precision of the call.
+FIXED_DTYPES = {"bool": torch.bool, "int": torch.int64, "wide": torch.float64}
 
 
 def batch_size(env: Env) -> int:
@@ -46,6 +48,11 @@ def match_shape(env: Env, name: str, shape: Sequence[int], expected: Shape) -> N
     raise ValueError(
         f"{name} must have shape {wanted_text.replace(BATCH, 'batch')}, not {list(shape)}{hint}"
     )
+
+
+def seeded(seed: int | None, device: torch.device) -> torch.Generator | None:
+    """With no seed, draws come from the global generator."""
+    return None if seed is None else torch.Generator(device).manual_seed(seed)
 
 
 def widened(tensor: Tensor) -> Tensor:

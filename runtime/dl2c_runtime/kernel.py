@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from dl2c_runtime.constants import Tables
+from dl2c_runtime.env import FIXED_DTYPES
 
 # Fused multiply-adds would round a term differently at each of its uses.
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
 _TILE = 2048  # elements that a program holds at once
 _PROGRAMS = 1024  # enough to fill a large GPU; fewer samples than this get a program each
-_DTYPES = {"bool": torch.bool, "int": torch.int64, "wide": torch.float64}
 
 
 @cache
@@ -68,7 +68,7 @@ class Kernel:
         """The outputs, and a gradient for each operand in `wanted` that is not None."""
         device = operands[0].device
         buffers = [
-            torch.empty((batch, *shape), dtype=_DTYPES.get(kind, dtype), device=device)
+            torch.empty((batch, *shape), dtype=FIXED_DTYPES.get(kind, dtype), device=device)
             for kind, shape in zip(self.dtypes, self.shapes(*sizes), strict=True)
         ]
         gradients = [

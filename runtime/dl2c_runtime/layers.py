@@ -28,6 +28,17 @@ def submodules(model: Any) -> dict[str, nn.Module]:
     return dict(model.named_modules(remove_duplicate=False)) if isinstance(model, nn.Module) else {}
 
 
+def named_weight(name: str, model: Any, path: str | None) -> Tensor:
+    weights = (
+        dict(model.named_parameters(remove_duplicate=False)) if isinstance(model, nn.Module) else {}
+    )
+    if path not in weights:
+        raise ValueError(
+            f"model {name} has no weight {path}; it has {', '.join(weights) or 'none'}"
+        )
+    return weights[path]
+
+
 def missing(name: str, model: Any, site: Site) -> ValueError:
     known = submodules(model)
     if site.layer in known:

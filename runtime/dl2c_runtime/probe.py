@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from dl2c_runtime.calls import first_weight
-from dl2c_runtime.env import CPU
+from dl2c_runtime.env import CPU, FIXED_DTYPES
 from dl2c_runtime.isolation import isolated
-from dl2c_runtime.layers import Site, describe, field, missing, tensor_in, watching
+from dl2c_runtime.layers import Site, describe, field, missing, named_weight, tensor_in, watching
 
-_DTYPES = {"int": torch.int64, "bool": torch.bool}
 _shapes: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
@@ -74,7 +73,7 @@ class Probe:
             known = _shapes.setdefault(model, known)
         if (what, part, arguments) not in known:
             value = (
-                _weight(name, model, part)
+                named_weight(name, model, part)
                 if what == "weight"
                 else _run(name, model, Site(part, what == "attention"), arguments)
             )
@@ -86,23 +85,12 @@ class Probe:
         return question_and_answer[-1]
 
 
-def _weight(name: str, model: Any, path: str | None) -> Tensor:
-    weights = (
-        dict(model.named_parameters(remove_duplicate=False)) if isinstance(model, nn.Module) else {}
-    )
-    if path not in weights:
-        raise ValueError(
-            f"model {name} has no weight {path}; it has {', '.join(weights) or 'none'}"
-        )
-    return weights[path]
-
-
 def _run(name: str, model: Any, site: Site, arguments: Any) -> Tensor:
     """One sample's value at `site`, for arguments that are all zero."""
     weight, seen = first_weight(model), list[Tensor]()
     real, device = (torch.float32, CPU) if weight is None else (weight.dtype, weight.device)
     zeros = [
-        torch.zeros(1, *shape, dtype=_DTYPES.get(kind, real), device=device)
+        torch.zeros(1, *shape, dtype=FIXED_DTYPES.get(kind, real), device=device)
         for kind, shape in arguments
     ]
     sites = [site] if site.layer is not None else []

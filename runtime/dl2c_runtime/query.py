@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from dl2c_runtime.calls import first_weight
-from dl2c_runtime.env import BACKEND, BATCH, CPU, DEVICE, DTYPE, Env
+from dl2c_runtime.env import BACKEND, BATCH, CPU, DEVICE, DTYPE, Env, seeded
 from dl2c_runtime.isolation import isolated
 from dl2c_runtime.plan import Plan
 from dl2c_runtime.probe import Probe, as_binding
@@ -178,9 +178,7 @@ class Query(_Runnable):
             checked[:] = [self._check(env, values)]
             return checked[0].found
 
-        generator = (
-            None if options.seed is None else torch.Generator(env[DEVICE]).manual_seed(options.seed)
-        )
+        generator = seeded(options.seed, env[DEVICE])
         problem = Problem(
             self._search, env, accepts, began + options.timeout, generator, options.progress
         )

@@ -9,7 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dl2c_runtime.env import BATCH, DEVICE, OPAQUE, Env, Shape, is_free_to_read, match_shape
+from dl2c_runtime.env import (
+    BATCH,
+    DEVICE,
+    FIXED_DTYPES,
+    OPAQUE,
+    Env,
+    Shape,
+    is_free_to_read,
+    match_shape,
+)
 
 _NUMBERS = {"int": numbers.Integral, "bool": bool}
 
@@ -87,7 +96,7 @@ def _converted(label: str, value: Tensor, kind: str) -> Tensor:
     if value.dtype.is_complex or (is_float and kind in _NUMBERS and value.numel()):
         raise TypeError(f"{label} must be {kind}, not {value.dtype}")
     if kind in _NUMBERS:
-        dtype = torch.int64 if kind == "int" else torch.bool
+        dtype = FIXED_DTYPES[kind]
         return value if value.dtype is dtype else value.to(dtype)
     return value if is_float else value.float()
 

@@ -14,6 +14,7 @@ from dl2c_runtime.env import (
     CPU,
     DEVICE,
     DTYPE,
+    FIXED_DTYPES,
     Env,
     batch_size,
     per_sample,
@@ -21,7 +22,6 @@ from dl2c_runtime.env import (
 )
 from dl2c_runtime.kernel import Kernel, has_triton, is_interpreted
 
-_EXACT = {"int": torch.int64, "bool": torch.bool}
 # Torch code takes a batch in slices whose largest value has about this many elements.
 _CPU_SLICE, _DEVICE_SLICE = 2**21, 2**26
 Gradients = list[Tensor | None]
@@ -93,7 +93,7 @@ class _Run:
         self.dtype = torch.float64 if is_double else torch.float32
         self.is_uniform = not is_double or len(dtypes) <= 1
         for key, kind in stage.params:
-            value, dtype = env[key], _EXACT.get(kind, self.dtype)
+            value, dtype = env[key], FIXED_DTYPES.get(kind, self.dtype)
             if isinstance(value, Tensor):
                 self.operands.append(value.to(self.device, dtype, non_blocking=value.is_cpu))
             else:

@@ -243,6 +243,7 @@ lt: Op = _comparison("lt", "<", np.less)
 le: Op = _comparison("le", "<=", np.less_equal)
 eq: Op = _comparison("eq", "==", np.equal)
 ne = _comparison("ne", "!=", np.not_equal)  # true at NaN
+COMPARISONS = {"<": lt, "<=": le, "=": eq, "!=": ne}
 both = _elementwise("both", "{0} & {1}", "{0} & {1}", np.logical_and)
 either = _elementwise("either", "{0} | {1}", "{0} | {1}", np.logical_or)
 invert = _elementwise("invert", "~{0}", "{0} == 0", np.logical_not)

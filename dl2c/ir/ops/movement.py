@@ -357,3 +357,4 @@ scatter_add: Op = _scatter(
 scatter_min = _scatter("scatter_min", "new_full(%s, torch.inf)", 'scatter_reduce_(%s, "amin")')
 
 VIEWS = (view, reshape, expand, slice_)
+MOVES = (*VIEWS, take)  # each element of the result is an element of the first operand

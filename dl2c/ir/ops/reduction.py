@@ -35,6 +35,10 @@ def reduced_type(x: Node, axes: Axes) -> Type:
     return x.type._replace(shape=tuple(n for axis, n in enumerate(x.shape) if axis not in axes))
 
 
+def never_empty(x: Node, axes: Axes) -> bool:
+    return all(sizes.at_most(1, x.shape[axis]) for axis in axes)
+
+
 def _dims(node: Node) -> str:
     dims = [axis - node.args[0].rank for axis in node["axes"]]
     return str(dims[0] if len(dims) == 1 else dims)
@@ -60,7 +64,7 @@ def _back(x: Node, node: Node) -> Node:
 def _extremum(name: str, neutral: float, pair: str) -> Op:
     def text(node: Node) -> str:
         x = node.args[0]
-        maybe_empty = [a for a in node["axes"] if not sizes.at_most(1, x.shape[a])]
+        maybe_empty = [a for a in node["axes"] if not never_empty(x, (a,))]
         if not maybe_empty:
             return f"{{0}}.a{name}({_dims(node)})"
         # torch refuses an empty axis, so each one that may be empty gains a neutral element.
@@ -125,7 +129,7 @@ def _composite(name: str, expand: Callable[[Node, Axes], Node]) -> Op:
 
 def _expand_norm_inf(x: Node, axes: Axes) -> Node:
     largest = max_(abs_(x), axes=axes)
-    if all(sizes.at_most(1, x.shape[axis]) for axis in axes):
+    if never_empty(x, axes):
         return largest
     return where(eq(largest, -math.inf), 0, largest)
 
