@@ -19,7 +19,15 @@ from dl2c.frontend import Bindings, Outline, lower_spec, outline, parse, parse_l
 from dl2c.ir import graph
 from dl2c.ir.node import Node
 from dl2c.ir.printer import show
-from dl2c.ir.rule import LogicChoice, Rule, Spec
+from dl2c.ir.rule import (
+    AugmentRule,
+    CheckedRule,
+    ConstraintRule,
+    LogicChoice,
+    QueryRule,
+    Rule,
+    Spec,
+)
 from dl2c.ir.verify import verify
 from dl2c.logics import Logic
 from dl2c.passes.desugar import desugar
@@ -57,8 +65,16 @@ def _on_graph(rewrite: Callable[[list[Node], Logic], list[Node]]) -> Pass:
 
 
 def _lower(rule: Rule, logic: Logic) -> Rule:
-    lower = lower_query if rule.query else lower_augment if rule.is_augment else lower_logic
-    return lower(rule, logic)
+    if isinstance(rule, ConstraintRule):
+        return lower_logic(rule, logic)
+    if isinstance(rule, QueryRule):
+        return lower_query(rule, logic)
+    assert isinstance(rule, AugmentRule)
+    return lower_augment(rule, logic)
+
+
+def _extract(rule: Rule, logic: Logic) -> Rule:
+    return extract_domains(rule, logic) if isinstance(rule, CheckedRule) else rule
 
 
 PASSES: dict[str, Pass] = {
@@ -66,7 +82,7 @@ PASSES: dict[str, Pass] = {
     "desugar": _on_graph(desugar),
     "nnf": _on_graph(nnf),
     "roll-up": lambda rule, _: roll_up(rule),
-    "extract-domains": extract_domains,
+    "extract-domains": _extract,
     "expand-linf": _on_graph(expand_linf),
     "lower-logic": _lower,
     "cse": lambda rule, _: rule.transform(graph.merged),
@@ -118,7 +134,7 @@ def optimise(
     rules, faults = [], []
     for rule in spec.rules:
         try:
-            logic = _logic_of(replace(rule, logic=None) if settings.overrides else rule, default)
+            logic = _logic_of(rule, default, settings.overrides)
             for name, run in PASSES.items():
                 before, rule = rule, run(rule, logic)
                 if name == "frontend" or rule.roots != before.roots:
@@ -167,10 +183,12 @@ def query_outline(source: Source) -> Outline:
     return outline([] if vnnlib.is_vnnlib(source) else parse(source))
 
 
-def _logic_of(rule: Rule, default: LogicChoice) -> Logic:
-    if rule.query:  # its logic only measures by how much a conjunct fails
+def _logic_of(rule: Rule, default: LogicChoice, overrides: bool) -> Logic:
+    if isinstance(rule, QueryRule):  # its logic only measures by how much a conjunct fails
         return logics.dl2(or_="min")
-    return logics.distance() if rule.is_augment else logics.resolve(rule.logic or default)
+    if not isinstance(rule, ConstraintRule):
+        return logics.distance()
+    return logics.resolve(default if overrides else rule.logic or default)
 
 
 def _logic_option(text: str | None) -> LogicChoice:

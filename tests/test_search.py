@@ -140,7 +140,7 @@ def test_what_the_variable_cannot_change_is_computed_once_for_the_search():
     x, calls = torch.rand(4, 8), []
 
     def model(z):
-        calls.append(z.data_ptr() == x.data_ptr())
+        calls.append(torch.equal(z, x))
         return z[:, :3]
 
     rule(CLASSIFIER, "forall z[8]: z in [0, 1] -> class(N(x)) = class(N(z))")(N=model, x=x)
@@ -164,7 +164,8 @@ class Stateful(nn.Module):
     "wrap", [identity, lambda net: lambda x: net(x)], ids=["module", "closure"]
 )
 def test_a_search_leaves_no_trace(wrap):
-    net, given = Stateful(), batch()
+    net, given, modes = Stateful(), batch(), []
+    net.register_forward_hook(lambda module, *_: modes.append(module.training))
     net.body[2].eval()
     net.body[0].bias.requires_grad_(False)
     net.body[0].weight.grad = torch.ones(8, 8)
@@ -172,7 +173,7 @@ def test_a_search_leaves_no_trace(wrap):
     random_state = torch.get_rng_state()
     out = rule(CLASSIFIER, ROBUST).options(steps=3, seed=1)(N=wrap(net), **given)
 
-    assert net.modes == [False] * 4 + [True]
+    assert modes == [False] * 4 + [True] and net.modes == [True]
     twin(out.witness["z"])
     torch.testing.assert_close(net.state_dict(), twin.state_dict(), rtol=0, atol=0)
     assert [m.training for m in net.modules()] == [m.training for m in twin.modules()]

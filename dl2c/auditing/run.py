@@ -22,8 +22,7 @@ from dl2c.auditing.predictions import Predictions, Probe, probe_of
 from dl2c.auditing.sources import Batch, Key, Shard, open_source
 from dl2c_runtime import Constraint, EmptyDomainWarning, Input, Result
 from dl2c_runtime.models.calls import first_weight
-from dl2c_runtime.models.isolation import isolated
-from dl2c_runtime.searching.search import local_model
+from dl2c_runtime.models.isolation import isolated, local_model
 from dl2c_runtime.violations import counts
 
 Rules = Constraint | Sequence[Constraint] | ModuleType | str | os.PathLike[str]
@@ -113,9 +112,9 @@ class _Auditor:
         for name in bindings.keys() - {x for own in constraints for x in own.signature.known}:
             constraints[0].signature.check_names("the audit", {name: None})
         models = {name for own in constraints for name in own.signature.models if name in bindings}
-        self._models = [bindings[name] for name in models]
+        self._models = {name: bindings[name] for name in models}
         self._bindings = bindings | {name: local_model(bindings[name]) for name in models}
-        weights = [x for model in self._models if (x := first_weight(model)) is not None]
+        weights = [x for model in self._models.values() if (x := first_weight(model)) is not None]
         self._device = weights[0].device if weights else None
         self._precision = weights[0].dtype if weights else torch.float32
         declared = (x for own in constraints for x in own.signature.bindings)
@@ -153,12 +152,15 @@ class _Auditor:
 
     def add(self, batch: Batch) -> None:
         inputs = self._read(batch)
-        given, found = self._bindings | inputs, {}
-        labels = None if self.columns.labels is None else batch.fields[self.columns.labels]
-        predictions: dict[Probe | None, Predictions] = {None: Predictions()}
         tensors = (x for x in inputs.values() if isinstance(x, Tensor))
         device = next((x.device for x in tensors), self._device or torch.device("cpu"))
-        with isolated(self._models, device), warnings.catch_warnings():
+        isolated(self._models, device, lambda models: self._measure(batch, inputs, models))
+
+    def _measure(self, batch: Batch, inputs: dict[str, Any], models: dict[str, Any]) -> None:
+        given, found = self._bindings | models | inputs, {}
+        labels = None if self.columns.labels is None else batch.fields[self.columns.labels]
+        predictions: dict[Probe | None, Predictions] = {None: Predictions()}
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore", EmptyDomainWarning)
             for own in self._constraints:
                 # A batch is searched alike on whichever rank it falls.

@@ -6,11 +6,11 @@ from dl2c.backend.layout import items, prefixed, render
 from dl2c.backend.names import Namer
 from dl2c.backend.stage import LOCAL_NAMES, Module
 from dl2c.backend.wiring import RuleWriter
-from dl2c.ir.rule import Spec
+from dl2c.ir.rule import QueryRule, Spec
 from dl2c.version import __version__
 
 # Goes up, with `dl2c_runtime.FORMAT`, whenever the runtime's records change.
-FORMAT = 2
+FORMAT = 3
 BACKENDS = ("auto", "torch", "compile", "simd", "triton")
 RESERVED_NAMES = frozenset(
     {"torch", "Tensor", "rt", "tl", "tm", "dl2c", "int", "bool", "tuple", "globals"}
@@ -58,7 +58,7 @@ else:"""
 def write_module(spec: Spec, options: Mapping[str, str | bool | None]) -> str:
     backend = str(options["backend"])
     exported = [rule.name for rule in spec.rules] + ["query"] * spec.has_late_query
-    has_kernels = not all(rule.query for rule in spec.rules)
+    has_kernels = not all(isinstance(rule, QueryRule) for rule in spec.rules)
     kernels = frozenset(x for x in ("simd", "triton") if has_kernels and backend in (x, "auto"))
     module = Module(
         spec.source,

@@ -6,7 +6,17 @@ from dataclasses import dataclass, replace
 from dl2c.backend import function
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
-from dl2c.ir.rule import SLACK, SOFTNESS, Edit, Rule, Search, Variable
+from dl2c.ir.rule import (
+    SLACK,
+    SOFTNESS,
+    CheckedRule,
+    ConstraintRule,
+    Edit,
+    QueryRule,
+    Rule,
+    Search,
+    Variable,
+)
 from dl2c.ir.types import ANY, INT, Type
 
 
@@ -41,7 +51,7 @@ class Planner:
         self.rule = rule
         self.keys: dict[Node, str] = {}
         self.outputs: dict[Node, list[Node]] = {}  # of each call
-        self._taken = {"#loss", "#satisfied", "#margin"}
+        self._taken: set[str] = set()
 
     def key(self, node: Node, hint: str = "") -> str:
         if node.op in ops.BINDINGS and not hint:
@@ -53,38 +63,35 @@ class Planner:
             self._taken.add(self.keys[node])
         return self.keys[node]
 
-    def loss(self) -> list[Step]:
-        assert self.rule.satisfied
-        results = {"#loss": self.rule.body, "#satisfied": self.rule.satisfied}
+    def loss(self, rule: ConstraintRule) -> list[Step]:
+        assert rule.satisfied
+        results = {"#loss": rule.body, "#satisfied": rule.satisfied}
         return self._steps(Stage("loss", results, "loss"))
 
-    def verdicts(self) -> list[Step]:
+    def verdicts(self, rule: ConstraintRule) -> list[Step]:
         """Runs after the loss, on what it left. A rule with one plain part needs none."""
-        parts = self.rule.parts
+        parts = rule.parts
         is_single = len(parts) == 1 and not parts[0].holds.rank
         if is_single and not any(map(ops.is_given, graph.walk([parts[0].fires]))):
             return []
         holds = _side_by_side([part.holds for part in parts])
         fires = _side_by_side([ops.broadcast_to(part.fires, part.holds.shape) for part in parts])
-        if order := self.rule.part_order:
+        if order := rule.part_order:
             holds, fires = (
                 ops.take(x, ops.constant(order, INT, "order"), axis=0) for x in (holds, fires)
             )
         stage = Stage("verdicts", {"#holds": holds, "#fires": fires}, "none")
-        return self._steps(
-            stage, done=set(graph.walk([self.rule.body, self.rule.satisfied or holds]))
-        )
+        return self._steps(stage, done=set(graph.walk([rule.body, rule.satisfied or holds])))
 
-    def answer(self) -> list[Step]:
+    def answer(self, query: QueryRule) -> list[Step]:
         """Of a query: each conjunct's verdict and shortfall, its variables, and what it returns."""
-        query, parts = self.rule.query, self.rule.parts
-        assert query
+        parts = query.parts
         rows = {
             "#holds": [part.holds for part in parts],
             "#amounts": [part.fires for part in parts],
         }
         results = {key: _side_by_side(row) for key, row in rows.items()}
-        results |= {f"#value{i}": node for i, node in enumerate(query.variables + query.returned)}
+        results |= {f"#value{i}": node for i, node in enumerate(query.unknowns + query.returned)}
         results = {key: ops.broadcast_to(x, x.shape, batched=True) for key, x in results.items()}
         return self._steps(Stage("answer", results, "none"))
 
@@ -95,14 +102,14 @@ class Planner:
             Stage("addend", {"#addend": edit.addend}, "chain"), done={edit.target.args[0]}
         )
 
-    def witnesses(self) -> list[Step]:
-        fixed = {f"{d.name}*": d.value for search in self.rule.searches for d in search.definitions}
+    def witnesses(self, rule: CheckedRule) -> list[Step]:
+        fixed = {f"{d.name}*": d.value for search in rule.searches for d in search.definitions}
         return self._steps(Stage("witnesses", fixed, "none")) if fixed else []
 
     def search(self, search: Search) -> SearchPlan:
         parts = [node for variable in search.variables for node in variable.domain.values()]
         results = {"#margin": search.goal}
-        if self.rule.query and self.rule.satisfied:
+        if isinstance(self.rule, QueryRule) and self.rule.satisfied:
             results["#satisfied"] = self.rule.satisfied
         roots = [*results.values(), *parts]
         own = {variable.node for variable in search.variables}
@@ -120,17 +127,17 @@ class Planner:
                 lambda node: node in moving or not late.isdisjoint(function.size_names([node])),
             )
         hints = {
-            node: f"#{variable.name}.{part}"
+            node: f"%{variable.name}.{part}"
             for variable in search.variables
             for part, node in variable.domain.items()
         }
         # Samples can be left out only if every input can be indexed.
         opaque = any(arg.op is ops.input_ and arg.dtype is ANY for n in moving for arg in n.args)
         search = replace(search, open=None) if opaque or search.open in moving else search
-        hints |= {search.open: "#open"} if search.open else {}
+        hints |= {search.open: "%open"} if search.open else {}
         once = {self._local_key(node, hints[node]): node for node in hints if node not in moving}
         hoisted = {
-            node: ops.local(key=self._local_key(node, f"#{node.name or 'fixed'}"), type=node.type)
+            node: ops.local(key=self._local_key(node, f"%{node.name or 'fixed'}"), type=node.type)
             for node in _frontier([*results.values(), *(x for x in parts if x in moving)], moving)
         }
         once |= {local["key"]: node for node, local in hoisted.items()}
@@ -168,12 +175,12 @@ class Planner:
             margin=self._steps(Stage("margin", results, "loss")),
             domains=domains,
             is_divisible=not opaque,
-            open_key=self._local_key(search.open, "#open") if search.open else None,
+            open_key=self._local_key(search.open, "%open") if search.open else None,
             reads={key: type for key, type in reads.items() if key not in flags},
         )
 
     def argument_key(self, node: Node) -> str:
-        return self._local_key(node, f"#{node.name or 'argument'}")
+        return self._local_key(node, f"%{node.name or 'argument'}")
 
     def _local_key(self, node: Node, hint: str) -> str:
         # A param becomes a tensor only on its way through a stage.
@@ -196,7 +203,7 @@ class Planner:
                 continue
             elif node.op in (ops.stored, ops.measure):
                 steps.append(
-                    Stage(node.op.name, {self.key(node, f"#{node.op.name}"): node.args[0]}, "none")
+                    Stage(node.op.name, {self.key(node, f"%{node.op.name}"): node.args[0]}, "none")
                 )
                 steps += [node] * (node.op is ops.measure)
             elif node.op is ops.weight:
@@ -222,7 +229,7 @@ class Planner:
 
     def _output_name(self, node: Node) -> str:
         if node.op is not ops.output:
-            return f"#{node.op.name}"
+            return f"%{node.op.name}"
         call = node.args[0]
         arguments = [
             self.key(x).rstrip("*") if ops.is_given(x) else x.name or "..." for x in call.args

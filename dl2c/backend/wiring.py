@@ -9,7 +9,7 @@ from dl2c.backend.plan import Planner, SearchPlan, Stage, Step
 from dl2c.backend.stage import Module, StageWriter, of_sizes
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
-from dl2c.ir.rule import Declaration, Rule, Spec, Variable
+from dl2c.ir.rule import AugmentRule, ConstraintRule, Declaration, QueryRule, Rule, Spec, Variable
 from dl2c.ir.sizes import Shape
 
 
@@ -17,7 +17,8 @@ class RuleWriter:
     def __init__(self, module: Module, spec: Spec, rule: Rule) -> None:
         self._module, self._rule = module, rule
         self._planner = Planner(rule)
-        self._declarations = {**spec.declarations, **{own.name: own for own in rule.declared}}
+        declared = rule.declared if isinstance(rule, QueryRule) else ()
+        self._declarations = {**spec.declarations, **{own.name: own for own in declared}}
         self._nodes = graph.walk(rule.roots)
         self._readers: defaultdict[Node, list[Node]] = defaultdict(list)
         for node in self._nodes:
@@ -25,12 +26,20 @@ class RuleWriter:
                 self._readers[arg].append(node)
 
     def record(self, backend: str) -> Code:
-        rule, planner = self._rule, self._planner
-        if rule.query:
-            return self._query(backend)
-        if rule.edits:
-            return self._augmentation(backend)
-        loss, witnesses, verdicts = planner.loss(), planner.witnesses(), planner.verdicts()
+        if isinstance(self._rule, QueryRule):
+            return self._query(self._rule, backend)
+        if isinstance(self._rule, AugmentRule):
+            return self._augmentation(self._rule, backend)
+        assert isinstance(self._rule, ConstraintRule)
+        return self._constraint(self._rule, backend)
+
+    def _constraint(self, rule: ConstraintRule, backend: str) -> Code:
+        planner, texts = self._planner, [text for part in rule.parts for text in part.texts]
+        loss, witnesses, verdicts = (
+            planner.loss(rule),
+            planner.witnesses(rule),
+            planner.verdicts(rule),
+        )
         searches = [planner.search(search) for search in rule.searches if search.variables]
         definitions = [d.name for search in rule.searches for d in search.definitions]
         return call(
@@ -38,7 +47,7 @@ class RuleWriter:
             items(rule.name),
             signature=self._signature(),
             loss=self._plan(loss),
-            rules=self._texts(),
+            rules=items([texts[index] for index in rule.part_order] or texts),
             verdicts=self._plan(verdicts) if verdicts else None,
             searches=items([self._search(plan) for plan in searches], raw=True) or None,
             defined=items(definitions) or None,
@@ -47,14 +56,8 @@ class RuleWriter:
             origin="__origin__",
         )
 
-    def _texts(self) -> Code:
-        texts = [text for part in self._rule.parts for text in part.texts]
-        return items([texts[index] for index in self._rule.part_order] or texts)
-
-    def _query(self, backend: str) -> Code:
-        query, (search,) = self._rule.query, self._rule.searches
-        assert query
-        answer = self._planner.answer()
+    def _query(self, query: QueryRule, backend: str) -> Code:
+        (search,), answer = query.searches, self._planner.answer(query)
         plan = self._planner.search(search) if search.variables else None
         return call(
             "rt.Query",
@@ -62,15 +65,15 @@ class RuleWriter:
             variables=items(list(query.names)),
             search=self._search(plan) if plan else None,
             answer=self._plan(answer),
-            conjuncts=self._texts(),
+            conjuncts=items([text for part in query.parts for text in part.texts]),
             returned=str(len(query.returned)),
             origin="__origin__",
             backend=items(backend),
         )
 
-    def _augmentation(self, backend: str) -> Code:
-        planner, host = self._planner, self._rule.edits[0].target.args[0]
-        plans = [planner.edit(edit) for edit in self._rule.edits]
+    def _augmentation(self, rule: AugmentRule, backend: str) -> Code:
+        planner, host = self._planner, rule.edits[0].target.args[0]
+        plans = [planner.edit(edit) for edit in rule.edits]
         edits = [
             call(
                 "rt.Edit",
@@ -84,7 +87,7 @@ class RuleWriter:
                 ),
                 self._plan(plan),
             )
-            for edit, plan in zip(self._rule.edits, plans, strict=True)
+            for edit, plan in zip(rule.edits, plans, strict=True)
         ]
         return call(
             "rt.Augmentation",
@@ -151,13 +154,8 @@ class RuleWriter:
     def _is_called_once(self, model: str) -> bool:
         """For its result alone, and outside any search."""
         use, *others = [node for node in self._nodes if node.attrs.get("model") == model]
-        if (
-            others
-            or use.op is not ops.call
-            or use["lead"]
-            or self._rule.searches
-            or self._rule.edits
-        ):
+        is_plain = isinstance(self._rule, ConstraintRule) and not self._rule.searches
+        if others or use.op is not ops.call or use["lead"] or not is_plain:
             return False
         return [x["layer"] for x in self._readers[use]] == [None]
 
@@ -175,7 +173,7 @@ class RuleWriter:
         if isinstance(step, Stage):
             name = f"{self._rule.name}_{step.name}"
             # A query's search is too short to pay for a kernel.
-            wants_kernel = not self._rule.query and step.name != "verdicts"
+            wants_kernel = not isinstance(self._rule, QueryRule) and step.name != "verdicts"
             return StageWriter(self._module, name, step, self._planner.key).record(wants_kernel)
         if step.op is ops.measure:
             return call("rt.Measure", items(self._planner.key(step)), items(step["name"]))
@@ -190,6 +188,7 @@ class RuleWriter:
             items([self._planner.argument_key(x) for x in step.args]),
             items([self._output(x, x["layer"], x["shape"]) for x in outputs], raw=True),
             lead=str(len(step["lead"])) if step["lead"] else None,
+            keywords=items(list(step.attrs.get("keywords", ()))) or None,
         )
 
     def _output(self, node: Node, layer: str | None, shape: Shape) -> Code:

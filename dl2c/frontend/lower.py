@@ -23,7 +23,7 @@ from dl2c.frontend.values import as_real
 from dl2c.frontend.vnnlib import is_vnnlib, lower_property
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
-from dl2c.ir.rule import Rule, Spec
+from dl2c.ir.rule import AugmentRule, ConstraintRule, QueryRule, Rule, Spec
 
 _LONGEST_LABEL = 200
 
@@ -54,6 +54,7 @@ def lower_spec(
                 raise Fault("a spec can have only one query", span=span_of(statement))
             if statement.data in ("find", "eval"):
                 rule = _rule(declarations, scope.context, source, statement)
+                assert isinstance(rule, QueryRule)
                 rules.append(replace(rule, declared=tuple(scope.declared.values())))
             elif statement.data in RULES and bindings is None:
                 _check_name(statement.children[0], names, reserved)
@@ -117,26 +118,26 @@ def _rule(
         return " ".join(re.sub("#.*", "", written).split())[:_LONGEST_LABEL]
 
     listed = {node: list(map(text, trees)) for node, trees in context.statement.listed.items()}
-    rule = Rule(
-        "query",
-        span_of(statement),
-        None,
-        root,
-        parts=split(root, text(body), listed),
-        integer_params=integers,
-        least_sizes=tuple(context.statement.least_sizes.items()),
-        index_inputs=tuple(context.statement.index_inputs),
-    )
+    parts = split(root, text(body), listed)
+    common: dict[str, Any] = {
+        "integer_params": integers,
+        "least_sizes": tuple(context.statement.least_sizes.items()),
+        "index_inputs": tuple(context.statement.index_inputs),
+    }
     if query:
-        parts = tuple(replace(part, fires=part.holds) for part in rule.parts)
-        return replace(
-            rule, body=ops.forall(ops.not_(root), *query.variables), parts=parts, query=query
+        return QueryRule(
+            name="query",
+            span=span_of(statement),
+            body=ops.forall(ops.not_(root), *query.unknowns),
+            parts=tuple(replace(part, fires=part.holds) for part in parts),
+            **query._asdict(),
+            **common,
         )
     name, setting, _ = statement.children
-    rule = replace(rule, name=unicodedata.normalize("NFKC", str(name)), span=span_of(name))
+    common |= {"name": unicodedata.normalize("NFKC", str(name)), "span": span_of(name)}
     if statement.data == "augment":
-        return replace(rule, parts=(), strength=_strength(context, setting, root))
-    return replace(rule, logic=setting and logic_choice(setting))
+        return AugmentRule(body=root, strength=_strength(context, setting, root), **common)
+    return ConstraintRule(body=root, parts=parts, logic=setting and logic_choice(setting), **common)
 
 
 def _strength(context: Context, tree: Tree, root: Node) -> Node:

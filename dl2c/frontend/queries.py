@@ -14,15 +14,23 @@ from dl2c.frontend.values import as_number, unmasked
 from dl2c.frontend.visiting import visiting
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
-from dl2c.ir.rule import Query
 from dl2c.ir.types import ANY, BOOL
 
 
-def lower_query(context: Context, statement: Any) -> tuple[Node, Query]:
+class Question(NamedTuple):
+    """The parts of a query besides its formula."""
+
+    names: tuple[str, ...]
+    unknowns: tuple[Node, ...]
+    starts: tuple[Node, ...]
+    returned: tuple[Node, ...]
+
+
+def lower_query(context: Context, statement: Any) -> tuple[Node, Question]:
     """The formula to satisfy, and the rest of the statement."""
     if statement.data == "eval":
         always = ops.holds(ops.constant(True, BOOL))
-        return always, Query((), (), (), _returned(context, statement.children))
+        return always, Question((), (), (), _returned(context, statement.children))
     unknowns, condition, starts, returns = statement.children
     variables = []
     for binder in unknowns.children:
@@ -40,7 +48,7 @@ def lower_query(context: Context, statement: Any) -> tuple[Node, Query]:
             raise Fault("a query takes only plain, finite quantifiers", hint, node.span)
     given = tuple(_start(context, tree) for tree in starts.children) if starts else ()
     returned = _returned(context, returns.children) if returns else tuple(variables)
-    return body, Query(tuple(context.statement.unknowns), tuple(variables), given, returned)
+    return body, Question(tuple(context.statement.unknowns), tuple(variables), given, returned)
 
 
 def _start(context: Context, tree: Tree) -> Node:

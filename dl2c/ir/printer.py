@@ -6,7 +6,7 @@ from typing import Any
 from dl2c.ir import ops, sizes
 from dl2c.ir.graph import walk
 from dl2c.ir.node import Node
-from dl2c.ir.rule import Rule
+from dl2c.ir.rule import AugmentRule, CheckedRule, QueryRule, Rule
 
 _SHOWN_IN_TYPE = {"type", "dtype", "shape", "batched"}
 
@@ -15,7 +15,7 @@ def show(rule: Rule) -> str:
     names: dict[Node, str] = {}
     lines: list[str] = []
     # The verdicts of its parts only repeat the body.
-    for node in walk(replace(rule, parts=()).roots):
+    for node in walk((replace(rule, parts=()) if isinstance(rule, CheckedRule) else rule).roots):
         if node.op is ops.const and node.rank == 0:
             names[node] = str(node["value"].array.item())
         elif node.op in ops.BINDINGS:
@@ -29,7 +29,7 @@ def show(rule: Rule) -> str:
             ]
             lines.append(f"{names[node]} = {node.op.name} {', '.join(parts)} : {node.type}")
 
-    for search in rule.searches:
+    for search in rule.searches if isinstance(rule, CheckedRule) else ():
         lines.append(f"search against {names[search.goal]}")
         for variable in search.variables:
             parts = [f"{part}={names[node]}" for part, node in variable.domain.items()]
@@ -37,14 +37,15 @@ def show(rule: Rule) -> str:
             head = f"{names[variable.node]}{sizes.show(variable.node.shape)}"
             lines.append(f"  {head} {', '.join(parts) or 'unbounded'}")
         lines += [f"  {fixed.name} = {names[fixed.value]}" for fixed in search.definitions]
-    if rule.edits:
+    if isinstance(rule, AugmentRule) and rule.edits:
         lines += [f"add {names[edit.addend]} to {names[edit.target]}" for edit in rule.edits]
-    elif rule.satisfied:
+    elif isinstance(rule, CheckedRule) and rule.satisfied:
         lines.append(f"return loss={names[rule.body]}, satisfied={names[rule.satisfied]}")
     else:
         lines.append(f"return {names[rule.body]}")
-    kind = "augment" if rule.is_augment else "constraint"
-    return "\n  ".join(["query:" if rule.query else f"{kind} {rule.name}:", *lines]) + "\n"
+    kind = "augment" if isinstance(rule, AugmentRule) else "constraint"
+    head = "query:" if isinstance(rule, QueryRule) else f"{kind} {rule.name}:"
+    return "\n  ".join([head, *lines]) + "\n"
 
 
 def _attribute(value: Any) -> str:

@@ -1,8 +1,8 @@
 """A constraint, a query or an `augment` as passes see it: a graph, under a header."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple, Self
 
 from dl2c.diagnostics import Source, Span
 from dl2c.ir.node import Node
@@ -13,6 +13,11 @@ from dl2c.ir.types import Type
 SOFTNESS = "#softness"
 # The local that says how far inside each inequality a query aims.
 SLACK = "#slack"
+
+
+@dataclass(frozen=True)
+class _Holder:
+    """A part of a rule whose nodes passes rewrite."""
 
 
 @dataclass(frozen=True)
@@ -28,14 +33,14 @@ class Declaration:
 
 
 @dataclass(frozen=True)
-class Ball:
+class Ball(_Holder):
     norm: int
     centre: Node
     radius: Node
 
 
 @dataclass(frozen=True)
-class Order:
+class Order(_Holder):
     """Vectors of places in the flattened variable: each element `before` is below its `after`."""
 
     before: Node
@@ -44,7 +49,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Variable:
+class Variable(_Holder):
     """A searched variable. Its domain may depend on the variables before it."""
 
     name: str
@@ -77,7 +82,7 @@ class Variable:
 
 
 @dataclass(frozen=True)
-class Definition:
+class Definition(_Holder):
     """A searched variable that an equality fixes."""
 
     name: str
@@ -85,7 +90,7 @@ class Definition:
 
 
 @dataclass(frozen=True)
-class Search:
+class Search(_Holder):
     """Variables that are searched together for a point that violates `goal`."""
 
     variables: tuple[Variable, ...]
@@ -106,7 +111,7 @@ class LogicChoice:
 
 
 @dataclass(frozen=True)
-class Part:
+class Part(_Holder):
     """One of a constraint's comma-separated rules. After lowering, its nodes are flags."""
 
     texts: tuple[str, ...]  # several if it is a vector of rules
@@ -115,19 +120,11 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Edit:
+class Edit(_Holder):
     """What an `augment` adds to one layer."""
 
     target: Node
     addend: Node
-
-
-@dataclass(frozen=True)
-class Query:
-    names: tuple[str, ...]
-    variables: tuple[Node, ...]
-    starts: tuple[Node, ...]  # equalities, until extraction moves them to their variables
-    returned: tuple[Node, ...]
 
 
 class IndexUse(NamedTuple):
@@ -139,35 +136,58 @@ class IndexUse(NamedTuple):
     always: bool  # no guard or other branch can excuse a value that is out of range
 
 
-@dataclass(frozen=True)
-class Rule:
+@dataclass(frozen=True, kw_only=True)
+class Rule(_Holder):
+    """What every statement that gives an export has."""
+
     name: str
     span: Span
-    logic: LogicChoice | None
-    body: Node  # a formula; after lowering, its loss
-    satisfied: Node | None = None
-    searches: tuple[Search, ...] = ()
-    parts: tuple[Part, ...] = ()
-    part_order: tuple[int, ...] = ()  # where each written rule is among them, if any has moved
-    strength: Node | None = None  # set for an `augment`, until lowering gives it edits
-    edits: tuple[Edit, ...] = ()
-    query: Query | None = None
-    declared: tuple[Declaration, ...] = ()  # by a query's bindings, over those of the spec
+    body: Node  # a formula, until it is lowered
     integer_params: frozenset[str] = frozenset()
     least_sizes: tuple[tuple[Size, int], ...] = ()  # what constant indices need
     index_inputs: tuple[IndexUse, ...] = ()
 
     @property
-    def is_augment(self) -> bool:
-        return bool(self.strength or self.edits)
-
-    @property
     def roots(self) -> list[Node]:
         return list(_nodes(self))
 
-    def transform(self, function: Callable[[list[Node]], Sequence[Node]]) -> "Rule":
+    def transform(self, function: Callable[[list[Node]], Sequence[Node]]) -> Self:
         """The rule with all its roots, the header's too, replaced in one go."""
         return _replaced(self, iter(function(self.roots)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckedRule(Rule):
+    """A rule that is true or false, and that a search may try to refute."""
+
+    satisfied: Node | None = None  # set by lowering
+    searches: tuple[Search, ...] = ()
+    parts: tuple[Part, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConstraintRule(CheckedRule):
+    """After lowering, its body is its loss."""
+
+    logic: LogicChoice | None = None
+    part_order: tuple[int, ...] = ()  # where each written rule is among the parts, if any has moved
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueryRule(CheckedRule):
+    """Its body says that no point is an answer, so an answer refutes it."""
+
+    names: tuple[str, ...]
+    unknowns: tuple[Node, ...]
+    starts: tuple[Node, ...] = ()  # equalities, until extraction moves them to their variables
+    returned: tuple[Node, ...]
+    declared: tuple[Declaration, ...] = ()  # by its bindings, over those of the spec
+
+
+@dataclass(frozen=True, kw_only=True)
+class AugmentRule(Rule):
+    strength: Node | None  # until lowering gives it edits
+    edits: tuple[Edit, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -178,13 +198,10 @@ class Spec:
     has_late_query: bool = False  # it is compiled when its bindings give its types
 
 
-_HOLDERS = (Rule, Search, Variable, Definition, Ball, Part, Edit, Query, Order)
-
-
 def _nodes(item: Any) -> Iterator[Node]:
     if isinstance(item, Node):
         yield item
-    elif isinstance(item, _HOLDERS):
+    elif isinstance(item, _Holder):
         for part in fields(item):
             yield from _nodes(getattr(item, part.name))
     elif type(item) is tuple:
@@ -195,7 +212,7 @@ def _nodes(item: Any) -> Iterator[Node]:
 def _replaced(item: Any, nodes: Iterator[Node]) -> Any:
     if isinstance(item, Node):
         return next(nodes)
-    if isinstance(item, _HOLDERS) and is_dataclass(item):
+    if isinstance(item, _Holder):
         parts = {part.name: _replaced(getattr(item, part.name), nodes) for part in fields(item)}
         return replace(item, **parts)
     return tuple(_replaced(element, nodes) for element in item) if type(item) is tuple else item

@@ -2,7 +2,7 @@
 
 from dl2c.ir import ops
 from dl2c.ir.graph import walk
-from dl2c.ir.rule import Rule
+from dl2c.ir.rule import AugmentRule, CheckedRule, QueryRule, Rule
 from dl2c.ir.types import BOOL, REAL, TRUTH, Type
 
 
@@ -12,8 +12,10 @@ class InvalidIR(Exception):
 
 def verify(rule: Rule) -> None:
     nodes = walk(rule.roots)
-    bound = {variable.node for search in rule.searches for variable in search.variables}
-    bound.update(x for x in (rule.query.variables if rule.query else ()) if x.op is ops.variable)
+    searches = rule.searches if isinstance(rule, CheckedRule) else ()
+    bound = {variable.node for search in searches for variable in search.variables}
+    if isinstance(rule, QueryRule):
+        bound.update(x for x in rule.unknowns if x.op is ops.variable)
     for node in nodes:
         if node.op in (ops.forall, ops.exists):
             bound.update(node.args[1:])
@@ -28,10 +30,10 @@ def verify(rule: Rule) -> None:
     for node in nodes:
         if node.op is ops.variable and node["key"] not in keys:
             raise InvalidIR(f"{rule.name}: nothing binds {node['key']}")
-    if rule.edits:
+    if isinstance(rule, AugmentRule) and rule.edits:
         if any(edit.addend.type != edit.target.type for edit in rule.edits):
             raise InvalidIR(f"{rule.name}: an addend does not fit its layer")
-    elif rule.satisfied is None:
+    elif not isinstance(rule, CheckedRule) or rule.satisfied is None:
         if (rule.body.dtype, rule.body.shape) != (TRUTH, ()):
             raise InvalidIR(f"{rule.name}: the body is {rule.body.type}, not a formula")
     elif (rule.body.type, rule.satisfied.type) != (Type(REAL, (), True), Type(BOOL, (), True)):

@@ -11,7 +11,7 @@ from functools import reduce
 from dl2c.diagnostics import Fault
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node, located
-from dl2c.ir.rule import Definition, Part, Rule, Search, Variable
+from dl2c.ir.rule import CheckedRule, Definition, Part, QueryRule, Search, Variable
 from dl2c.ir.types import BOOL, Type
 from dl2c.logics import Logic
 from dl2c.passes import convex
@@ -27,7 +27,7 @@ class _Clause:
     concluded: list[Node]
 
 
-def extract_domains(rule: Rule, logic: Logic) -> Rule:
+def extract_domains(rule: CheckedRule, logic: Logic) -> CheckedRule:
     _check_universal(rule.body)
     rule = replace(rule, parts=tuple(_without_search_in_antecedent(part) for part in rule.parts))
     searches, replacements = [], {}
@@ -36,16 +36,16 @@ def extract_domains(rule: Rule, logic: Logic) -> Rule:
         definitions: list[Definition] = []
         with located(quantifier.span):
             goal = replacements[quantifier] = _extract(
-                quantifier, variables, definitions, bool(rule.query)
+                quantifier, variables, definitions, isinstance(rule, QueryRule)
             )
-        if rule.query:
-            variables = [_started(variable, rule.query.starts) for variable in variables]
+        if isinstance(rule, QueryRule):
+            variables = [_started(variable, rule.starts) for variable in variables]
         searches.append(Search(tuple(variables), tuple(definitions), goal))
     # Antecedents, which the parts keep whole, still name the variables that equalities fixed.
     fixed = {f"{d.name}*": d.value for search in searches for d in search.definitions}
     variables_left = [node for node in graph.walk(rule.roots) if node.op is ops.variable]
     replacements |= {node: fixed[node["key"]] for node in variables_left if node["key"] in fixed}
-    rule = replace(rule, query=rule.query and replace(rule.query, starts=()))
+    rule = replace(rule, starts=()) if isinstance(rule, QueryRule) else rule
     rule = rule.transform(lambda roots: graph.substitute(roots, replacements))
     return replace(rule, searches=tuple(searches)).transform(lambda roots: nnf(roots, logic))
 

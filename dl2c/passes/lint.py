@@ -9,7 +9,7 @@ import numpy as np
 from dl2c.diagnostics import Diagnostic
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
-from dl2c.ir.rule import Rule, Variable
+from dl2c.ir.rule import AugmentRule, CheckedRule, QueryRule, Rule, Variable
 from dl2c.ir.types import BOOL, REAL, TRUTH
 
 _ANYTHING = (-math.inf, math.inf)
@@ -26,21 +26,21 @@ def lint(rule: Rule) -> Iterator[Diagnostic]:
     def warning(message: str, hint: str, node: Node | None = None) -> Diagnostic:
         return Diagnostic(message, (node and node.span) or rule.span, hint, "warning")
 
-    for search in rule.searches:
+    for search in rule.searches if isinstance(rule, CheckedRule) else ():
         for variable in filter(_is_empty, search.variables):
             yield warning(
                 f"no point meets the bounds on `{variable.name}`, so none will ever be found",
                 "a lower bound is above an upper one, or a radius is negative",
                 variable.node,
             )
-    if rule.query:
+    if isinstance(rule, QueryRule):
         return
     verdict = _verdicts(rule.body)[rule.body]
     if verdict is not None:
         outcome = "violated" if verdict else "satisfied"
         hint = "look for a condition that contradicts itself, or a bound that a term cannot cross"
         yield warning(f"`{rule.name}` can never be {outcome}", hint)
-    elif not rule.is_augment and not _has_slope(rule.body):
+    elif not isinstance(rule, AugmentRule) and not _has_slope(rule.body):
         yield warning(
             f"`{rule.name}` gives no gradient",
             "integers, `argmax` and `detach` have none; compare reals, or write `class(v) = c`",

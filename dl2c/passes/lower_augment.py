@@ -12,7 +12,7 @@ from dl2c.diagnostics import Fault
 from dl2c.ir import graph, ops
 from dl2c.ir.derivatives import gradients, summed_to
 from dl2c.ir.node import Node, located
-from dl2c.ir.rule import Edit, Rule
+from dl2c.ir.rule import AugmentRule, Edit
 from dl2c.ir.sizes import Shape
 from dl2c.ir.types import REAL
 from dl2c.logics import Logic
@@ -31,7 +31,7 @@ class _Premises:
     guards: tuple[Node, ...] = ()
 
 
-def lower_augment(rule: Rule, logic: Logic) -> Rule:
+def lower_augment(rule: AugmentRule, logic: Logic) -> AugmentRule:
     rule = rule.transform(lambda roots: graph.merged(lower_nested(roots, logic)))
     assert rule.strength
     degrees, pushes = Degrees(logic), dict[Node, list[Node]]()

@@ -5,14 +5,14 @@ from functools import reduce
 
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node, located
-from dl2c.ir.rule import Part, Rule, Search
+from dl2c.ir.rule import ConstraintRule, Part, QueryRule, Search
 from dl2c.ir.types import TRUTH, broadcast
 from dl2c.logics import AIM, MARGIN, Logic
 from dl2c.logics.record import guarded
 from dl2c.passes.degrees import Degrees, lower_nested, verdict
 
 
-def lower_logic(rule: Rule, logic: Logic) -> Rule:
+def lower_logic(rule: ConstraintRule, logic: Logic) -> ConstraintRule:
     searches = tuple(_prepared(search, rule.body) for search in rule.searches)
     rule = replace(rule, searches=searches).transform(lambda roots: lower_nested(roots, logic))
     with located(rule.body.span):
@@ -33,7 +33,7 @@ def lower_logic(rule: Rule, logic: Logic) -> Rule:
         )
 
 
-def lower_query(rule: Rule, logic: Logic) -> Rule:
+def lower_query(rule: QueryRule, logic: Logic) -> QueryRule:
     """The body says that no point is an answer. `satisfied` becomes "this point may be one"."""
     (search,) = (_prepared(search, rule.body) for search in rule.searches)
     rule = replace(rule, searches=(replace(search, open=None),)).transform(

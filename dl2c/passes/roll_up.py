@@ -8,7 +8,7 @@ import numpy as np
 
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node, located
-from dl2c.ir.rule import Part, Rule
+from dl2c.ir.rule import CheckedRule, ConstraintRule, Part, QueryRule, Rule
 from dl2c.ir.types import INT, REAL
 
 _LEAST_RUN = 6
@@ -23,14 +23,18 @@ def roll_up(rule: Rule) -> Rule:
     if not any(len(node.args) >= _LEAST_RUN for node in graph.walk([rule.body])):
         return rule
     rule = rule.transform(lambda roots: graph.rewrite(roots, _roll_connective))
+    if not isinstance(rule, CheckedRule):
+        return rule
     # Each rule is reported, so rolled comparisons stay vectors there.
     groups, parts = _runs([part.holds for part in rule.parts]), []
     for members, rolled in groups:
         texts = tuple(text for i in members for text in rule.parts[i].texts)
-        parts.append(Part(texts, rolled, rolled if rule.query else rule.parts[members[0]].fires))
+        fires = rolled if isinstance(rule, QueryRule) else rule.parts[members[0]].fires
+        parts.append(Part(texts, rolled, fires))
     order = np.argsort([index for members, _ in groups for index in members]).tolist()
-    is_moved = not rule.query and order != sorted(order)
-    return replace(rule, parts=tuple(parts), part_order=tuple(order) if is_moved else ())
+    if isinstance(rule, ConstraintRule) and order != sorted(order):
+        rule = replace(rule, part_order=tuple(order))
+    return replace(rule, parts=tuple(parts))
 
 
 def _roll_connective(node: Node) -> Node | None:

@@ -20,7 +20,7 @@ from dl2c_runtime.stages.stage import Stage
 from dl2c_runtime.violations import Violations
 from dl2c_runtime.weighting import AutoWeight
 
-FORMAT = 2
+FORMAT = 3
 
 __all__ = [
     "FORMAT",

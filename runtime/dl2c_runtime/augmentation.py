@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dl2c_runtime.env import BACKEND, Env
+from dl2c_runtime.env import Env
 from dl2c_runtime.exported import Exported, Origin
 from dl2c_runtime.models.calls import Call
 from dl2c_runtime.models.layers import Site, describe, missing, submodules, watching
@@ -67,9 +67,11 @@ class Augmentation(Exported):
 class Attachment:
     """One augmentation on one model. As a context manager, it comes off at the end."""
 
-    def __init__(self, augmentation: Augmentation, model: nn.Module, bindings: Env) -> None:
+    def __init__(
+        self, augmentation: Augmentation, model: nn.Module, bindings: dict[str, Any]
+    ) -> None:
         self._rule, self._model = augmentation, model
-        self._bindings: Env = {}
+        self._bindings: dict[str, Any] = {}
         self._env: Env | None = None  # of the pass that is running
         self.update(**bindings)
         self._host = vars(model).get(_HOST) or _Host()
@@ -90,7 +92,7 @@ class Attachment:
     def __exit__(self, *error: object) -> None:
         self.remove()
 
-    def _begin(self, model: nn.Module, args: Sequence[Any], kwargs: Env) -> None:
+    def _begin(self, model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         rule = self._rule
         opaque = {
             x.name for x in rule.signature.bindings if isinstance(x, Input) and x.kind == "any"
@@ -104,7 +106,7 @@ class Attachment:
             if name in kwargs or place in passed:
                 given[name] = kwargs[name] if name in kwargs else passed[place]
         self._env = rule.signature.bind(rule.name, given | {rule.host.model: model})
-        self._env[BACKEND] = rule.backend
+        self._env.backend = rule.backend
 
     def _addends(self, site: Site, value: Tensor) -> list[Tensor]:
         rule, env = self._rule, self._env

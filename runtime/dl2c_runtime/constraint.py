@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dl2c_runtime.env import BACKEND, DEVICE, Env, is_free_to_read, seeded
+from dl2c_runtime.env import Env, is_free_to_read, seeded
 from dl2c_runtime.exported import Exported, Origin
 from dl2c_runtime.extras import require
 from dl2c_runtime.plan import Plan
@@ -116,11 +116,10 @@ class Constraint(Exported):
         if positional:
             raise TypeError(f"{self.name} takes its bindings by name: {self.signature}")
         env = self.signature.bind(self.name, bindings)
-        env[BACKEND] = self.backend
+        env.backend = self.backend
         if self._searches:
-            if DEVICE not in env:
-                env[DEVICE] = search_device(env, self.signature)
-            generator = seeded(self._options.seed, env[DEVICE])
+            env.place(search_device(env, self.signature))
+            generator = seeded(self._options.seed, env.device)
             for search in self._searches:
                 search(env, self.signature, self._options, generator)
         return env

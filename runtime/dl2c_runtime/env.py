@@ -1,34 +1,58 @@
-"""The values of one call, by key.
+"""The values of one call, and how that call runs."""
 
-Bindings and sizes go by their names in the spec. Every other key holds a character that no such
-name can: `z*` is a searched variable, `N(x)` a model's output, and `#loss` a computed value.
-"""
-
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-Env: TypeAlias = dict[str, Any]
 Shape: TypeAlias = Sequence[int | str]
 
-BATCH, DEVICE, DTYPE, BACKEND = "#batch", "#device", "#dtype", "#backend"
-# What a search calls its models through, as in runner(model, *arguments).
-RUNNER = "#runner"
-# Inputs that are not checked, and whose length is the batch size if nothing else gives one.
-OPAQUE = "#opaque"
+BATCH = "#batch"  # the name of the batch size, among the other sizes
 HALVES = (torch.float16, torch.bfloat16)
 CPU = torch.device("cpu")
 # The kinds whose dtype does not follow the precision of the call.
 FIXED_DTYPES = {"bool": torch.bool, "int": torch.int64, "wide": torch.float64}
 
 
-def batch_size(env: Env) -> int:
-    if BATCH not in env:
-        sized = [x for x in env[OPAQUE] if isinstance(x, Sized) and not isinstance(x, str | dict)]
-        return len(sized[0]) if sized else 1
-    return env[BATCH]
+class Env(dict[str, Any]):
+    """The values that the steps of a plan read and write, by key.
+
+    Bindings and sizes go by their names in the spec. Every other key holds a character that no
+    such name can: `z*` is a searched variable, `N(x)` a model's output, `%risk` a value that one
+    step computes for another, and `#loss` one that the runtime itself reads or gives. Only the
+    compiler chooses what follows a `#`.
+    """
+
+    backend = "torch"
+    device = CPU
+    dtype: torch.dtype | None = None  # of a search, for the stages that read no real
+    opaque: Sequence[Any] = ()  # the inputs that are not checked
+    # A search may set this, to run something else for a model: (call, model, arguments) -> outputs.
+    runner: Callable[[Any, Any, Sequence[Any]], Sequence[Any]] | None = None
+
+    @property
+    def batch(self) -> int:
+        if BATCH not in self:
+            sized = [
+                x for x in self.opaque if isinstance(x, Sized) and not isinstance(x, str | dict)
+            ]
+            return len(sized[0]) if sized else 1
+        return self[BATCH]
+
+    def place(self, device: torch.device) -> torch.device:
+        """Returns the device of the call, which is the first one to be offered here."""
+        return vars(self).setdefault("device", device)
+
+    def holding(self, values: Mapping[str, Any]) -> "Env":
+        """An env for the same call, with only these values."""
+        twin = Env(values)
+        vars(twin).update(vars(self))
+        return twin
+
+    def updated(self, values: Mapping[str, Any]) -> "Env":
+        """A copy, with these values added or replaced."""
+        return self.holding(self | dict(values))
 
 
 def match_shape(env: Env, name: str, shape: Sequence[int], expected: Shape) -> None:

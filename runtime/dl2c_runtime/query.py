@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from dl2c_runtime.env import BACKEND, BATCH, CPU, DEVICE, DTYPE, Env, seeded
+from dl2c_runtime.env import BATCH, CPU, Env, seeded
 from dl2c_runtime.exported import Exported, Origin
 from dl2c_runtime.models.calls import first_weight
-from dl2c_runtime.models.isolation import isolated
+from dl2c_runtime.models.isolation import isolated, local_model
 from dl2c_runtime.models.probe import Probe, as_binding
 from dl2c_runtime.plan import Plan
-from dl2c_runtime.searching.search import Search, detached, local_model
+from dl2c_runtime.searching.search import Search, detached
 from dl2c_runtime.signature import Signature
 from dl2c_runtime.solving.problem import Finished, Problem
 from dl2c_runtime.solving.solvers import SOLVERS
@@ -42,8 +42,12 @@ class Answer:
     seconds: float = 0.0
     evaluations: int = 0
     start: dict[str, Tensor] = field(default_factory=dict, repr=False)  # of the first restart
-    _point: Env = field(default_factory=dict, repr=False, compare=False)  # what was searched
-    _check: Callable[[Env], "Answer"] | None = field(default=None, repr=False, compare=False)
+    _point: dict[str, Any] = field(
+        default_factory=dict, repr=False, compare=False
+    )  # what was searched
+    _check: Callable[[dict[str, Any]], "Answer"] | None = field(
+        default=None, repr=False, compare=False
+    )
 
     @property
     def found(self) -> bool:
@@ -152,23 +156,23 @@ class Query(_Runnable):
 
     def run(self, bindings: Mapping[str, Any], options: Options, began: float) -> Answer:
         env = self._bind(bindings, options)
-        models = [env[name] for name in self._signature.models]
-        interrupt = None
-        with isolated(models, env[DEVICE]):
-            env = {key: detached(value) for key, value in env.items()}
+        models = {name: env[name] for name in self._signature.models}
+
+        def work(own: Any) -> Any:
+            env.update({key: detached(value) for key, value in env.items()} | own)
             env[_REFERENCES] = {
                 name: env[name].dl2c_reference()
                 for name in self._signature.models
                 if hasattr(type(env[name]), "dl2c_reference")
             }
-            if self._search:
-                answer, interrupt = self._solve(env, options, began)
-            else:
-                answer = self._check(env, {})
+            return (
+                self._solve(env, options, began) if self._search else (self._check(env, {}), None)
+            )
 
-        def check(values: Env) -> Answer:
-            with isolated(models, env[DEVICE]):
-                return self._check(env, values)
+        answer, interrupt = isolated(models, env.device, work)
+
+        def check(values: dict[str, Any]) -> Answer:
+            return isolated(models, env.device, lambda own: self._check(env.updated(own), values))
 
         answer.seconds, answer._check = time.perf_counter() - began, check
         if interrupt:
@@ -201,7 +205,8 @@ class Query(_Runnable):
         # A function does not say what it takes, and most take float32.
         usual = tensors and (weights or not self._signature.models)
         dtype = tensors[0].dtype if usual else torch.float32
-        return env | {BATCH: 1, DEVICE: device, DTYPE: dtype, BACKEND: self._backend}
+        env[BATCH], env.device, env.dtype, env.backend = 1, device, dtype, self._backend
+        return env
 
     def _solve(
         self, env: Env, options: Options, began: float
@@ -209,11 +214,11 @@ class Query(_Runnable):
         assert self._search
         checked: list[Answer] = []
 
-        def accepts(values: Env) -> bool:
+        def accepts(values: dict[str, Any]) -> bool:
             checked[:] = [self._check(env, values)]
             return checked[0].found
 
-        generator = seeded(options.seed, env[DEVICE])
+        generator = seeded(options.seed, env.device)
         problem = Problem(
             self._search, env, accepts, began + options.timeout, generator, options.progress
         )
@@ -234,16 +239,16 @@ class Query(_Runnable):
         start = {key.removesuffix("*"): x[0] for key, x in problem.values(problem.first).items()}
         return replace(checked[0], evaluations=problem.evaluations, start=start), interrupt
 
-    def _check(self, given: Env, values: Env) -> Answer:
+    def _check(self, given: Env, values: dict[str, Any]) -> Answer:
         """An answer must hold on the caller's own models, and on the references that they offer."""
         answer = self._evaluate(given, values)
         if answer.found and given[_REFERENCES]:
-            return self._evaluate(given | given[_REFERENCES], values)
+            return self._evaluate(given.updated(given[_REFERENCES]), values)
         return answer
 
-    def _evaluate(self, given: Env, values: Env) -> Answer:
+    def _evaluate(self, given: Env, values: dict[str, Any]) -> Answer:
         """The whole original formula at one point."""
-        env = given | {key: x.clone() for key, x in values.items()}
+        env = given.updated({key: x.clone() for key, x in values.items()})
         self._answer(env)
         failed = (~env["#holds"][0]).nonzero()[:, 0].tolist()
         failures = [Failure(self._conjuncts[i], env["#amounts"][0, i].item()) for i in failed]

@@ -11,9 +11,7 @@ from torch import Tensor
 
 from dl2c_runtime.env import (
     BATCH,
-    DEVICE,
     FIXED_DTYPES,
-    OPAQUE,
     Env,
     Shape,
     is_free_to_read,
@@ -50,7 +48,7 @@ class Input:
 
     def bind(self, env: Env, value: Any) -> None:
         if self.kind == "any":
-            env[OPAQUE].append(value)
+            env.opaque = [*env.opaque, value]
             env[self.name] = value
             return
         if not isinstance(value, Tensor):
@@ -58,9 +56,9 @@ class Input:
                 f"input {self.name} must be a tensor with a batch axis, not {type(value).__name__}"
             )
         match_shape(env, f"input {self.name}", value.shape, (BATCH, *self.shape))
-        if value.device != env.setdefault(DEVICE, value.device):
+        if value.device != env.place(value.device):
             raise ValueError(
-                f"input {self.name} is on {value.device}, but the others are on {env[DEVICE]}"
+                f"input {self.name} is on {value.device}, but the others are on {env.device}"
             )
         env[self.name] = _converted(f"input {self.name}", value, self.kind)
 
@@ -138,7 +136,7 @@ class Signature:
 
     def bind(self, rule: str, given: Mapping[str, Any]) -> Env:
         self.check_names(rule, given)
-        env: Env = {OPAQUE: []}
+        env = Env()
         for binding in self.bindings:
             if binding.name in given or binding.default is not None:
                 binding.bind(env, given.get(binding.name, binding.default))

@@ -10,7 +10,7 @@ from dl2c.frontend.vnnlib.reader import Property, read_property
 from dl2c.frontend.vnnlib.syntax import span_at
 from dl2c.ir import ops
 from dl2c.ir.node import Node, located
-from dl2c.ir.rule import Declaration, Part, Query, Rule, Spec
+from dl2c.ir.rule import ConstraintRule, Declaration, Part, QueryRule, Rule, Spec
 from dl2c.ir.types import BOOL, INT, REAL, Type
 
 CONSTRAINT = "safe"
@@ -67,15 +67,17 @@ def _query(point: Point, span: Span) -> Rule:
         parts.append(Part((point.label(*point.regions.union_at),), union, union))
     inputs = [x for x in point.values if x.role == "input"]
     others = [x for x in point.values if x.role != "input"]
-    query = Query(
-        tuple(tensor.name for tensor in inputs),
-        tuple(map(point.shaped, inputs)),
-        (),
-        tuple(map(point.shaped, others)),
-    )
     body = ops.forall(ops.not_(_all_of(asked)), *variables)
     parts = parts or [Part(("true",), _true(), _true())]
-    return Rule("query", span, None, body, parts=tuple(parts), query=query)
+    return QueryRule(
+        name="query",
+        span=span,
+        body=body,
+        parts=tuple(parts),
+        names=tuple(tensor.name for tensor in inputs),
+        unknowns=tuple(map(point.shaped, inputs)),
+        returned=tuple(map(point.shaped, others)),
+    )
 
 
 def _constraint(point: Point, span: Span) -> Rule:
@@ -89,7 +91,8 @@ def _constraint(point: Point, span: Span) -> Rule:
         unsafe = [*unsafe, *point.in_conditions(every)]
         unsafe = [ops.any_(ops.and_(*unsafe), over=lead)] if unsafe else []
     body = ops.forall(ops.not_(_all_of([*domain, *unsafe])), *point.variables)
-    return Rule(CONSTRAINT, span, None, body, parts=(Part(("no counterexample",), body, _true()),))
+    parts = (Part(("no counterexample",), body, _true()),)
+    return ConstraintRule(name=CONSTRAINT, span=span, body=body, parts=parts)
 
 
 def _true() -> Node:

@@ -36,7 +36,7 @@ def _binding(name: str) -> Op:
 input_ = _binding("input")
 param = _binding("param")
 weight = _binding("weight")
-variable = _binding("variable")  # searched
+variable = _binding("variable")  # searched, and always real; with `whole=True`, over whole numbers
 local = _binding("local")  # set by the runtime, or by an earlier step
 const = Op("const", lambda value, dtype: Type(dtype, value.array.shape))
 
@@ -78,7 +78,8 @@ size = Op(
 )
 
 # `lead` lists the quantifier axes that the runtime folds into the batch for the call.
-call = Op("call", lambda *args, model, lead: Type(ANY, (), True))
+# `keywords` names the last arguments.
+call = Op("call", lambda *args, model, lead, keywords=(): Type(ANY, (), True))
 # `layer` is None for the model's result. `flat` reads a layer of any shape as a vector.
 # With `attention`, it is the scores that enter the first softmax inside that layer.
 output = Op("output", lambda call, shape, **_: Type(REAL, call["lead"] + shape, True))

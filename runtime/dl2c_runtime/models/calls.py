@@ -1,6 +1,7 @@
 """Calls the user's models, and reads their layers and weights."""
 
 import math
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dl2c_runtime.env import BATCH, DEVICE, HALVES, RUNNER, Env, Shape, match_shape
+from dl2c_runtime.env import BATCH, HALVES, Env, Shape, match_shape
+from dl2c_runtime.models.isolation import source_of
 from dl2c_runtime.models.layers import (
     Site,
     describe,
@@ -38,13 +40,22 @@ class Output:
 
 class Call:
     def __init__(
-        self, model: str, arguments: Sequence[str], outputs: Sequence[Output], lead: int = 0
+        self,
+        model: str,
+        arguments: Sequence[str],
+        outputs: Sequence[Output],
+        lead: int = 0,
+        keywords: Sequence[str] = (),
     ) -> None:
-        """`lead` counts the quantifier axes after the batch axis. The model sees them as batch."""
+        """`lead` counts the quantifier axes after the batch axis. The model sees them as batch.
+
+        The last arguments are passed by name, one for each of the `keywords`.
+        """
+        self.keywords = keywords
         self.model, self.arguments, self.outputs, self.lead = model, arguments, outputs, lead
         self._sites = {output.site for output in outputs if output.layer is not None}
         self._labels = {x.key: f"{describe(x.site)} of model {model}" for x in outputs}
-        self._computed = any(key.startswith("#") for key in arguments)
+        self._computed = any(key.startswith("%") for key in arguments)
         self._gave_logits: object = None  # the last model that passed that check
 
     def __call__(self, env: Env) -> None:
@@ -55,46 +66,61 @@ class Call:
         arguments = [env[key] for key in self.arguments]
         if self._computed:
             arguments = [
-                _in_precision_of(model, value) if key.startswith("#") else value
+                _in_precision_of(model, value) if key.startswith("%") else value
                 for key, value in zip(self.arguments, arguments, strict=True)
             ]
         lead = arguments[0].shape[: 1 + self.lead] if self.lead else ()
         if lead:
             arguments = [argument.flatten(0, self.lead) for argument in arguments]
+        values = (
+            env.runner(self, model, arguments) if env.runner else self.forward(model, arguments)
+        )
+        for output, value in zip(self.outputs, values, strict=True):
+            env[output.key] = self.checked(env, output, value, lead)
+
+    def forward(self, model: Any, arguments: Sequence[Any]) -> list[Tensor]:
+        """Runs the model, and returns a tensor for each of the outputs."""
         layers: dict[Site, Any] = {}
         if self._sites:
             result = self._with_layers(model, arguments, layers)
         else:
-            result = env[RUNNER](model, *arguments) if RUNNER in env else model(*arguments)
-        for output in self.outputs:
-            value = result if output.layer is None else layers[output.site]
-            env[output.key] = self.checked(env, output, value, lead)
+            result = self._result(model, arguments)
+        values = [result if x.layer is None else layers[x.site] for x in self.outputs]
+        return [tensor_in(x, label) for x, label in zip(values, self._labels.values(), strict=True)]
 
-    def _with_layers(self, model: Any, arguments: list[Any], found: dict[Site, Any]) -> Any:
+    def _result(self, model: Any, arguments: Sequence[Any]) -> Any:
+        # A model may write to its arguments, which the rule and the caller go on using.
+        own = [x.clone() if isinstance(x, Tensor) else x for x in arguments]
+        first = len(own) - len(self.keywords)
+        return model(*own[:first], **dict(zip(self.keywords, own[first:], strict=True)))
+
+    def _with_layers(self, model: Any, arguments: Sequence[Any], found: dict[Site, Any]) -> Any:
         """A layer is the output of the submodule of that name, or else a field of the result."""
+        thread = threading.get_ident()
 
         def keep(site: Site, value: Tensor) -> None:
+            if threading.get_ident() != thread:  # another thread is running the same model
+                return
             if site in found:
                 raise ValueError(f"{describe(site)} of model {self.model} runs more than once")
             found[site] = value.clone()  # an in-place activation may overwrite it next
 
         with watching(model, self._sites, keep):
-            result = model(*arguments)
+            result = self._result(model, arguments)
         for site in self._sites:
             found[site] = found[site] if site in found else field(result, site.layer or "")
             if found[site] is None:
                 raise missing(self.model, model, site)
         return result
 
-    def checked(self, env: Env, output: Output, value: Any, lead: Sequence[int] = ()) -> Tensor:
+    def checked(self, env: Env, output: Output, tensor: Tensor, lead: Sequence[int] = ()) -> Tensor:
         label = self._labels[output.key]
-        tensor = value if isinstance(value, Tensor) else tensor_in(value, label)
         if not tensor.dtype.is_floating_point:
             raise TypeError(f"{label} must be a float tensor, not {tensor.dtype}")
         if output.flat or (not output.shape and tensor.shape[1:] == (1,)):
             tensor = tensor.reshape(len(tensor), *[math.prod(tensor.shape[1:])] * output.flat)
         match_shape(env, label, tensor.shape, (math.prod(lead) if lead else BATCH, *output.shape))
-        env.setdefault(DEVICE, tensor.device)
+        env.place(tensor.device)
         # The check waits for the device, so a module gets it once, and a function's code once.
         if output.normalised and (source := _identity(env[self.model])) != self._gave_logits:
             _refuse_probabilities(self.model, tensor)
@@ -116,7 +142,7 @@ class Weight:
         weight = named_weight(self.model, model, output.layer)
         weight = weight.flatten() if output.flat else weight
         match_shape(env, f"weight {output.layer} of model {self.model}", weight.shape, output.shape)
-        env.setdefault(DEVICE, weight.device)
+        env.place(weight.device)
         env[output.key] = weight
 
 
@@ -134,7 +160,7 @@ def _in_precision_of(model: Any, value: Tensor) -> Tensor:
 def _identity(model: Any) -> object:
     if isinstance(model, FunctionType | MethodType):
         return model.__code__
-    return Tensor if isinstance(model, Tensor) else (id(model), type(model))
+    return Tensor if isinstance(model, Tensor) else (id(source_of(model)), type(model))
 
 
 def _refuse_probabilities(model: str, scores: Tensor) -> None:

@@ -102,9 +102,13 @@ def _run(name: str, model: Any, site: Site, arguments: Any) -> Tensor:
         for kind, shape in arguments
     ]
     sites = [site] if site.layer is not None else []
+
+    def forward(models: Mapping[str, Any]) -> Any:
+        with watching(models[name], sites, lambda _, value: seen.append(value)):
+            return models[name](*zeros)
+
     try:
-        with isolated([model], device), watching(model, sites, lambda _, value: seen.append(value)):
-            result = model(*zeros)
+        result = isolated({name: model}, device, forward)
     except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
         shapes = " and ".join(str(list(shape)) for _, shape in arguments)
         raise ValueError(f"model {name} fails on a batch of shape {shapes}: {error}") from error

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dl2c_runtime.env import RUNNER, Env
+from dl2c_runtime.env import Env
 
 Step = Callable[[Env], None]
 _KEPT_GRAPHS = 12  # each holds the activations of one step
@@ -61,7 +61,7 @@ class Replay:
         self._written: set[str] = set()
 
         def run() -> None:
-            own = env | self._tensors
+            own = env.updated(self._tensors)
             step(own)
             for key, tensor in self._tensors.items():
                 if own[key].data_ptr() != tensor.data_ptr():
@@ -87,7 +87,7 @@ class Replays:
 
     def find(self, step: Step, env: Env, settings: Hashable, device: torch.device) -> Replay | None:
         """None if the step must run eagerly."""
-        values = tuple((key, x if key == RUNNER else _fingerprint(x)) for key, x in env.items())
+        values = tuple((key, _fingerprint(x)) for key, x in env.items())
         if any(mark is None for _, mark in values):
             return None
         key = settings, values, _precision_settings(device)

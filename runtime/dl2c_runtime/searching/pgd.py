@@ -11,7 +11,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from dl2c_runtime.env import BACKEND, Env, is_free_to_read, per_sample, rows
+from dl2c_runtime.env import Env, is_free_to_read, per_sample, rows
 from dl2c_runtime.plan import Plan
 from dl2c_runtime.searching import box_step, steering
 from dl2c_runtime.searching.domain import Domain
@@ -69,7 +69,7 @@ class Ascent:
         env[_BOUNDED] = torch.stack(bounded).all(0)
         self._all_bounded = is_free_to_read(noise) and bool(env[_BOUNDED].all())
         is_one_box = len(self.variables) == 1 and not (variable.update or variable.centre)
-        is_native = env[BACKEND] in ("auto", "simd") and like.dtype is noise.dtype and has_llvm()
+        is_native = env.backend in ("auto", "simd") and like.dtype is noise.dtype and has_llvm()
         self._is_fused = self._all_bounded and is_one_box and is_native and len(like) >= 4
 
         def each(value: float) -> Tensor:

@@ -56,10 +56,13 @@ def subset(env: Env, chosen: Tensor, shared: Sequence[str]) -> Env:
     if not is_free_to_read(chosen):  # each size needs a captured graph, so few sizes are used
         size = min(env[BATCH], 4 ** (((len(chosen) - 1).bit_length() + 1) // 2))
         chosen = chosen[torch.arange(size, device=chosen.device).clamp_(max=len(chosen) - 1)]
-    return {
-        key: x.index_select(0, chosen) if isinstance(x, Tensor) and key not in shared else x
-        for key, x in env.items()
-    } | {BATCH: len(chosen)}
+    return env.holding(
+        {
+            key: x.index_select(0, chosen) if isinstance(x, Tensor) and key not in shared else x
+            for key, x in env.items()
+        }
+        | {BATCH: len(chosen)}
+    )
 
 
 def merge(env: Env, part: Env, chosen: Tensor, keys: Sequence[str]) -> None:

@@ -6,30 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from dl2c_runtime.env import (
-    BACKEND,
-    BATCH,
-    CPU,
-    DEVICE,
-    DTYPE,
-    OPAQUE,
-    RUNNER,
-    Env,
-    batch_size,
-    is_free_to_read,
-)
+from dl2c_runtime.env import BATCH, CPU, Env, is_free_to_read
 from dl2c_runtime.models.calls import first_weight
 from dl2c_runtime.models.isolation import isolated
 from dl2c_runtime.plan import Plan
 from dl2c_runtime.searching import graphs, rounds
-from dl2c_runtime.searching.folding import Folder
 from dl2c_runtime.searching.pgd import Ascent, Options
 from dl2c_runtime.searching.variable import Variable
 from dl2c_runtime.signature import Signature
-from dl2c_runtime.stages import tiers
-from dl2c_runtime.stages.kernel import has_triton
 
 _REPLAY_SECONDS = 5e-4  # a replayed step is not timed, since that would wait for the device
 
@@ -60,11 +46,11 @@ class Search:
     ) -> None:
         """Adds each variable's worst point to `outer`, and whether its domain is inhabited."""
         options = options if self.is_divisible else rounds.for_whole_batch(options)
-        models = {name: local_model(outer[name]) for name in signature.models}
-        with isolated(models.values(), outer[DEVICE]):
-            full = {key: detached(value) for key, value in outer.items()} | models
+
+        def work(models: Any) -> None:
+            full = outer.holding({key: detached(value) for key, value in outer.items()} | models)
             dtypes = [_precision(variable, full, signature) for variable in self.variables]
-            full[DTYPE] = dtypes[0]
+            full.dtype = dtypes[0]
             self.setup(full)
             env = self._for_steps(full, models, dtypes)
             ascent = Ascent(self.variables, self.margin, options)
@@ -78,16 +64,16 @@ class Search:
                     env[variable.inhabited_key] = variable.domain(env, point).inhabited()
                 outer[variable.inhabited_key] = env[variable.inhabited_key]
 
-    def _for_steps(self, full: Env, models: Env, dtypes: Sequence[torch.dtype]) -> Env:
+        isolated({name: outer[name] for name in signature.models}, outer.device, work)
+
+    def _for_steps(self, full: Env, models: Any, dtypes: Sequence[torch.dtype]) -> Env:
         """Only what a step reads, with the domains that stay fixed worked out."""
-        env: Env = {key: value for key, value in full.items() if type(value) is int}
-        env |= {key: full[key] for key in (*self.reads, DEVICE, DTYPE, BACKEND)} | models
-        env[BATCH] = batch_size(full)
-        if env[DEVICE] == CPU:
-            env[RUNNER] = Folder()
+        env = full.holding({key: value for key, value in full.items() if type(value) is int})
+        env |= {key: full[key] for key in self.reads} | models
+        env[BATCH] = full.batch
         for variable, dtype in zip(self.variables, dtypes, strict=True):
             shape = (env[BATCH], *variable.sample_shape(full))
-            like = env[variable.key] = torch.empty(shape, dtype=dtype, device=env[DEVICE])
+            like = env[variable.key] = torch.empty(shape, dtype=dtype, device=env.device)
             if variable.anchor:
                 env[variable.anchor] = full[variable.anchor]
             if not variable.update:
@@ -98,7 +84,7 @@ class Search:
         self, wanted: Tensor | None, env: Env, ascent: Ascent, generator: torch.Generator | None
     ) -> None:
         """On a CPU the model is the cost, so samples that cannot be violated keep their start."""
-        part, chosen = dict(env), None
+        part, chosen = env.holding(env), None
         if wanted is not None and is_free_to_read(wanted) and not wanted.all():
             if not len(chosen := wanted.nonzero()[:, 0]):
                 return
@@ -138,7 +124,7 @@ class Search:
 
     def _climb(self, env: Env, ascent: Ascent) -> None:
         began, steps = time.perf_counter(), ascent.options.steps
-        own = dict(env)  # so that every restart has the same keys, and the same graph
+        own = env.holding(env)  # so that every restart has the same keys, and the same graph
         if replay := self._replay(own, ascent):
             replay(own, steps)
         else:
@@ -149,32 +135,16 @@ class Search:
         self._spent += steps * _REPLAY_SECONDS if replay else time.perf_counter() - began
 
     def _replay(self, env: Env, ascent: Ascent) -> graphs.Replay | None:
-        device, options, backend = env[DEVICE], ascent.options, env[BACKEND]
+        device, options = env.device, ascent.options
         if not (graphs.can_capture(device) and options.steps):
             return None
-        own = {key: x for key, x in env.items() if key != RUNNER}
-        if backend == "auto":
-            if not tiers.triton_pays(self._spent):
-                return None
-            # Replays hide a stage's eager time, so it takes its kernel now.
-            own[BACKEND] = "triton" if has_triton() and device.type == "cuda" else "torch"
-        settings = options.steps, options.step_size
-        if backend != "torch" and tiers.has_cost(self._spent, tiers.INDUCTOR_SECONDS):
-            compiled = own | {RUNNER: tiers.run_compiled}
-            if replay := self._replays.find(ascent.step, compiled, settings, device):
-                return replay
-        return self._replays.find(ascent.step, own, settings, device)
+        return self._replays.find(ascent.step, env, (options.steps, options.step_size), device)
 
 
 def search_device(env: Env, signature: Signature) -> torch.device:
     """Where the search runs if no typed input says."""
     weights = [first_weight(env[name]) for name in signature.models]
-    return next((x.device for x in [*env[OPAQUE], *weights] if isinstance(x, Tensor)), CPU)
-
-
-def local_model(model: Any) -> Any:
-    """The model without the wrapper that would make each pass talk to other processes."""
-    return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+    return next((x.device for x in [*env.opaque, *weights] if isinstance(x, Tensor)), CPU)
 
 
 def detached(value: Any) -> Any:

@@ -3,11 +3,12 @@
 import math
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dl2c_runtime.env import BATCH, DEVICE, DTYPE, Env, per_sample, rows
+from dl2c_runtime.env import BATCH, Env, per_sample, rows
 from dl2c_runtime.models.calls import Call
 from dl2c_runtime.searching.domain import Domain
 from dl2c_runtime.searching.search import Search
@@ -27,7 +28,7 @@ class Problem:
         self,
         search: Search,
         env: Env,
-        accepts: Callable[[Env], bool],
+        accepts: Callable[[dict[str, Any]], bool],
         deadline: float,
         generator: torch.Generator | None,
         progress: Callable[[int], None] | None,
@@ -57,11 +58,11 @@ class Problem:
     def resize(self, batch: int, slack: float | Tensor) -> None:
         """Sets the number of restarts that run at once."""
         if batch not in self._envs:
-            env = self._envs[batch] = self._given | {BATCH: batch}
+            env = self._envs[batch] = self._given.updated({BATCH: batch})
             self._search.setup(env)
             for variable in self._search.variables:
                 shape = (batch, *variable.sample_shape(env))
-                env[variable.key] = torch.zeros(shape, dtype=env[DTYPE], device=env[DEVICE])
+                env[variable.key] = torch.zeros(shape, dtype=env.dtype, device=env.device)
                 if not variable.update:
                     variable.store_domain(env, variable.domain(env, env[variable.key]))
         self.batch, self._env = batch, self._envs[batch]
@@ -90,8 +91,8 @@ class Problem:
         return not all(self._env[variable.inhabited_key].all() for variable in fixed)
 
     def noise(self, *shape: int) -> Tensor:
-        wide = torch.promote_types(self._given[DTYPE], torch.float32)
-        return torch.rand(shape, generator=self._generator, dtype=wide, device=self._given[DEVICE])
+        wide = torch.promote_types(self._given.dtype or torch.float32, torch.float32)
+        return torch.rand(shape, generator=self._generator, dtype=wide, device=self._given.device)
 
     def start(self, as_given: bool, on_faces: bool = False) -> Tensor:
         """Random points, but for the elements that `init` sets if `as_given`.
@@ -163,7 +164,7 @@ class Problem:
         self._judged(points.detach())
         return outputs
 
-    def values(self, points: Tensor) -> Env:
+    def values(self, points: Tensor) -> dict[str, Any]:
         return dict(zip(self._keys, self._split(points), strict=True))
 
     def _judged(self, points: Tensor) -> Tensor:
@@ -187,7 +188,7 @@ class Problem:
         return distance.to(torch.promote_types(points.dtype, torch.float32))
 
     def _split(self, points: Tensor) -> list[Tensor]:
-        parts = points.to(self._given[DTYPE]).split(self._counts, 1)
+        parts = points.to(self._given.dtype).split(self._counts, 1)
         return [x.reshape(len(x), *shape) for x, shape in zip(parts, self._shapes, strict=True)]
 
     def _domain(self, variable: Variable) -> Domain:

@@ -6,17 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from dl2c_runtime.env import (
-    BACKEND,
-    BATCH,
-    CPU,
-    DEVICE,
-    DTYPE,
-    FIXED_DTYPES,
-    Env,
-    batch_size,
-    widened,
-)
+from dl2c_runtime.env import BATCH, CPU, FIXED_DTYPES, Env, widened
 from dl2c_runtime.stages import tiers
 from dl2c_runtime.stages.constants import scalar
 from dl2c_runtime.stages.kernel import Kernel, check_triton_runs, has_triton
@@ -45,9 +35,9 @@ class Run:
     )
 
     def __init__(self, stage: "Stage", env: Env) -> None:
-        self.stage, self.backend, self.batch = stage, env[BACKEND], batch_size(env)
+        self.stage, self.backend, self.batch = stage, env.backend, env.batch
         operands = self.operands = [env[key] for key in stage.inputs]
-        self.device = operands[0].device if operands else env.get(DEVICE, CPU)
+        self.device = operands[0].device if operands else env.device
         dtypes = {x.dtype for x in operands if x.is_floating_point()}
         is_double = torch.float64 in (dtypes or _fallback_dtypes(stage, env))
         self.dtype = torch.float64 if is_double else torch.float32
@@ -182,7 +172,5 @@ def _is_traced() -> bool:
 def _fallback_dtypes(stage: "Stage", env: Env) -> list[Any]:
     """With no real input, the precision is that of the search, or of a param given as a tensor."""
     return (
-        [env[DTYPE]]
-        if DTYPE in env
-        else [getattr(env[key], "dtype", None) for key, _ in stage.params]
+        [env.dtype] if env.dtype else [getattr(env[key], "dtype", None) for key, _ in stage.params]
     )
