@@ -45,7 +45,7 @@ def test_a_fault_shows_its_place_a_caret_and_a_hint():
         ("constraint c: kl(N(x), N(x).p) <= 0", 15, "add `.p`"),
         ("constraint c: reshape(x, 3) <= 0", 15, "cannot reshape [4] to [3]"),
         ("constraint c: x @ N(x) <= 0", 15, "cannot multiply shapes [4] and [3]"),
-        ("constraint c: y in [1, 2, 3]", 20, "exists c in SET"),
+        ("constraint c: y in [x, x, x]", 20, "exists row in TABLE"),
         ("constraint c: x[x > 0] <= x", 15, "select different elements"),
         ("constraint c: N(x[x > 0]) <= 0", 15, "depends on the data"),
         ("constraint c: forall i in range(y): x <= i", 22, "use a guard"),

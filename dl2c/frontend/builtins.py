@@ -196,6 +196,8 @@ def _concat(*parts: Value, axis: Value | None = None) -> Value:
         defined=joint_defined(parts),
         bounds=bounds,
         weak=all(x.weak for x in parts),
+        is_set=all(x.is_set and x.rank > 1 for x in parts),
+        is_label=all(x.is_label for x in parts),
     )
 
 

@@ -83,7 +83,7 @@ class Declarations:
             symbol = None
             try:
                 if statement.data == "labels":
-                    symbol = of_size(position)
+                    symbol = replace(of_size(position), is_label=True)
                 else:
                     symbol = getattr(self, f"_{statement.data}")(token, *statement.children[1:])
             except Fault as fault:
@@ -133,8 +133,9 @@ class Declarations:
         return Value(node, kind=_kind(declaration), weak=True)
 
     def _const(self, name: Token, tree: Tree) -> Value:
-        node = self._constant(tree, "a const").node
-        return of_node(ops.constant(node["value"].array, node.dtype, str(name)))
+        value = self._constant(tree, "a const")
+        named = of_node(ops.constant(value.node["value"].array, value.dtype, str(name)))
+        return replace(named, is_set=value.is_set, is_label=value.is_label)
 
     def _definition(self, name: Token, parameters: Tree | None, body: Tree) -> Definition:
         names = tuple(map(str, parameters.children)) if parameters else ()

@@ -10,12 +10,22 @@ from typing import Any
 from lark import Tree
 
 from dl2c.diagnostics import Fault, nearest
-from dl2c.frontend import arithmetic, atoms, builtins, indexing, models, quantifiers, shortlist
+from dl2c.frontend import (
+    arithmetic,
+    atoms,
+    builtins,
+    indexing,
+    membership,
+    models,
+    quantifiers,
+    shortlist,
+)
 from dl2c.frontend.builtins import BUILTINS, CONSTANTS
 from dl2c.frontend.context import Context, Model, as_size
 from dl2c.frontend.inlining import inline, named_symbol
 from dl2c.frontend.parser import number, span_of
-from dl2c.frontend.values import Value, apply, as_number, describe, literal, of_size
+from dl2c.frontend.truths import closed
+from dl2c.frontend.values import Value, apply, as_number, describe, literal
 from dl2c.frontend.visiting import TooLarge, each, visiting
 from dl2c.ir import ops, sizes
 from dl2c.ir.node import Node
@@ -39,7 +49,7 @@ def formula(context: Context, tree: Tree) -> Node:
             return atoms.compare(context, "=", BUILTINS["class"](scores), label)
         if tree.data in _FORMULAS:
             return _FORMULAS[tree.data](context, *tree.children)
-        return atoms.as_formula(context, term(context, tree))
+        return closed(context, atoms.as_truths(context, term(context, tree)))
 
 
 def term(context: Context, tree: Tree) -> Value:
@@ -94,19 +104,38 @@ def _chain(context: Context, children: Sequence[Any]) -> list[tuple[str, Value, 
     return [(str(relation), *pair) for relation, pair in zip(children[1::2], sides, strict=True)]
 
 
-def _interval_chain(context: Context, inside: Tree, ends: Tree) -> list[tuple[str, Value, Value]]:
-    if ends.data == "list" and len(ends.children) == 2:
-        value, low, high = each(context, term, [inside, *ends.children])
-    else:
-        value, pair = each(context, term, [inside, ends])
-        if pair.shape[:1] != (2,):
-            raise Fault(
-                "`in` needs an interval `[low, high]`",
-                "for membership of a set, write `exists c in SET: t = c`",
-                span_of(ends),
-            )
-        low, high = (indexing.index(context, pair, [of_size(end)]) for end in (0, 1))
-    return [("<=", low, value), ("<=", value, high)]
+def _collection(context: Context, value: Value, tree: Tree) -> membership.Collection:
+    """What stands after `in`, where `value` stands before it."""
+    with visiting(context, tree):
+        if tree.data == "set":
+            return membership.of_items(each(context, term, tree.children))
+        if tree.data == "list" and len(tree.children) == 2:
+            return membership.Interval(*each(context, term, tree.children))
+        if tree.data == "call" and _is_builtin(context, tree.children[0], "range"):
+            return membership.of_range(context, value, each(context, term, tree.children[1:]))
+        return membership.of_tensor(context, term(context, tree))
+
+
+def _member(context: Context, inside: Tree, collection: Tree) -> Node:
+    value = term(context, inside)
+    return _collection(context, value, collection).formula(context, value)
+
+
+def _member_mask(context: Context, inside: Tree, collection: Tree) -> Value:
+    value = term(context, inside)
+    return _collection(context, value, collection).mask(context, value)
+
+
+def searched(context: Context, binder: Any) -> tuple[str, quantifiers.Searched]:
+    """The name and variable of a binder such as `int k[3] in [0, 5]`, with its bounds."""
+    kind, name, *sizes, bound = binder.children
+    with visiting(context, binder):
+        own = shape(context, *sizes) if sizes else ()
+        variable = quantifiers.searched(context, str(name), own, str(kind or "real"))
+        if bound:
+            written = _collection(context, variable.value, bound).formula(context, variable.value)
+            variable.assumed.append(written)
+    return str(name), variable
 
 
 def _comparisons(context: Context, chain: list[tuple[str, Value, Value]]) -> Node:
@@ -119,16 +148,28 @@ def _quantifier(
     universal, outer = word.type == "FORALL", context
     variables: list[Node] = []
     limits: list[Value] = []
+    bounds: list[Node] = []
+    finite: set[str] = set()
     for binder in binders.children:
-        name, domain = binder.children
-        with visiting(context, binder):
-            if binder.data == "searched":
-                value = quantifiers.searched(context, str(name), shape(context, domain))
-                variables.append(value.node)
-            else:
-                context, value, more = _finite_variable(context, domain)
-                limits += more
-        context = context.bind(str(name), replace(value, node=value.node.named(str(name))))
+        if binder.data != "finite":
+            for use in binder.find_data("name"):
+                if use.children[0] in finite:
+                    raise Fault(
+                        f"a searched variable's bound cannot depend on `{use.children[0]}`",
+                        "give the variable one more axis, and a bound for each index",
+                        span_of(use),
+                    )
+            name, variable = searched(replace(context, axes=outer.axes), binder)
+            value = variable.value
+            variables.append(variable.node)
+            bounds += variable.assumed
+        else:
+            name = str(binder.children[0])
+            with visiting(context, binder):
+                context, value, more = _finite_variable(context, binder.children[1])
+            limits += more
+            finite.add(name)
+        context = context.bind(name, replace(value, node=value.node.named(name)))
 
     over = tuple(axis.size for axis in context.axes[len(outer.axes) :])
     if guard and not over:
@@ -137,7 +178,7 @@ def _quantifier(
             "write the condition as an implication: `forall z[...]: condition -> ...`",
             span_of(guard),
         )
-    if guard or limits or not universal:
+    if guard or limits or bounds or not universal:
         context = replace(context, conditional=True)
     if top:
         if variables or not universal or body.data != "implication":
@@ -148,6 +189,8 @@ def _quantifier(
     result, *mask = _guarded(context, limits, guard, body)
     if over:
         result = (ops.all_ if universal else ops.any_)(result, *mask, over=over)
+    if bounds:
+        result = ops.implies(ops.and_(*bounds), result) if universal else ops.and_(*bounds, result)
     return (ops.forall if universal else ops.exists)(result, *variables) if variables else result
 
 
@@ -206,7 +249,7 @@ _FORMULAS: dict[str, Callable[..., Node]] = {
     "iff": _equivalence,
     "not_": _negation,
     "comparison": lambda context, *children: _comparisons(context, _chain(context, children)),
-    "interval": lambda context, *trees: _comparisons(context, _interval_chain(context, *trees)),
+    "interval": _member,
     "quantifier": _quantifier,
 }
 
@@ -356,7 +399,7 @@ def _flag(context: Context, tree: Tree) -> Value:
     if value.dtype is BOOL:
         return value
     if value.kind != "prob":
-        atoms.as_formula(context, value)
+        atoms.as_truths(context, value)
     return apply(lambda p: ops.lt(0.5, p), value)
 
 
@@ -384,6 +427,7 @@ _TERMS: dict[str, Callable[..., Value | models.Inner]] = {
     "string": _string,
     "boolean": lambda context, token: literal(token.lower() == "true", BOOL),
     "list": lambda context, *trees: builtins.stack(each(context, term, trees)),
+    "set": lambda context, *trees: replace(builtins.stack(each(context, term, trees)), is_set=True),
     "sum": _operators,
     "product": _operators,
     "negative": lambda context, _, tree: arithmetic.negate(term(context, tree)),
@@ -400,6 +444,6 @@ _TERMS: dict[str, Callable[..., Value | models.Inner]] = {
     "iff": _connective(ops.eq),
     "not_": lambda context, tree: apply(ops.invert, _flag(context, tree)),
     "comparison": lambda context, *children: _masks(_chain(context, children)),
-    "interval": lambda context, *trees: _masks(_interval_chain(context, *trees)),
+    "interval": _member_mask,
     "quantifier": _quantifier_flag,
 }

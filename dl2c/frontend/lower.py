@@ -169,7 +169,11 @@ def _check_searched_sizes(root: Node, declarations: Declarations) -> None:
 def _unknown_names(definition: Definition, declarations: Declarations) -> list[Diagnostic]:
     """A definition is checked in full where it is used. This much is checked even if it is not."""
     body: Tree = definition.body
-    bound = {str(t.children[0]) for t in body.iter_subtrees() if t.data in ("finite", "searched")}
+    bound = {
+        str(binder.children[binder.data != "finite"])
+        for binders in body.find_data("binders")
+        for binder in binders.children
+    }
     known = {*definition.parameters, *bound, *declarations.names(), *BUILTINS}
     return [
         Diagnostic(

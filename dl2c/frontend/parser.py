@@ -38,11 +38,17 @@ _SPELLINGS = {
     "<>": "write `!=`",
     "//": "a comment starts with `#`",
     ";": "join formulas with `,` or `and`; a statement needs no end mark",
-    "{": "use round brackets for grouping and square ones for lists",
     "“": 'use plain quotes: "',
     "–": "use a plain minus sign: -",
 }
-_EXPECTED = {"RPAR": "`)`", "RSQB": "`]`", "COLON": "`:`", "NORM_CLOSE": "`‖`", "_WHERE": "`where`"}
+_EXPECTED = {
+    "RPAR": "`)`",
+    "RSQB": "`]`",
+    "RBRACE": "`}`",
+    "COLON": "`:`",
+    "NORM_CLOSE": "`‖`",
+    "_WHERE": "`where`",
+}
 
 
 @cache
@@ -90,7 +96,7 @@ def parse(source: Source) -> list[Tree]:
 def _check_brackets(source: Source) -> None:
     depth = 0
     for number, line in enumerate(source.lines, 1):
-        for found in re.finditer(r"""#.*|"[^"]*"|'[^']*'|([(\[])|([)\]])""", line):
+        for found in re.finditer(r"""#.*|"[^"]*"|'[^']*'|([(\[{])|([)\]}])""", line):
             depth += bool(found[1]) - bool(found[2])
             if depth > MAX_BRACKETS:
                 message = f"brackets are nested more than {MAX_BRACKETS:,} deep"
@@ -145,7 +151,7 @@ def _explain(error: UnexpectedInput, text: str) -> tuple[Diagnostic, int]:
 def _describe(accepted: set[str]) -> str:
     if "NUMBER" in accepted:
         return "expected a term or a formula"
-    if accepted == {"_IN", "LSQB"}:
+    if accepted == {"_IN", "LSQB", "NAME"}:
         return "a variable needs a set, as in `i in range(10)`, or a shape, as in `z[3]` or `t[]`"
     if "_CONSTRAINT" in accepted:
         operator = "an operator, or " if "PLUS" in accepted else ""

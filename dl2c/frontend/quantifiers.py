@@ -1,17 +1,21 @@
 """What the variables of a quantifier stand for."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
-from dl2c.diagnostics import Fault
+from dl2c.diagnostics import Fault, nearest
 from dl2c.frontend import arithmetic
+from dl2c.frontend.atoms import compare
 from dl2c.frontend.context import Context, as_integer, as_size
 from dl2c.frontend.indexing import index
 from dl2c.frontend.values import Axis, Value, apply, describe, of_size, promote
 from dl2c.ir import ops, sizes
+from dl2c.ir.node import Node
 from dl2c.ir.sizes import Shape, Size
-from dl2c.ir.types import ANY, REAL, Type
+from dl2c.ir.types import ANY, INT, REAL, Type
 
 MAX_AXES = 12
+_SEARCHED_KINDS = ("real", "int", "bool", "prob")
 
 
 def over_range(context: Context, arguments: list[Value]) -> tuple[Value, list[Value]]:
@@ -50,18 +54,38 @@ def over_tensor(context: Context, tensor: Value) -> tuple[Value, Axis, list[Valu
     return index(context, replace(tensor, mask=None), [position]), position.axes[0], guards
 
 
-def searched(context: Context, name: str, shape: Shape) -> Value:
+class Searched(NamedTuple):
+    """A searched variable, which is always a real node."""
+
+    node: Node
+    value: Value  # what its name stands for, in its declared type
+    assumed: list[Node]  # the bound that its type implies, if any
+
+
+def searched(context: Context, name: str, shape: Shape, kind: str = "real") -> Searched:
     if context.axes:
         raise Fault(
             f"`{name}` is searched, so it cannot stand under a finite quantifier",
             f"move `forall {name}{sizes.show(shape)}` outside; to search once for each index, "
             "give it one more axis",
         )
+    if kind not in _SEARCHED_KINDS:
+        hint = nearest(kind, _SEARCHED_KINDS) or f"choose from {', '.join(_SEARCHED_KINDS)}"
+        raise Fault(f"`{kind}` is not a type for a searched variable", hint)
     taken = context.statement.variable_names
     candidates = (name, *(f"{name}_{n}" for n in range(2, len(taken) + 3)))
     unique = next(candidate for candidate in candidates if candidate not in taken)
     taken.add(unique)
-    return Value(ops.variable(key=f"{unique}*", type=Type(REAL, shape, True)))
+    whole = {"whole": True} if kind in ("int", "bool") else {}
+    node = ops.variable(key=f"{unique}*", type=Type(REAL, shape, True), **whole)
+    plain = Value(node)
+    if kind == "real":
+        return Searched(node, plain, [])
+    if kind == "int":
+        return Searched(node, Value(ops.cast(node, dtype=INT)), [])
+    ends = [compare(context, "<=", of_size(0), plain), compare(context, "<=", plain, of_size(1))]
+    value = Value(ops.ne(node, 0)) if kind == "bool" else Value(node, kind="prob")
+    return Searched(node, value, [ops.and_(*ends)])
 
 
 def _counter(context: Context, start: Size, stop: Size, step: int) -> Value:

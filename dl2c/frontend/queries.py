@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 from lark import Tree
 
 from dl2c.diagnostics import Fault
-from dl2c.frontend import quantifiers
 from dl2c.frontend.context import Context
-from dl2c.frontend.expressions import formula, shape, term
+from dl2c.frontend.expressions import formula, searched, term
 from dl2c.frontend.parser import number, span_of
 from dl2c.frontend.values import as_number, unmasked
 from dl2c.frontend.visiting import visiting
@@ -32,22 +31,26 @@ def lower_query(context: Context, statement: Any) -> tuple[Node, Question]:
         always = ops.holds(ops.constant(True, BOOL))
         return always, Question((), (), (), _returned(context, statement.children))
     unknowns, condition, starts, returns = statement.children
-    variables = []
+    variables, bounds, written = [], [], []
     for binder in unknowns.children:
-        name, sizes = binder.children
-        with visiting(context, binder):
-            if name in context.statement.unknowns:
-                raise Fault(f"`{name}` is declared twice")
-            value = quantifiers.searched(context, str(name), shape(context, sizes))
-        context.statement.unknowns[str(name)] = value
-        variables.append(value.node)
-    body = formula(context, condition)
+        name, variable = searched(context, binder)
+        if name in context.statement.unknowns:
+            raise Fault(f"`{name}` is declared twice", span=span_of(binder))
+        context.statement.unknowns[name] = variable.value
+        variables.append(variable.node)
+        if variable.assumed:
+            bounds.append(ops.and_(*variable.assumed))
+            written.append(binder)
+    body = ops.and_(*bounds, formula(context, condition))
+    if bounds:
+        context.statement.listed[body] = [*written, condition]
     for node in graph.walk([body]):
         if node.op in (ops.forall, ops.exists, ops.top):
             hint = "list every searched variable after `find`"
             raise Fault("a query takes only plain, finite quantifiers", hint, node.span)
     given = tuple(_start(context, tree) for tree in starts.children) if starts else ()
-    returned = _returned(context, returns.children) if returns else tuple(variables)
+    values = tuple(value.node for value in context.statement.unknowns.values())
+    returned = _returned(context, returns.children) if returns else values
     return body, Question(tuple(context.statement.unknowns), tuple(variables), given, returned)
 
 
@@ -82,9 +85,10 @@ def outline(statements: list[Any]) -> Outline:
     ends = {
         number(last.children[0])
         for statement in statements
-        for interval in statement.find_data("interval")
-        if interval.children[1].data == "list"
-        for last in interval.children[1].children[1:]
+        for tree in statement.iter_subtrees()
+        if tree.data in ("interval", "searched") and (bound := tree.children[-1])
+        if bound.data == "list"
+        for last in bound.children[1:]
         if last.data == "number"
     }
     shapes = {
@@ -99,7 +103,7 @@ def _shaped_names(statements: list[Any]) -> Iterator[tuple[str, Any]]:
     for statement in statements:
         head, *rest = statement.children
         if statement.data == "find":
-            yield from (binder.children for binder in head.children)
+            yield from (x.children[1:3] for x in head.children if x.data == "searched")
         elif statement.data in ("input", "param") and rest[0]:
             names = head.children if statement.data == "input" else [head]
             yield from ((name, rest[0].children[1]) for name in names)

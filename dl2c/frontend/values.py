@@ -36,6 +36,8 @@ class Value:
     call: Node | None = None  # set on a model's result, for reading its layers
     nonzero: tuple["Value", ...] = ()  # set on a mask that is bound with its indices
     weak: bool = False  # made of literals and params alone
+    is_set: bool = False  # its last axis was written in braces
+    is_label: bool = False  # it holds only constants that `labels` declares
 
     @property
     def shape(self) -> Shape:
@@ -64,7 +66,7 @@ class Value:
 
     def computed(self, node: Node, **changes: Any) -> "Value":
         """Other elements along the same quantifier axes."""
-        return self.moved(node, **{"kind": "real", "bounds": None} | changes)
+        return self.moved(node, **{"kind": "real", "bounds": None, "is_label": False} | changes)
 
     def at(self, axes: Sequence[Axis], rank: int | None = None) -> Node:
         """The node laid out along `axes`, then `rank` axes of its own, for broadcasting."""
