@@ -60,7 +60,7 @@ def test_line_ends_and_a_byte_order_mark_change_nothing(saved, spec):
     ("arguments", "message"),
     [
         (["compile", "absent.dl2"], "absent.dl2: No such file"),
-        (["compile", "{}", "-o", "{}"], "would overwrite the spec"),
+        (["compile", "{}", "-o", "{}"], "which this command reads"),
         (["compile", "{}", "--logic", "dl3"], "did you mean `dl2`?"),
         (["compile", "{}", "--dump-after", "nmf"], "the passes are frontend, desugar"),
         (["check", "."], "Is a directory"),

@@ -1,6 +1,5 @@
 """What an audit found. Findings add up over batches and over ranks."""
 
-import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dl2c.auditing.documents import without_nan
 from dl2c.auditing.predictions import Predictions
 from dl2c_runtime.violations import Rates, Report, report
 
@@ -151,7 +151,7 @@ class Audit:
             "notes": list(self.notes),
             "constraints": {name: own.to_dict() for name, own in self.constraints.items()},
         }
-        return json.loads(json.dumps(document), parse_constant=lambda _: None)  # it has no NaN
+        return without_nan(document)
 
     def picture(self) -> bytes:
         """The worst counterexamples, as a PNG."""

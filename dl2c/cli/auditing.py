@@ -13,16 +13,12 @@ import click
 
 from dl2c import api
 from dl2c.cli import common
-from dl2c.cli.common import (
-    INTERRUPTED,
-    NOT_FOUND,
-    reporting_errors,
-    say,
-    write_atomically,
-)
+from dl2c.cli.common import INTERRUPTED, NOT_FOUND, reporting_errors, say
+from dl2c.cli.outputs import OutputFolder
 from dl2c.diagnostics import nearest
 
 _SHARE = click.FloatRange(0, 1)
+_FIGURES, _PICTURE = "audit.json", "counterexamples.png"
 
 
 @click.command()
@@ -72,15 +68,16 @@ def audit(
     """Measure a model against a spec over a data set."""
     from dl2c import auditing, compiler
     from dl2c.auditing import picture
-    from dl2c.cli.loading import Loader
+    from dl2c.cli.loading import Loader, files_in
 
     # A model's file may print, and stdout is for the report alone.
     with reporting_errors(), redirect_stdout(sys.stderr), _process_group() as rank:
         rules = _chosen(api.load(spec, logic=logic), rule)
         outline = compiler.query_outline(compiler.read(spec))
         white = pixel_max or outline.white
-        if output:  # whatever would fail after the audit fails before it
-            output.mkdir(parents=True, exist_ok=True)
+        folder = OutputFolder(output, [spec, Path(data), *files_in(bind)]) if output else None
+        if folder:  # whatever would fail after the audit fails before it
+            folder.check([_FIGURES, _PICTURE])
             picture.figures()
         loader = Loader(outline.shapes, white or 1)
         bindings = _moved(loader.bindings(bind), device)
@@ -105,9 +102,9 @@ def audit(
     with reporting_errors():
         if not rank:
             print(json.dumps(report.to_dict()) if as_json else report, flush=True)
-        if output and not rank:
-            write_atomically(output / "audit.json", json.dumps(report.to_dict(), indent=2).encode())
-            write_atomically(output / "counterexamples.png", report.picture())
+        if folder and not rank:
+            figures = json.dumps(report.to_dict(), indent=2).encode()
+            folder.write({_FIGURES: figures, _PICTURE: report.picture()})
         if not report.complete:
             raise SystemExit(INTERRUPTED)
         missed = list(_missed(report, min_satisfied, min_accuracy))

@@ -1,8 +1,6 @@
 """What the commands share: arguments, errors and output."""
 
-import os
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -75,15 +73,3 @@ def say(message: str) -> None:
 def print_source(text: str) -> None:
     sys.stdout.buffer.write(text.encode())  # Python reads source as UTF-8, whatever the locale
     sys.stdout.flush()
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    if path.exists() and not path.is_file():  # a directory, or a device such as /dev/null
-        path.write_bytes(content)
-        return
-    target = path.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        draft = Path(folder, target.name)
-        draft.write_bytes(content)
-        os.replace(draft, target)

@@ -8,14 +8,13 @@ from typing import Any
 import click
 
 from dl2c.cli import common
-from dl2c.cli.common import (
-    ERROR,
-    print_source,
-    report,
-    reporting_errors,
-    write_atomically,
-)
+from dl2c.cli.common import ERROR, print_source, report, reporting_errors
+from dl2c.cli.outputs import check_not_input, write_file
 from dl2c.diagnostics import Diagnostic, SpecError
+
+_IR_HEAD = "# The IR of a spec, written by dl2c.\n"
+# A module's docstring says who wrote it. Comments, such as a licence, may stand above it.
+_GENERATED = rb'(#.*\n|\s)*("""Constraint losses|# The IR of a spec), written by dl2c'
 
 
 @click.command("compile")
@@ -46,8 +45,8 @@ def compile_spec(
     from dl2c import compiler  # here, so that --help does not wait for it
 
     with reporting_errors():
-        if output and output.exists() and output.samefile(spec):
-            raise ValueError(f"the output would overwrite the spec {spec}")
+        if output:
+            check_not_input(output, [spec])
         source, settings = compiler.read(spec), compiler.Settings(backend, logic, dialect)
         if dump_after:
             print_source(compiler.to_ir(source, settings, until=dump_after))
@@ -62,7 +61,7 @@ def compile_spec(
         )
         report(source, warnings)
         if output:
-            write_atomically(output, text.encode())
+            write_file(output, (_IR_HEAD * is_ir + text).encode(), _GENERATED)
         else:
             print_source(text)
 

@@ -27,13 +27,22 @@ def read(path: Path, shapes: Sequence[tuple[int, ...]], white: float) -> Tensor:
             raise ValueError("it has transparent pixels, whose colour depends on the background")
         colour = pixels[:3].float() * white / 255
     is_grey = bool((colour == colour[0]).all())
-    layouts = [colour, colour.permute(1, 2, 0)]
-    layouts += [colour[:1], colour[0], colour[0, :, :, None], colour[0].flatten()] * is_grey
+    greys = [colour[:1], colour[0], colour[0, :, :, None], colour[0].flatten()]
     for shape in shapes:
-        for layout in layouts:
-            if shape in (layout.shape, (1, *layout.shape)):
+        for layout in [colour, colour.permute(1, 2, 0), *greys * is_grey]:
+            if _fits(layout, shape):
                 return layout.reshape(shape).contiguous()
+    for shape in shapes:  # its three channels would broadcast against the one
+        if any(_fits(layout, shape) for layout in greys):
+            raise ValueError(
+                f"it is in colour, but the shape {list(shape)} is for a grey image; "
+                "convert it to grey, or declare its shape in the spec"
+            )
     return (colour[:1] if image.mode[0] in "1LI" else colour).contiguous()
+
+
+def _fits(layout: Tensor, shape: tuple[int, ...]) -> bool:
+    return shape in (layout.shape, (1, *layout.shape))
 
 
 def is_image(tensor: Tensor) -> bool:

@@ -1,7 +1,8 @@
-"""Reads what `--bind` names. Only a model's source can run code."""
+"""Reads what `--bind` names. Only a Python file or module can run code."""
 
 import importlib
 import json
+import os
 import runpy
 import sys
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
 from dl2c import api
 from dl2c.cli import images
@@ -49,8 +49,7 @@ class Loader:
                 return read(source)
             except ValueError:
                 pass
-        place, _, member = (source, "", "") if Path(source).exists() else source.rpartition(":")
-        path, member = (Path(place), member) if place else (Path(source), "")
+        path, member = _place(source)
         suffix = path.suffix.lower()
         if suffix in _PICKLES:
             raise ValueError(
@@ -70,7 +69,9 @@ class Loader:
             self._files[path] = self._files.get(path) or api.load_onnx(path)
             return self._files[path]
         if suffix == ".pt2":
-            return _Exported(torch.export.load(path))
+            from dl2c.cli import pt2  # here, since torch's exporter is slow to import
+
+            return pt2.load(path)
         if suffix == ".py":
             sys.path.insert(0, str(path.resolve().parent))
             self._files[path] = self._files.get(path) or runpy.run_path(
@@ -79,10 +80,21 @@ class Loader:
             return _member(self._files[path], member)
         if member:
             sys.path.insert(0, str(Path.cwd()))
-            return _member(vars(importlib.import_module(place)), member)
+            return _member(vars(importlib.import_module(str(path))), member)
         if not path.suffix:
             raise ValueError(f"expected {_FORMS}")
         return images.read(path, shapes, self._white)
+
+
+def files_in(pairs: Sequence[str]) -> list[Path]:
+    """Returns the paths that these values of `--bind` may read."""
+    return [_place(pair.partition("=")[2])[0] for pair in pairs]
+
+
+def _place(source: str) -> tuple[Path, str]:
+    """Splits `file:member`, unless the colon is part of the file's name."""
+    place, _, member = (source, "", "") if os.path.exists(source) else source.rpartition(":")
+    return (Path(place), member) if place else (Path(source), "")
 
 
 def _member(namespace: Mapping[str, Any], name: str) -> Any:
@@ -92,22 +104,3 @@ def _member(namespace: Mapping[str, Any], name: str) -> Any:
     if isinstance(namespace[name], type):
         raise ValueError(f"{name} is a class; name an instance that has its weights")
     return namespace[name]
-
-
-class _Exported(nn.Module):
-    """An exported model, called piece by piece if it was exported for one batch size."""
-
-    def __init__(self, program: torch.export.ExportedProgram) -> None:
-        super().__init__()
-        self.inner = program.module()
-        first = next(node for node in self.inner.graph.nodes if node.op == "placeholder")
-        size = first.meta["val"].shape[0]
-        self._batch = size if isinstance(size, int) else None
-
-    def forward(self, *arguments: Tensor) -> Any:
-        if self._batch is None:
-            return self.inner(*arguments)
-        count = len(arguments[0])
-        padded = torch.arange(-(-count // self._batch) * self._batch).clamp(max=count - 1)
-        pieces = [self.inner(*(x[rows] for x in arguments)) for rows in padded.split(self._batch)]
-        return torch.cat(pieces)[:count]

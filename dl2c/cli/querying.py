@@ -3,7 +3,7 @@
 import io
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,11 @@ import click
 
 from dl2c import api
 from dl2c.cli import common
-from dl2c.cli.common import INTERRUPTED, NOT_FOUND, reporting_errors, say, write_atomically
+from dl2c.cli.common import INTERRUPTED, NOT_FOUND, reporting_errors, say
+from dl2c.cli.outputs import OutputFolder, check_not_input, write_file
+
+_CLOSEST = "closest."  # so that a closest point is not mistaken for an answer
+_VERDICT = rb"(sat|unsat|timeout|unknown)\s*(\n|\Z)"
 
 
 @click.command()
@@ -22,7 +26,7 @@ from dl2c.cli.common import INTERRUPTED, NOT_FOUND, reporting_errors, say, write
 @click.option("--result", type=common.PATH, help="For VNN-LIB, write VNN-COMP's result file.")
 @click.option("--timeout", default=120.0, help="Seconds to search for.")
 @common.seed_option
-@click.option("--solver", default="lbfgsb", help="lbfgsb or scipy.")
+@click.option("--solver", help="auto (the default), lbfgsb or scipy.")
 @common.device_option
 @common.dialect_option
 @common.pixel_max_option
@@ -34,7 +38,7 @@ def query(
     result: Path | None,
     timeout: float,
     seed: int,
-    solver: str,
+    solver: str | None,
     device: str | None,
     dialect: str | None,
     pixel_max: float | None,
@@ -54,15 +58,17 @@ def query(
         interrupted = False
         if result and not is_property:
             raise ValueError("--result is for VNN-LIB properties; use --output or --json")
-        if result and result.exists() and result.samefile(spec):
-            raise ValueError(f"the result would overwrite the property {spec}")
+        inputs = [spec, *loading.files_in(bind)]
         if result:  # so that a run that fails or is killed leaves no earlier verdict
-            write_atomically(result, b"unknown\n")
+            check_not_input(result, inputs)
+            write_file(result, b"unknown\n", _VERDICT)
         if is_property:  # a large one takes seconds, which are no part of the search
             vnnlib.read_property(source)
         white = pixel_max or outline.white or 1
-        if output:
-            output.mkdir(parents=True, exist_ok=True)  # before the search, in case it cannot be
+        folder = OutputFolder(output, inputs) if output else None
+        if folder:  # before the search, as far as the names are known
+            bound = {pair.partition("=")[0] for pair in bind}
+            folder.check(_names({k: x for k, x in outline.shapes.items() if k not in bound}))
         try:
             bindings = loading.Loader(outline.shapes, white).bindings(bind)
             with Console(stderr=True).status("searching") as status:
@@ -72,57 +78,73 @@ def query(
                     dialect=dialect,
                     timeout=timeout,
                     seed=seed,
-                    solver=solver,
                     device=device,
                     progress=lambda count: status.update(f"searching: {count:,} evaluations"),
+                    **({} if solver is None else {"solver": solver}),
                 )
         except KeyboardInterrupt as interrupt:
             answer, interrupted = vars(interrupt).get("partial"), True
             if answer is None:
                 raise
             say("dl2c: interrupted")
-        if result:
-            write_atomically(result, vnnlib.result_file(source, answer, interrupted).encode())
-        if output:
-            _save(answer, output)
-        if output and not is_property:  # whose inputs are seldom plain pixels
-            _draw(answer, output, white)
 
-    print(json.dumps(_as_json(answer)) if as_json else _as_text(answer))
+    with reporting_errors():
+        try:
+            if result:
+                verdict = vnnlib.result_file(source, answer, interrupted)
+                write_file(result, verdict.encode(), _VERDICT)
+            if folder:
+                folder.check(_names({name: x.shape for name, x in answer.values.items()}))
+                files = dict(_arrays(answer))
+                if not is_property:  # whose inputs are seldom plain pixels
+                    files |= _pictures(answer, white)
+                prefix = "" if answer.found else _CLOSEST
+                folder.write({prefix + name: content for name, content in files.items()})
+        finally:  # an answer that cannot be saved is still shown
+            print(json.dumps(_as_json(answer)) if as_json else _as_text(answer))
     raise SystemExit(INTERRUPTED if interrupted else 0 if answer.found else NOT_FOUND)
 
 
-def _prefix(answer: Any) -> str:
-    """A closest point must not be mistaken for an answer."""
-    return "" if answer.found else "closest."
+def _names(shapes: Mapping[str, Sequence[int]]) -> Iterator[str]:
+    """Yields the files that a reader would take for these unknowns, found or not."""
+    import torch
+
+    from dl2c.cli import images
+
+    for name, shape in shapes.items():
+        is_image = images.is_image(torch.empty(shape, device="meta"))
+        for suffix in (".npy", ".png", ".compared.png") if is_image else (".npy",):
+            yield from (name + suffix, _CLOSEST + name + suffix)
 
 
-def _save(answer: Any, folder: Path) -> None:
+def _arrays(answer: Any) -> Iterator[tuple[str, bytes]]:
     import numpy as np
+    import torch
 
     returned = {f"returned.{index}": x for index, x in enumerate(answer.returned)}
     for name, tensor in (answer.values | returned).items():
         buffer = io.BytesIO()
-        np.save(buffer, (tensor.float() if tensor.element_size() == 2 else tensor).cpu().numpy())
-        write_atomically(folder / f"{_prefix(answer)}{name}.npy", buffer.getvalue())
+        is_half = tensor.dtype in (torch.float16, torch.bfloat16)
+        np.save(buffer, (tensor.float() if is_half else tensor).cpu().numpy())
+        yield f"{name}.npy", buffer.getvalue()
 
 
-def _draw(answer: Any, folder: Path, white: float) -> None:
+def _pictures(answer: Any, white: float) -> Iterator[tuple[str, bytes]]:
     from dl2c.cli import images
 
-    prefix = _prefix(answer)
     for name, tensor in answer.values.items():
         if images.is_image(tensor):
-            write_atomically(folder / f"{prefix}{name}.png", images.encode(tensor, white))
+            yield f"{name}.png", images.encode(tensor, white)
             start = answer.start.get(name, tensor)
-            write_atomically(
-                folder / f"{prefix}{name}.compared.png", images.compare(start, tensor, white)
-            )
-            if answer.found and not answer.holds_at(**{name: images.in_8_bits(tensor, white)}):
-                say(f"dl2c: warning: rounding to 8 bits loses the answer; use {name}.npy")
+            yield f"{name}.compared.png", images.compare(start, tensor, white)
+            with redirect_stdout(sys.stderr):
+                if answer.found and not answer.holds_at(**{name: images.in_8_bits(tensor, white)}):
+                    say(f"dl2c: warning: rounding to 8 bits loses the answer; use {name}.npy")
 
 
 def _as_json(answer: Any) -> dict[str, Any]:
+    from dl2c.auditing.documents import without_nan
+
     document = {
         "status": answer.status,
         "seconds": answer.seconds,
@@ -130,8 +152,7 @@ def _as_json(answer: Any) -> dict[str, Any]:
         "returned": [tensor.tolist() for tensor in answer.returned],
         "failures": [failure._asdict() for failure in answer.failures],
     }
-    # JSON has no NaN or infinity.
-    return json.loads(json.dumps(document), parse_constant=lambda _: None)
+    return without_nan(document)
 
 
 def _as_text(answer: Any) -> str:

@@ -1,0 +1,9 @@
+"""Opens a model that `torch.export.save` wrote, and runs no code from it.
+
+`torch.export.load` unpickles parts of an archive, and evaluates its names, sizes and guards as
+Python. So this package reads only the graph's JSON and the raw weights, and interprets the graph.
+"""
+
+from dl2c.cli.pt2.reading import load
+
+__all__ = ["load"]

@@ -1,0 +1,136 @@
+"""Reads the graph and the weights of a .pt2 archive into a module."""
+
+import json
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._export.serde.serialize import deserialize_scalar_type
+from torch.utils._pytree import tree_map
+
+from dl2c.cli.pt2.interpreter import ExportedGraph, names_in, tagged
+
+_SCHEMA = 8
+_MOST_INFLATION = 2**30  # in bytes; torch does not compress its archives
+_STORED = ("parameter", "buffer", "tensor_constant")
+
+
+def load(path: Path) -> nn.Module:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(x.file_size for x in archive.infolist()) > path.stat().st_size + _MOST_INFLATION:
+                raise ValueError(f"unpacking it adds more than {_MOST_INFLATION:,} bytes")
+            root = archive.namelist()[0].partition("/")[0]
+            program = json.loads(archive.read(f"{root}/models/model.json"))
+            if (version := program["schema_version"]["major"]) != _SCHEMA:
+                raise ValueError(f"its schema is version {version}, but dl2c reads {_SCHEMA}")
+            return ExportedModel(program["graph_module"], dict(_tensors(archive, root)))
+    except (zipfile.BadZipFile, zlib.error, LookupError, TypeError, RuntimeError) as error:
+        raise ValueError(
+            f"this is not a whole archive from torch.export.save of torch 2.9 or later: {error}"
+        ) from None
+
+
+def _tensors(archive: zipfile.ZipFile, root: str) -> Iterator[tuple[str, Tensor]]:
+    for part in ("weights", "constants"):
+        folder = f"{root}/data/{part}"
+        entries = json.loads(archive.read(f"{folder}/model_{part}_config.json"))["config"]
+        for name, entry in entries.items():
+            if entry["use_pickle"]:
+                raise ValueError(
+                    f"{name} is a pickle, which can run code; if you trust the archive, "
+                    "load it in a Python file and bind file.py:name"
+                )
+            layout, content = entry["tensor_meta"], archive.read(f"{folder}/{entry['path_name']}")
+            dtype = deserialize_scalar_type(layout["dtype"])
+            flat = (
+                torch.frombuffer(bytearray(content), dtype=dtype)
+                if content
+                else torch.empty(0, dtype=dtype)
+            )
+            sizes, strides = ([x["as_int"] for x in layout[key]] for key in ("sizes", "strides"))
+            yield name, flat.as_strided(sizes, strides, layout["storage_offset"]["as_int"])
+
+
+class ExportedModel(nn.Module):
+    """It has the original's weights under their own names, and takes any batch size."""
+
+    def __init__(self, module: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self._graph = ExportedGraph(module["graph"])
+        self._paths: dict[str, str] = {}  # of the stored tensors, by their names in the graph
+        self._shapes: dict[str, list[int | None]] = {}  # of the inputs; None is any size
+        for kind, spec in map(tagged, module["signature"]["input_specs"]):
+            if kind in _STORED:
+                path = self._paths[spec["arg"]["name"]] = spec[f"{kind}_name"]
+                self._store(path, tensors[path], kind == "parameter")
+            elif kind == "user_input" and "as_tensor" in spec["arg"]:
+                (name,) = names_in(spec["arg"])
+                sizes = module["graph"]["tensor_values"][name]["sizes"]
+                self._shapes[str(name)] = [size.get("as_int") for size in sizes]
+        self._returned = ["user_output" in x for x in module["signature"]["output_specs"]]
+        _, self._structure = json.loads(module["module_call_graph"][0]["signature"]["out_spec"])
+
+    def forward(self, *positional: Tensor, **named: Tensor) -> Any:
+        inputs = dict(zip(self._shapes, positional, strict=False))
+        inputs |= {name.lower(): value for name, value in named.items()}
+        if inputs.keys() != self._shapes.keys() or len(positional) + len(named) != len(inputs):
+            raise TypeError(f"the exported model takes the tensors {', '.join(self._shapes)}")
+        for name, shape in self._shapes.items():
+            given = list(inputs[name].shape)
+            pairs = zip(shape[1:], given[1:], strict=False)
+            if len(given) != len(shape) or any(own not in (None, size) for own, size in pairs):
+                raise ValueError(f"{name} was exported with shape {shape}, but it has {given}")
+        first = next(iter(self._shapes))
+        batch, count = self._shapes[first][0], len(inputs[first])
+        if batch is None or batch == count:
+            return self._run(inputs)
+        padded = torch.arange(-(-count // batch) * batch, device=inputs[first].device)
+        pieces = [
+            self._run({name: value[rows] for name, value in inputs.items()})
+            for rows in padded.clamp(max=count - 1).split(batch)
+        ]
+        return tree_map(_joined(count), *pieces)
+
+    def _run(self, inputs: Mapping[str, Tensor]) -> Any:
+        stored = dict(self.named_parameters(remove_duplicate=False))
+        stored |= self.named_buffers(remove_duplicate=False)  # type: ignore[arg-type]
+        values = {name: stored[path] for name, path in self._paths.items()} | dict(inputs)
+        outputs = self._graph.run(values, next(iter(inputs.values())).device)
+        pairs = zip(outputs, self._returned, strict=True)
+        return _nested(self._structure, (value for value, is_returned in pairs if is_returned))
+
+    def _store(self, path: str, tensor: Tensor, is_weight: bool) -> None:
+        owner: nn.Module = self
+        *parents, name = path.split(".")
+        for parent in parents:
+            if parent not in owner._modules:
+                owner.add_module(parent, nn.Module())
+            owner = owner.get_submodule(parent)
+        if is_weight:
+            owner.register_parameter(name, nn.Parameter(tensor, tensor.is_floating_point()))
+        else:
+            owner.register_buffer(name, tensor)
+
+
+def _joined(count: int) -> Any:
+    def join(*parts: Any) -> Any:
+        has_batch_axis = isinstance(parts[0], Tensor) and parts[0].ndim
+        return torch.cat(parts)[:count] if has_batch_axis else None
+
+    return join
+
+
+def _nested(structure: Mapping[str, Any], leaves: Iterator[Any]) -> Any:
+    """Returns the results as dicts and tuples, so that no class is imported for them."""
+    if structure["type"] is None:
+        return next(leaves)
+    parts = tuple(_nested(child, leaves) for child in structure["children_spec"])
+    context = structure["context"]
+    keys = json.loads(context) if isinstance(context, str) and context.startswith("[") else []
+    keys = keys[0] if keys and isinstance(keys[0], list) else keys  # a dataclass lists two groups
+    return dict(zip(keys, parts, strict=True)) if keys else parts

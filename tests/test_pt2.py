@@ -1,0 +1,102 @@
+"""A .pt2 archive computes what its model did, and none of its text or pickles is run."""
+
+import io
+import os
+import zipfile
+
+import pytest
+import torch
+from torch import nn
+
+from dl2c.cli import pt2
+
+
+class Varied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.Dropout())
+        self.attention = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+        self.scale = torch.rand(2)
+
+    def forward(self, x, *, shift):
+        with torch.no_grad():
+            scale = self.scale * 2
+        left, _ = self.attention(self.body(x)).reshape(x.shape[0] * 2, -1).split(4, 1)
+        best, _ = left.reshape(x.shape[0], 2, 4).clamp(max=torch.inf).max(2)
+        with torch.autocast("cpu", enabled=False):
+            best = best + torch.arange(2).to(x.dtype)
+        return {"logits": best * scale + shift, "rest": (x[:, [0, 2]], None)}
+
+
+def saved(path, model, *arguments, **options):
+    torch.export.save(torch.export.export(model, arguments, **options), path)
+    return path
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_values_and_gradients_at_any_batch_size(is_dynamic, tmp_path):
+    model, shapes = Varied().eval(), [{0: torch.export.Dim.AUTO}] * 2 if is_dynamic else None
+    options = {"kwargs": {"shift": torch.rand(3, 2)}, "dynamic_shapes": shapes}
+    loaded = pt2.load(saved(tmp_path / "m.pt2", model, torch.rand(3, 4, 4), **options))
+    assert dict(loaded.named_parameters()).keys() == dict(model.named_parameters()).keys()
+    for count in (1, 3, 7):
+        x, shift = torch.rand(count, 4, 4, requires_grad=True), torch.rand(count, 2)
+        results = [own(x, shift=shift) for own in (loaded, model)]
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(*(torch.autograd.grad(y["logits"].sum(), x) for y in results))
+    with pytest.raises(ValueError, match="exported with shape"):
+        loaded(torch.rand(3, 4, 5), shift=shift)
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout(), nn.BatchNorm1d(4)])
+def test_training_mode_is_refused(layer, tmp_path):
+    with pytest.raises(ValueError, match="training mode"):
+        pt2.load(saved(tmp_path / "m.pt2", layer, torch.rand(3, 4)))
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    model, path = nn.Linear(4, 2), tmp_path_factory.mktemp("pt2") / "m.pt2"
+    return model, saved(path, model, torch.rand(3, 4), dynamic_shapes=[{0: torch.export.Dim.AUTO}])
+
+
+def edited(path, part, edit):
+    with zipfile.ZipFile(path) as old, zipfile.ZipFile(buffer := io.BytesIO(), "w") as new:
+        for name in old.namelist():
+            content = edit(old.read(name)) if part in name else old.read(name)
+            assert (content != old.read(name)) == (part in name)
+            new.writestr(name, content)
+    (changed := path.with_name("edited.pt2")).write_bytes(buffer.getvalue())
+    return changed
+
+
+@pytest.mark.parametrize(
+    ("part", "edit"),
+    [
+        ("sample_inputs", lambda _: b"cos\nmkdir\n(Vran\ntR."),
+        (
+            "model.json",
+            lambda x: x.replace(b"Symbol(", b"__import__('os').mkdir('ran') or Symbol("),
+        ),
+    ],
+)
+def test_code_in_an_archive_is_not_run(part, edit, plain, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, path = plain
+    x = torch.rand(5, 4)
+    assert torch.equal(pt2.load(edited(path, part, edit))(x), model(x)) and not os.listdir()
+
+
+@pytest.mark.parametrize(
+    ("part", "old", "new", "message"),
+    [
+        ("weights_config", b'"use_pickle": false', b'"use_pickle": true', "is a pickle"),
+        ("weights_config", b'"as_int": 2', b'"as_int": 2000', "not a whole archive"),
+        ("model.json", b"torch.ops.aten.linear.default", b"torch.os.getcwd", "does not run"),
+        ("model.json", b"aten.linear.", b"aten.from_file.", "does not run"),
+        ("model.json", b"aten.linear.", b"aten.save.", "does not run"),
+    ],
+)
+def test_what_could_run_code_is_refused(part, old, new, message, plain):
+    with pytest.raises(ValueError, match=message):
+        pt2.load(edited(plain[1], part, lambda content: content.replace(old, new)))
