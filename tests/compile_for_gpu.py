@@ -10,7 +10,7 @@ from triton.runtime.jit import mangle_type
 
 import dl2c
 import terms
-from dl2c_runtime.stages import kernel, run
+from dl2c_runtime.stages import kernel, run, tiers
 from helpers import EXAMPLES, identity, mlp
 from truths import LOGICS
 
@@ -61,6 +61,7 @@ def every_op():
 
 if __name__ == "__main__":
     kernel.Kernel.launch = build
-    run.check_triton_runs = lambda device: None
+    tiers.check_triton_runs = lambda device: None
+    run.disagreement = lambda *given: None
     {"examples": examples, "logics": logics, "every_op": every_op}[sys.argv[1]]()
     print(len(compiled))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dl2c
-from dl2c_runtime.stages import run
+from dl2c_runtime.stages import torch_code
 from helpers import EXAMPLES, identity, rule, tensor
 from truths import T_NORMS, assert_same_loss
 
@@ -287,7 +287,7 @@ def test_a_batch_taken_in_slices_gives_the_same(monkeypatch):
     v, w = logits(11, 9), (torch.rand(9) / 5).requires_grad_()
     whole = c(v=v, w=w).loss
     wanted = torch.autograd.grad(whole @ torch.arange(11.0), (v, w))
-    monkeypatch.setattr(run, "_CPU_SLICE", 30)
+    monkeypatch.setattr(torch_code, "CPU_SLICE", 30)
     sliced = c(v=v, w=w).loss
     torch.testing.assert_close(
         (sliced, *torch.autograd.grad(sliced @ torch.arange(11.0), (v, w))), (whole, *wanted)

@@ -62,6 +62,6 @@ def test_auto_takes_the_kernel_once_it_has_paid(launches, monkeypatch):
     c, v = dl2c.compile("input v: real[3] constraint c: v <= 0").c, torch.randn(4, 3)
     first = c(v=v).loss
     assert not launches
-    monkeypatch.setattr(tiers, "KERNEL_SECONDS", 0)
+    monkeypatch.setattr(tiers, "TRITON_PRICE", 0)
     torch.testing.assert_close(c(v=v).loss, first)
     assert launches

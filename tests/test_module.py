@@ -15,8 +15,7 @@ import dl2c_runtime
 from dl2c import compiler
 from dl2c.backend import module
 from dl2c.diagnostics import Source
-from dl2c_runtime.stages import loops
-from helpers import EXAMPLES, identity, mlp, rule, tensor
+from helpers import EXAMPLES, mlp, rule, tensor
 
 SPEC = "input x: real[3] param e = 0.5 constraint c: x <= e"
 
@@ -121,20 +120,6 @@ def test_a_rule_runs_inside_a_compiled_training_step():
     x = tensor([1, 0, 2], grad=True)
     step(x).backward()
     assert x.grad.tolist() == [[2, 0, 2]]
-
-
-def test_auto_builds_a_quick_kernel_at_once_and_a_slow_one_when_it_has_paid(monkeypatch):
-    launches, launch = [], loops.Loops.__call__
-    monkeypatch.setattr(loops.Loops, "__call__", lambda *x: launches.append(x) or launch(*x))
-    x = torch.randn(4, 100)
-    first = dl2c.load(EXAMPLES / "groups.dl2").one_group(N=identity, x=x).loss
-    assert len(launches) == 1
-    monkeypatch.setattr(loops, "_SECONDS_PER_BYTE", 1)
-    slow = dl2c.load(EXAMPLES / "groups.dl2").one_group
-    torch.testing.assert_close(slow(N=identity, x=x).loss, first)
-    assert len(launches) == 1
-    slow.plan.stages[0].function.spent = 1e9
-    assert torch.equal(slow(N=identity, x=x).loss, first) and len(launches) == 2
 
 
 def test_a_module_of_the_first_format_opens_whole(tmp_path):

@@ -47,7 +47,10 @@ class Module:
             maker, given = (
                 ("tensor", array.tolist()) if array.size else ("empty", list(array.shape))
             )
-            self.tables[node["value"]] = name, call(f"torch.{maker}", items(given), dtype=dtype)
+            self.tables[node["value"]] = (
+                name,
+                call(f"torch.{maker}", items(given), dtype=dtype, device='"cpu"'),
+            )
         return self.tables[node["value"]][0]
 
 
@@ -106,11 +109,14 @@ class StageWriter:
         """The elements for each sample of the largest values, if the batch can be split."""
         if not self._batch_from or not all(x.batched for x in self._results) or self._only_moves:
             return None
-        computed = [x for x in function.body(roots) if x.batched and x.op is not ops.expand]
-        counts = list(dict.fromkeys(sizes.count(x.shape) for x in computed))
-        largest = [max(filter(sizes.is_static, counts), default=1)]
-        varying = sorted((n for n in counts if not sizes.is_static(n)), key=sizes.typical)[-3:]
-        return of_sizes([*largest, *varying], self._scope([], [])[2])
+        # A value that all samples share counts if it grows with a size, as a mask of pairs does.
+        computed = [
+            x
+            for x in function.body(roots)
+            if x.op is not ops.expand
+            and (x.batched or (x.args and x.op not in ops.VIEWS and sizes.names(x.shape)))
+        ]
+        return of_sizes(largest([sizes.count(x.shape) for x in computed]), self._scope([], [])[2])
 
     def _gradients(self, seeds: Sequence[Node], sources: Sequence[Node]) -> list[Node | None]:
         totals: dict[Node, Node] = {}
@@ -223,6 +229,17 @@ class StageWriter:
             shapes=of_sizes([type.shape for type in buffers], size_names),
             width=str(writer.width) if in_triton else None,
         )
+
+
+def largest(counts: Sequence[sizes.Size]) -> list[sizes.Size]:
+    """The counts that are the largest when each named size is short, or long, or alone is long."""
+    varying = sorted({n for n in counts if not sizes.is_static(n)}, key=sizes.typical)
+    symbols = sorted({symbol for n in varying for symbol in n.free_symbols}, key=str)
+    found = [max(filter(sizes.is_static, counts), default=1), *varying[-1:]]
+    for long in [symbols, *([symbol] for symbol in symbols)] if varying else []:
+        lengths = {x: x * 0 + (10**6 if x in long else 30) for x in symbols}
+        found.append(max(varying, key=lambda n: int(n.xreplace(lengths))))
+    return list(dict.fromkeys(found))
 
 
 def of_sizes(nested: Sequence[sizes.Size], size_names: Mapping[str, str]) -> str:

@@ -364,10 +364,10 @@ def _scatter(name: str, start: str, method: str, **rules: Any) -> Op:
 scatter_add: Op = _scatter(
     "scatter_add",
     "new_zeros(%s)",
-    "scatter_add_(%s)",
+    "scatter_add(%s)",
     derivative=lambda g, node, x, index: [take(g, index, axis=node["axis"]), None],
 )
-scatter_min = _scatter("scatter_min", "new_full(%s, torch.inf)", 'scatter_reduce_(%s, "amin")')
+scatter_min = _scatter("scatter_min", "new_full(%s, torch.inf)", 'scatter_reduce(%s, "amin")')
 
 VIEWS = (view, reshape, expand, slice_)
 MOVES = (*VIEWS, take)  # each element of the result is an element of the first operand

@@ -6,6 +6,9 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from dl2c_runtime.env import CPU
+from dl2c_runtime.stages import internals
+
 
 class Tables:
     def __init__(self, constants: Sequence[Tensor]) -> None:
@@ -14,18 +17,38 @@ class Tables:
 
     def on(self, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
         """Each on `device`, and in `dtype` if it is real. They must never be written to."""
-        if (dtype, device) not in self._copies:
-            with torch.inference_mode(False):  # a later call may save them for backward
-                self._copies[dtype, device] = [
-                    x.to(device, dtype if x.is_floating_point() else x.dtype, copy=True)
-                    for x in self._constants
-                ]
-        return self._copies[dtype, device]
+        if (copies := self._copies.get((dtype, device))) is not None:
+            return copies
+        with torch.inference_mode(False):  # a later call may save them for backward
+            copies = [
+                x.to(device, dtype if x.is_floating_point() else x.dtype, copy=True)
+                for x in self._constants
+            ]
+        # What a transform or a tracer makes is of no use after it has ended.
+        if internals.is_functorch_active() or any(type(x) is not Tensor for x in copies):
+            return copies
+        return self._copies.setdefault((dtype, device), copies)
 
 
-@lru_cache(maxsize=256)
+def is_capturing(device: torch.device) -> bool:
+    """Whether operations on the device are being recorded for a CUDA graph, and not run."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A tensor with no axes, which must never be written to."""
+    # A graph gets its own, since it may be replayed after the cache has dropped a shared one.
+    is_recorded = internals.is_observed() or (device != CPU and is_capturing(device))
+    make = _filled if is_recorded or internals.is_functorch_active() else _shared
+    return make(value, dtype, device)
+
+
+def _filled(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A fill needs no copy from the host, but it refuses a value that overflows its dtype."""
+    if dtype.is_floating_point and abs(value) > torch.finfo(dtype).max:
+        value = value * torch.inf
     with torch.inference_mode(False):
-        # A fill needs no copy from the host, but it refuses a value that overflows float32.
-        exact = torch.float64 if dtype.is_floating_point else dtype
-        return torch.full((), value, dtype=exact, device=device).to(dtype)
+        return torch.full((), value, dtype=dtype, device=device)
+
+
+_shared = lru_cache(maxsize=256)(_filled)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from dl2c_runtime.env import FIXED_DTYPES
+from dl2c_runtime.fast_path import FastPath
 from dl2c_runtime.stages.constants import Tables
 
 if TYPE_CHECKING:
@@ -55,6 +56,10 @@ class Kernel:
 
     def __post_init__(self) -> None:
         self._tables = Tables(self.tables)
+        self.path = FastPath(f"dl2c's Triton kernel {self.source.__name__}")
+
+    def variant(self, run: "Run", flags: Sequence[bool]) -> tuple[Any, ...]:
+        return run.dtype, run.device, *flags, *[x.dtype for x in run.operands]
 
     @cached_property
     def function(self) -> Any:
@@ -69,7 +74,11 @@ class Kernel:
         return triton.jit(self.source, do_not_specialize=sizes)  # a new size must not recompile
 
     def __call__(
-        self, run: "Run", seeds: Sequence[Tensor | None], wanted: Sequence[Tensor | None]
+        self,
+        run: "Run",
+        variant: Any,
+        seeds: Sequence[Tensor | None],
+        wanted: Sequence[Tensor | None],
     ) -> tuple[list[Tensor], list[Tensor | None]]:
         """The outputs, and a gradient for each operand in `wanted` that is not None."""
         batch, dtype, sizes = run.batch, run.dtype, run.sizes[: run.stage.kernel_sizes]

@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from dl2c_runtime.env import CPU, FIXED_DTYPES, widened
+from dl2c_runtime.fast_path import FastPath
+from dl2c_runtime.stages import internals
 from dl2c_runtime.stages.constants import Tables
+from dl2c_runtime.stages.threads import BUILDING
 
 if TYPE_CHECKING:
     from dl2c_runtime.stages.run import Run
 
 _PARALLEL = 2**14  # elements in the largest value, from which threads pay
-_SECONDS_PER_BYTE = 1.5e-5  # of the kernel's bytecode, to build it
 
 
 @cache
@@ -33,12 +35,21 @@ class Loops:
     tables: Sequence[Tensor] = ()
 
     def __post_init__(self) -> None:
-        self.build_seconds = _SECONDS_PER_BYTE * len(self.source.__code__.co_code)
+        self.length = len(self.source.__code__.co_code)
+        self.path = FastPath(f"dl2c's CPU kernel {self.source.__name__}")
         self._tables = Tables(self.tables)
         self._programs: dict[tuple[Any, ...], Any] = {}
 
+    def variant(self, run: "Run", flags: Sequence[bool]) -> tuple[Any, ...]:
+        """What the machine code is built for."""
+        return run.dtype, *flags
+
     def __call__(
-        self, run: "Run", seeds: Sequence[Tensor | None], wanted: Sequence[Tensor | None]
+        self,
+        run: "Run",
+        variant: tuple[Any, ...],
+        seeds: Sequence[Tensor | None],
+        wanted: Sequence[Tensor | None],
     ) -> tuple[list[Tensor], list[Tensor | None]]:
         """The outputs, and a gradient for each operand in `wanted` that is not None."""
         batch, dtype, sizes = run.batch, run.dtype, run.sizes[: run.stage.kernel_sizes]
@@ -51,24 +62,43 @@ class Loops:
         ]
         given = [x if x is None else widened(x).contiguous() for x in (*run.operands, *seeds)]
         tensors = [*given, *self._tables.on(dtype, CPU), *outputs, *gradients]
-        key = dtype, *[x is not None for x in wanted]
-        program = self._programs.get(key) or self._build(key, tensors, len(sizes))
-        launch(program, tensors, sizes, batch, run.footprint)
+        program = self._programs.get(variant) or self._build(variant, tensors, len(sizes))
+        _launch(program, tensors, sizes, batch, run.footprint)
         return outputs, gradients
 
-    def _build(self, key: tuple[Any, ...], tensors: Sequence[Tensor | None], sizes: int) -> Any:
-        from dl2c_runtime.stages.simd import machine  # llvmlite is slow to import
-
+    def _build(self, variant: tuple[Any, ...], tensors: Sequence[Tensor | None], sizes: int) -> Any:
         def kernel(tl: Any, tm: Any, *arguments: Any) -> None:
             FunctionType(self.source.__code__, {"tl": tl, "tm": tm})(*arguments)
 
-        dtype, *flags = key
-        roles: list[Any] = [None if x is None else machine.Pointer for x in tensors]
-        self._programs[key] = machine.Program(kernel, dtype, [*roles, *[int] * sizes, *flags])
-        return self._programs[key]
+        dtype, *flags = variant
+        with BUILDING:
+            from dl2c_runtime.stages.simd import machine  # llvmlite is slow to import
+
+            if variant not in self._programs:
+                roles: list[Any] = [None if x is None else machine.Pointer for x in tensors]
+                roles += [*[int] * sizes, *flags]
+                self._programs[variant] = machine.Program(kernel, dtype, roles)
+        return self._programs[variant]
 
 
 def launch(
+    program: Any, tensors: Sequence[Tensor | None], sizes: list[int], batch: int, footprint: int
+) -> None:
+    """Runs a `machine.Program` on contiguous CPU tensors, or raises a `ValueError`."""
+    _launch(program, [x if x is None else _in_memory(x) for x in tensors], sizes, batch, footprint)
+
+
+def _in_memory(x: Tensor) -> Tensor:
+    if not internals.is_plain(x) and x.numel():
+        x = x.clone() if internals.is_lazy(x) else x  # a kernel only ever reads such a tensor
+        if not internals.is_plain(x):
+            raise ValueError("a CPU kernel needs tensors whose elements lie in plain memory")
+    if not (x.is_cpu and x.is_contiguous()):
+        raise ValueError("a CPU kernel needs contiguous tensors on the CPU")
+    return x
+
+
+def _launch(
     program: Any, tensors: Sequence[Tensor | None], sizes: list[int], batch: int, footprint: int
 ) -> None:
     arguments: list[int] = []

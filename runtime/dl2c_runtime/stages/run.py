@@ -1,23 +1,20 @@
-"""One call of a stage: its operands, and the choice between its kernels and its torch code."""
+"""One call of a stage: its operands, and its results from a kernel or from torch code."""
 
+import copy
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from dl2c_runtime.env import BATCH, CPU, FIXED_DTYPES, Env, widened
-from dl2c_runtime.stages import tiers
-from dl2c_runtime.stages.constants import scalar
-from dl2c_runtime.stages.kernel import Kernel, check_triton_runs, has_triton
-from dl2c_runtime.stages.loops import Loops
+from dl2c_runtime.env import BATCH, FIXED_DTYPES, Env
+from dl2c_runtime.stages import internals, tiers
+from dl2c_runtime.stages.agreement import disagreement
+from dl2c_runtime.stages.constants import is_capturing, scalar
 
 if TYPE_CHECKING:
     from dl2c_runtime.stages.stage import Stage
 
-# Torch code takes a batch in slices whose largest value has about this many elements.
-_CPU_SLICE, _DEVICE_SLICE = 2**21, 2**26
-_PLAIN = (Tensor, torch.nn.Parameter)
 Gradients = list[Tensor | None]
 
 
@@ -28,6 +25,7 @@ class Run:
         "device",
         "dtype",
         "footprint",
+        "is_transformed",
         "kernel",
         "operands",
         "sizes",
@@ -54,7 +52,14 @@ class Run:
                 f"size {name} is needed before any binding or model gives it"
             ) from None
         self.footprint = max(stage.footprint(*self.sizes)) if stage.footprint else 0
-        self.kernel = self._choose_kernel(is_uniform=not is_double or len(dtypes) <= 1)
+        self.is_transformed = internals.is_transformed()
+        self.kernel, stage.tier = tiers.choose(self, not is_double or len(dtypes) <= 1)
+
+    def on(self, operands: Sequence[Tensor]) -> "Run":
+        """The same call as torch code, with other operands."""
+        twin = copy.copy(self)
+        twin.operands, twin.kernel = list(operands), None
+        return twin
 
     def wanted(self) -> list[bool]:
         return [self.operands[index].requires_grad for index in self.stage.differentiable]
@@ -66,10 +71,11 @@ class Run:
     def values(self) -> Sequence[Tensor]:
         stage = self.stage
         if self.kernel:
-            return self.kernel(self, stage.no_seeds, [None] * len(stage.own_slots))[0]
+            return self._launch([False] * len(stage.differentiable), None)[0]
         # A stage that only moves elements leaves its gradient to autograd.
-        needs_graph = not stage.gradient and any(x.requires_grad for x in self.operands)
-        return self._torch(stage.function, [], [], eager=needs_graph)
+        uses_autograd = not stage.gradient and torch.is_grad_enabled()
+        needs_graph = uses_autograd and any(x.requires_grad for x in self.operands)
+        return stage.function(self, [], [], needs_graph or self.is_transformed)
 
     def with_gradients(
         self, wanted: Sequence[bool], seeds: Sequence[Tensor] | None = None, eager: bool = False
@@ -77,96 +83,90 @@ class Run:
         """Without `seeds`, the gradients are those of the sum of the first output."""
         stage = self.stage
         assert stage.gradient
-        if eager or stage.is_loss != (seeds is None) or self.wants_shared(wanted):
-            self.kernel = None
         if self.kernel:
-            sources = [
-                self.operands[stage.differentiable[slot]] if wanted[slot] else None
-                for slot in stage.own_slots
-            ]
-            results, gradients = self.kernel(self, seeds or stage.no_seeds, sources)
-            for slot in stage.shared_slots:
-                gradients.insert(slot, None)
-            return results, gradients
+            if eager or stage.is_loss != (seeds is None) or self.wants_shared(wanted):
+                self.kernel, stage.tier = None, tiers.NOT_IN_KERNEL
+            elif seeds and (internals.is_observed() or not all(map(internals.is_plain, seeds))):
+                self.kernel, stage.tier = None, tiers.NOT_PLAIN
+            else:
+                return self._launch(wanted, seeds)
         if seeds is None:
             seeds = [torch.ones(self.batch, dtype=self.dtype, device=self.device)]
-        results = self._torch(stage.gradient, seeds, wanted, eager)
+        results = stage.gradient(self, seeds, wanted, eager or self.is_transformed)
         return results[: len(stage.outputs)], list(results[len(stage.outputs) :])
+
+    def for_each_operand(self, found: Gradients) -> Gradients:
+        """Spreads out the gradients of the differentiable operands, as autograd wants them."""
+        gradients: Gradients = [None] * (len(self.stage.inputs) + len(self.stage.params))
+        for index, gradient in zip(self.stage.differentiable, found, strict=True):
+            gradients[index] = gradient
+        return gradients
 
     def scaled(self, gradient: Tensor, factor: Tensor) -> Tensor:
         """In place if a kernel wrote the gradient, which then shares memory with nothing."""
-        is_batched = torch._C._functorch.is_legacy_batchedtensor(factor)  # by is_grads_batched
-        in_place = (
-            self.kernel and not is_batched and not torch._C._are_functorch_transforms_active()
-        )
+        in_place = self.kernel and internals.is_plain(factor)
         return gradient.mul_(factor) if in_place else gradient * factor
 
-    def _choose_kernel(self, is_uniform: bool) -> Kernel | Loops | None:
-        stage, backend = self.stage, self.backend
-        kernel: Kernel | Loops | None = None
-        if backend == "triton":
-            check_triton_runs(self.device)
-            kernel = stage.kernel
-        elif backend == "simd":
-            kernel = stage.loops if self.device == CPU else None
-        elif backend == "auto" and self.device == CPU:
-            kernel = stage.loops if stage.loops and tiers.loops_pay(stage.loops, self) else None
-        elif backend == "auto" and self.device.type == "cuda":
-            kernel = (
-                stage.kernel if tiers.triton_pays(stage.eager_seconds) and has_triton() else None
-            )
-        if not (kernel and is_uniform and self.batch and self.operands) or _is_traced():
-            return None
-        for operand in self.operands:
-            if type(operand) not in _PLAIN or not operand.numel() or operand.device != self.device:
-                return None
-        return kernel
+    def _launch(
+        self, wanted: Sequence[bool], seeds: Sequence[Tensor] | None
+    ) -> tuple[Sequence[Tensor], Gradients]:
+        stage, kernel = self.stage, self.kernel
+        assert kernel
+        flags = [wanted[slot] for slot in stage.own_slots] if stage.shared_slots else wanted
+        variant = kernel.variant(self, flags)
+        if variant not in kernel.path.trusted:
+            return self._first_launch(variant, wanted, seeds)
+        return self._in_kernel(variant, wanted, seeds)
 
-    def _torch(
-        self,
-        function: tiers.TorchFunction,
-        seeds: Sequence[Tensor],
-        wanted: Sequence[bool],
-        eager: bool,
-    ) -> Any:
-        stage, kind = self.stage, self.device.type
-        if kind != "meta" and torch.is_autocast_enabled(kind):
-            with torch.autocast(kind, enabled=False):
-                return self._torch(function, seeds, wanted, eager)
-        run = function.compiled if self.backend == "compile" and not eager else function.timed
-        fixed = [*self.sizes, *stage.tables.on(self.dtype, self.device)]
-        budget = _CPU_SLICE if kind == "cpu" else _DEVICE_SLICE
-        most = max(1, budget // self.footprint) if self.footprint else self.batch
-        if self.batch <= most:
-            return run(*map(widened, self.operands), *fixed, *seeds, *wanted)
-
-        shared = [False] * len(stage.outputs) + [
-            index in stage.shared for index in stage.differentiable
+    def _in_kernel(
+        self, variant: Any, wanted: Sequence[bool], seeds: Sequence[Tensor] | None
+    ) -> tuple[Sequence[Tensor], Gradients]:
+        stage = self.stage
+        assert self.kernel
+        sources = [
+            self.operands[stage.differentiable[slot]] if wanted[slot] else None
+            for slot in stage.own_slots
         ]
-        totals: list[Any] = [None] * len(shared)
-        for start in range(0, self.batch, most):
-            rows = slice(start, start + most)
-            operands = [
-                widened(x if i in stage.shared else x[rows]) for i, x in enumerate(self.operands)
-            ]
-            parts = run(*operands, *fixed, *(x[rows] for x in seeds), *wanted)
-            for index, part in enumerate(parts):
-                if part is not None and shared[index]:
-                    totals[index] = part + totals[index] if start else part
-                elif part is not None:
-                    if not start:
-                        totals[index] = part.new_empty((self.batch, *part.shape[1:]))
-                    totals[index][rows] = part
-        return totals[: len(parts)]
+        results, gradients = self.kernel(self, variant, seeds or stage.no_seeds, sources)
+        for slot in stage.shared_slots:
+            gradients.insert(slot, None)
+        return results, gradients
 
+    def _first_launch(
+        self, variant: Any, wanted: Sequence[bool], seeds: Sequence[Tensor] | None
+    ) -> tuple[Sequence[Tensor], Gradients]:
+        """Builds this variant of the kernel, and compares it with the torch code."""
+        stage, kernel, count = self.stage, self.kernel, len(self.stage.outputs)
+        assert kernel
 
-def _is_traced() -> bool:
-    """A tracer or a transform cannot see into a kernel."""
-    return (
-        torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
+        def in_kernel() -> list[Any]:
+            results, gradients = self._in_kernel(variant, wanted, seeds)
+            return [*results, *gradients]
+
+        def in_torch(tensors: Sequence[Tensor], is_double: bool = False) -> list[Any]:
+            twin = self.on(tensors[: len(self.operands)])
+            twin.dtype = torch.float64 if is_double else self.dtype
+            if not any(wanted):
+                return [*twin.values(), *[None] * len(wanted)]
+            results, gradients = twin.with_gradients(wanted, tensors[len(self.operands) :] or None)
+            return [*results, *gradients]
+
+        given = [x.detach() for x in (*self.operands, *(seeds or ()))]
+        keys = [*stage.inputs, *(key for key, _ in stage.params)]
+        names = [*stage.outputs, *(f"the gradient of {keys[i]}" for i in stage.differentiable)]
+        if is_capturing(self.device):
+            found, self.kernel, stage.tier = in_torch(given), None, tiers.UNCHECKED
+            return found[:count], found[count:]
+        found = kernel.path.attempt(
+            variant,
+            in_kernel,
+            lambda: in_torch(given),
+            required=self.backend != "auto",
+            compare=lambda fast, plain: disagreement(names, fast, plain, given, in_torch),
+        )
+        if kernel.path.failure:
+            self.kernel, stage.tier = None, tiers.Tier("torch", kernel.path.failure)
+        return found[:count], found[count:]
 
 
 def _fallback_dtypes(stage: "Stage", env: Env) -> list[Any]:

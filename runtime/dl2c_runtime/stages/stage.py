@@ -11,13 +11,16 @@ from dl2c_runtime.stages import tiers
 from dl2c_runtime.stages.constants import Tables
 from dl2c_runtime.stages.kernel import Kernel
 from dl2c_runtime.stages.loops import Loops
-from dl2c_runtime.stages.run import Gradients, Run
+from dl2c_runtime.stages.run import Run
+from dl2c_runtime.stages.torch_code import TorchFunction
+from dl2c_runtime.stages.transformed import Transformed
 
 
 class Stage:
     """Its operands are its inputs, then its params. `differentiable` and `shared` index them.
 
     A shared operand has no batch axis. `footprint` gives the sizes of a sample's largest values.
+    `tier` says what ran the last call, and why.
     """
 
     def __init__(
@@ -37,8 +40,8 @@ class Stage:
         footprint: Callable[..., list[int]] | None = None,
         is_loss: bool = False,
     ) -> None:
-        self.function = tiers.TorchFunction(function)
-        self.gradient = gradient and tiers.TorchFunction(gradient)
+        self.function = TorchFunction(function)
+        self.gradient = gradient and TorchFunction(gradient)
         self.kernel, self.loops, self.outputs, self.is_loss = kernel, loops, outputs, is_loss
         self.inputs, self.params, self.sizes, self.tables = inputs, params, sizes, Tables(tables)
         self.differentiable, self.shared, self.footprint = differentiable, shared, footprint
@@ -48,13 +51,18 @@ class Stage:
         fused = kernel or loops
         reals = fused.dtypes[: len(outputs)].count("real") if fused else 0
         self.no_seeds = [None] * (reals if self.own_slots and not is_loss else 0)
+        self.tier = tiers.NOT_RUN
+        self.work = 0.0  # that torch code has done while `auto` waits to build a kernel
 
     def __call__(self, env: Env) -> None:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.__call__)(env)
         run = Run(self, env)
-        wanted = run.wanted() if torch.is_grad_enabled() else ()
-        results = _Fused.apply(run, wanted, *run.operands) if any(wanted) else run.values()
+        if run.is_transformed and self.gradient:
+            results = Transformed.apply(run, *run.operands)
+        else:
+            wanted = run.wanted() if torch.is_grad_enabled() else ()
+            results = _Fused.apply(run, wanted, *run.operands) if any(wanted) else run.values()
         env.update(zip(self.outputs, results, strict=True))
 
     def value_and_grad(self, env: Env) -> list[tuple[Tensor, Tensor]]:
@@ -68,10 +76,6 @@ class Stage:
         return [
             (run.operands[index], gradient) for index, gradient in pairs if gradient is not None
         ]
-
-    @property
-    def eager_seconds(self) -> float:
-        return self.function.spent + (self.gradient.spent if self.gradient else 0)
 
 
 class _Fused(torch.autograd.Function):
@@ -92,10 +96,8 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:
         run, operands = ctx.run, ctx.saved_tensors
-        found, ctx.gradients = (
-            ctx.gradients,
-            None,
-        )  # they are given away, so a second pass redoes them
+        # The gradients are given away, so a second pass computes them again.
+        found, ctx.gradients = ctx.gradients, None
         if seeds[0] is None:
             return (None,) * (2 + len(operands))
         again = torch.is_grad_enabled()  # the caller wants to differentiate this gradient too
@@ -106,7 +108,4 @@ class _Fused(torch.autograd.Function):
             reals = [seed for seed in seeds if seed is not None and seed.is_floating_point()]
             found = run.with_gradients(ctx.wanted, reals, eager=again)[1]
             run.operands = []
-        gradients: Gradients = [None] * len(operands)
-        for index, gradient in zip(run.stage.differentiable, found, strict=True):
-            gradients[index] = gradient
-        return None, None, *gradients
+        return None, None, *run.for_each_operand(found)

@@ -1,76 +1,107 @@
-"""Decides when `auto` stops running a stage eagerly.
+"""Chooses what runs a call of a stage: its torch code, its CPU kernel or its Triton kernel.
 
-A slow build waits until eager calls have cost as much as the build is expected to, so no job
-takes more than about twice as long as it would have with hindsight. A quick one is made at once.
-Its results then never depend on the clock, and a resumed run repeats one that was never stopped.
+Under `auto`, a slow build waits until torch code has done about as much work as the build costs.
+Work is counted and never timed, so a seeded run changes over at the same call on every machine. A
+quick build is made at once, so that a resumed run also repeats one that was never stopped.
 """
 
-import time
-from collections.abc import Callable
-from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from torch import Tensor
 
+from dl2c_runtime.env import CPU
+from dl2c_runtime.stages import internals
+from dl2c_runtime.stages.kernel import Kernel, check_triton_runs, has_triton
 from dl2c_runtime.stages.loops import Loops, has_llvm
 
 if TYPE_CHECKING:
     from dl2c_runtime.stages.run import Run
 
-KERNEL_SECONDS = 1.0  # to import Triton and build one kernel
-INDUCTOR_SECONDS = 5.0  # for torch.compile of a model on a GPU
-_QUICK_SECONDS = 0.5
+
+class Tier(NamedTuple):
+    name: str  # the backend that would always choose it: torch, compile, simd or triton
+    reason: str
+
+
+# Work is counted in small calls. A call's time and a build's both grow with the length of the
+# rule, so one price serves every rule.
+LOOPS_PRICE, TRITON_PRICE = 500, 2000
+_CPU_CALL, _DEVICE_CALL = 2**14, 2**21  # elements that take as long again as a small call
+QUICK_BUILD = 33_000  # bytes of a CPU kernel's bytecode that build in about half a second
 # A block of samples keeps its values in memory, and only whole blocks are shared among threads.
 _SMALL_SAMPLE, _LARGEST_SAMPLE = 2**12, 2**22
 
+NOT_RUN = Tier("torch", "the stage has not run yet")
+NOT_PLAIN = Tier("torch", "a tensor is empty, is not plain memory, or is on another device")
+NOT_IN_KERNEL = Tier("torch", "no kernel gives the gradient that was asked for")
+UNCHECKED = Tier("torch", "a kernel's first launch cannot be checked during a graph's capture")
+_ASKED = {name: Tier(name, "the backend asks for it") for name in ("torch", "compile", "triton")}
+_SIMD, _TRITON = (Tier(name, "the kernel suits this call") for name in ("simd", "triton"))
+_NO_KERNEL = Tier("torch", "the stage has no kernel for this device")
+_WATCHED = Tier("torch", "a transform or a tracer cannot see into a kernel")
+_MIXED = Tier("torch", "the operands mix float64 with another precision")
+_TOO_LARGE = Tier("torch", "a sample is too large for the kernel")
+_TOO_FEW = Tier("torch", "these few large samples would leave most of the device idle")
+_UNPAID = Tier("torch", "torch code has not yet done as much work as the kernel's build costs")
+_DETERMINISTIC = Tier("torch", "a deterministic run never changes over to a kernel")
 
-def has_cost(spent: float, price: float) -> bool:
-    """Kernels round otherwise than torch, so a deterministic run never changes over."""
-    return spent >= price and not torch.are_deterministic_algorithms_enabled()
+Choice = tuple[Kernel | Loops | None, Tier]
 
 
-def triton_pays(spent: float) -> bool:
-    return has_cost(spent, KERNEL_SECONDS)
+def choose(run: "Run", is_uniform: bool) -> Choice:
+    backend, device = run.backend, run.device
+    if backend == "triton":
+        check_triton_runs(device)
+    elif backend in _ASKED:
+        return None, _ASKED[backend]
+    if run.is_transformed or internals.is_observed():
+        return None, _WATCHED
+    if not is_uniform:
+        return None, _MIXED
+    choice = _on_cpu(run) if device == CPU and backend != "triton" else _on_gpu(run)
+    if kernel := choice[0]:
+        if kernel.path.failure and backend == "auto":
+            return None, Tier("torch", kernel.path.failure)
+        if not (run.batch and run.operands):
+            return None, NOT_PLAIN
+        for operand in run.operands:
+            if not internals.is_plain(operand) or operand.device != device:
+                return None, NOT_PLAIN
+    return choice
 
 
-def loops_pay(loops: Loops, run: "Run") -> bool:
+def _on_cpu(run: "Run") -> Choice:
+    loops, is_auto = run.stage.loops, run.backend == "auto"
+    if not loops:
+        return None, _NO_KERNEL
     if run.footprint > _SMALL_SAMPLE:
-        fills_lanes = run.batch >= max(4, 2 * torch.get_num_threads())
-        if not fills_lanes or run.footprint > _LARGEST_SAMPLE:
-            return False
-    price = loops.build_seconds
-    return has_llvm() and (price <= _QUICK_SECONDS or has_cost(run.stage.eager_seconds, price))
+        if run.footprint > _LARGEST_SAMPLE:
+            return None, _TOO_LARGE
+        if is_auto and run.batch < max(4, 2 * torch.get_num_threads()):
+            return None, _TOO_FEW
+    if is_auto and not has_llvm():
+        return None, Tier("torch", "llvmlite is not installed")
+    if is_auto and loops.length > QUICK_BUILD and (wait := _wait(run, LOOPS_PRICE, _CPU_CALL)):
+        return None, wait
+    return loops, _SIMD
 
 
-def run_compiled(model: Any, *arguments: Any) -> Any:
-    return _compiled_call()(model, *arguments)
+def _on_gpu(run: "Run") -> Choice:
+    kernel, is_auto = run.stage.kernel, run.backend == "auto"
+    if not kernel or run.backend == "simd" or (is_auto and run.device.type != "cuda"):
+        return None, _NO_KERNEL
+    if is_auto and not has_triton():
+        return None, Tier("torch", "Triton is not installed")
+    if is_auto and (wait := _wait(run, TRITON_PRICE, _DEVICE_CALL)):
+        return None, wait
+    return kernel, _TRITON
 
 
-@cache
-def _compiled_call() -> Callable[..., Any]:
-    # Inductor picks channels-last for convolutions, and keeps the strides that the model sees.
-    return torch.compile(lambda model, *arguments: model(*arguments), dynamic=False)
-
-
-class TorchFunction:
-    """A generated torch function, eager or under `torch.compile`."""
-
-    def __init__(self, eager: Callable[..., Any]) -> None:
-        self.eager = eager
-        self.spent = 0.0
-
-    def timed(self, *arguments: Any) -> Any:
-        start = time.perf_counter()
-        result = self.eager(*arguments)
-        self.spent += time.perf_counter() - start
-        return result
-
-    def compiled(self, *arguments: Any) -> Any:
-        # Detached and without grad mode, every caller meets the same guards.
-        with torch.no_grad():
-            return self._compiled(*[x.detach() if isinstance(x, Tensor) else x for x in arguments])
-
-    @cached_property
-    def _compiled(self) -> Callable[..., Any]:
-        return torch.compile(self.eager, dynamic=True)
+def _wait(run: "Run", price: float, elements: int) -> Tier | None:
+    """Counts this call's work, and says why it still runs as torch code."""
+    if torch.are_deterministic_algorithms_enabled():
+        return _DETERMINISTIC  # a kernel rounds otherwise than torch
+    if run.stage.work >= price:
+        return None
+    run.stage.work += 1 + run.batch * run.footprint / elements
+    return _UNPAID

@@ -1,7 +1,6 @@
 """Turns a loop kernel into machine code, and runs it on torch's threads."""
 
 import ctypes
-import os
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -15,6 +14,7 @@ from dl2c_runtime.stages import element_math
 from dl2c_runtime.stages.simd import memory
 from dl2c_runtime.stages.simd.language import FIELDS, MISMATCH, STATUS, Language, Pointer
 from dl2c_runtime.stages.simd.values import DOUBLE, FLOAT, INT, LANES, Code, Value
+from dl2c_runtime.stages.threads import BUILDING, team
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _SHARES = 4  # for each thread, so that a slow one holds up little
@@ -46,32 +46,24 @@ class Program:
         functions = element_math.bound({"tl": language, "INF": float("inf"), **primitives})
         real = DOUBLE if dtype is torch.float64 else FLOAT
         kernel(language, SimpleNamespace(**functions), *map(argument, roles), real)
-        for name in language.helpers:
-            _helper(name)
-        self._engine, self._address = _compiled(code, [launch])
+        with BUILDING:
+            for name in language.helpers:
+                _helper(name)
+            self._engine, self._address = _compiled(code, [launch])
         self._entry = _Entry(self._address)
 
     def __call__(self, batch: int, threads: int, arguments: list[int]) -> None:
-        team = _team() if threads > 1 else None
-        share = LANES * -(-batch // (LANES * _SHARES * threads)) if team else batch
+        start = team() if threads > 1 else None
+        share = LANES * -(-batch // (LANES * _SHARES * threads)) if start else batch
         launch = array("q", [0, 0, batch, share, *arguments])
-        if team:
-            team(self._address, launch.buffer_info()[0], 0, 0)
+        if start:
+            start(self._address, launch.buffer_info()[0], 0, 0)
         else:
             self._entry(launch.buffer_info()[0])
         if launch[STATUS] == MISMATCH:
             raise ValueError("a tensor has another shape or dtype than the rule declares")
         if launch[STATUS]:
             raise MemoryError("there is no memory for the values of one sample")
-
-
-@cache
-def _team() -> Callable[..., None] | None:
-    """OpenMP's entry point. Threads of our own would compete with torch's, which spin."""
-    start = getattr(ctypes.CDLL(None), "GOMP_parallel", None) if os.name == "posix" else None
-    if start:
-        start.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-    return start
 
 
 @cache

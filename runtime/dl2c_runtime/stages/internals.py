@@ -1,0 +1,55 @@
+"""Every use that the stages make of torch's private names. `tests/test_internals.py` pins them."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode"]
+
+_ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
+is_functorch_active = torch._C._are_functorch_transforms_active
+_is_jit_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._is_torch_function_mode_enabled
+forward_mode = forward_ad._set_fwd_grad_enabled
+
+
+def is_transformed() -> bool:
+    """Whether the call is inside a transform of `torch.func`, or inside forward-mode autograd."""
+    return is_functorch_active() or forward_ad._current_level >= 0
+
+
+def is_observed() -> bool:
+    """Whether a tracer or a dispatch mode watches each operation. It cannot see into a kernel."""
+    return (
+        _dispatch_modes() > 0
+        or _is_jit_tracing()
+        # `torch.export` and `make_fx(pre_dispatch=True)` keep their modes elsewhere.
+        or (_function_modes() and torch._ops._len_torch_dispatch_stack_pre_dispatch() > 0)
+    )
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether the tensor has elements, and they lie in memory just as torch would report them.
+
+    That rules out subclasses, sparse and batched tensors, and zeros or negations that are lazy.
+    """
+    try:
+        return (
+            type(x) in _ORDINARY_TYPES
+            and not x._is_zerotensor()
+            and not x.is_neg()
+            and x.data_ptr() > 0
+        )
+    except RuntimeError:  # it has no storage
+        return False
+
+
+def is_lazy(x: Tensor) -> bool:
+    """Whether the tensor stands for zeros or for a negation, which a copy writes out."""
+    return x._is_zerotensor() or x.is_neg()
+
+
+def argument_names(op: "torch._ops.OpOverload") -> dict[str, object]:
+    """The arguments of an ATen operation in order, each with its default."""
+    return {argument.name: argument.default_value for argument in op._schema.arguments}
