@@ -1,8 +1,12 @@
 """Small ONNX models, built by hand so that each has the form that some exporter writes."""
 
 import numpy as np
+import onnx.parser
 import onnxruntime
+import torch
 from onnx import TensorProto, helper, numpy_helper
+
+import dl2c
 
 
 class Graph:
@@ -51,6 +55,28 @@ class Graph:
     def save(self, path, *outputs):
         path.write_bytes(self.model(*outputs).SerializeToString())
         return path
+
+
+def parsed(folder, text, opset=18, producer=""):
+    """Loads a graph that is written in ONNX's own text format."""
+    header = f'<ir_version: 10, opset_import: ["" : {opset}], producer_name: "{producer}">'
+    onnx.save(onnx.parser.parse_model(f"{header} net {text}"), folder / "net.onnx")
+    return dl2c.load_onnx(folder / "net.onnx")
+
+
+def assert_agrees(path, *inputs, atol=2e-5):
+    """Compares each sample's outputs with what onnxruntime gives for the file as it is."""
+    net = dl2c.load_onnx(path)
+    rows = [run_onnxruntime(path, *map(np.asarray, row)) for row in zip(*inputs, strict=True)]
+    for own in (net, net.dl2c_reference()):
+        outputs = own(*map(torch.as_tensor, inputs))
+        outputs = outputs if isinstance(outputs, tuple) else [outputs]
+        for output, column in zip(outputs, zip(*rows, strict=True), strict=True):
+            # ZipMap gives a dictionary for each sample.
+            wanted = [list(x[0].values()) if isinstance(x, list) else x for x in column]
+            wanted = np.reshape(wanted, output.shape)
+            np.testing.assert_allclose(output.detach(), wanted, rtol=1e-4, atol=atol)
+    return net
 
 
 def run_onnxruntime(path, *samples):

@@ -13,6 +13,7 @@ from onnx.backend.test.case.node import collect_testcases
 import dl2c
 from dl2c.onnx_models import reading
 from dl2c.onnx_models.operators import OPERATORS
+from dl2c.onnx_models.program import operator_of
 from onnx_graphs import Graph, run_onnxruntime
 
 IMAGE = [1, 3, 8, 8]
@@ -177,9 +178,10 @@ def test_the_conformance_cases_of_onnx_give_the_right_value_or_are_refused(tmp_p
     for case in collect_testcases(None):
         graph, (inputs, outputs) = case.model.graph, case.data_sets[0]
         are_arrays = all(isinstance(x, np.ndarray | np.generic) for x in [*inputs, *outputs])
-        if len(graph.node) > 1 or graph.node[0].op_type not in OPERATORS or not are_arrays:
+        operator = operator_of(graph.node[0])
+        if len(graph.node) > 1 or operator not in OPERATORS or not are_arrays:
             continue
-        if not inputs[0].size or inputs[0].dtype not in ("f4", "f8", "i4", "i8", "?"):
+        if not inputs[0].size or inputs[0].dtype not in ("f4", "f8", "i1", "u1", "i4", "i8", "?"):
             continue
         for given, value in zip(graph.input[1:], inputs[1:], strict=True):
             graph.initializer.append(numpy_helper.from_array(np.asarray(value), given.name))
@@ -193,9 +195,10 @@ def test_the_conformance_cases_of_onnx_give_the_right_value_or_are_refused(tmp_p
         for result, wanted in zip(results, outputs, strict=True):
             result = result[1].detach().squeeze().numpy()
             np.testing.assert_allclose(result, wanted.squeeze(), 1e-3, 1e-4, err_msg=case.name)
-        passed.add(graph.node[0].op_type)
-    # Their cases have other types, or more outputs.
-    assert set(OPERATORS) - passed <= {"Cast", "CastLike", "DequantizeLinear", "LayerNormalization"}
+        passed.add(operator)
+    # Their cases have other types, sequences or more outputs. Other domains have few cases.
+    untested = {name for name in set(OPERATORS) - passed if "." not in name and "Seq" not in name}
+    assert untested <= {"Cast", "CastLike", "LayerNormalization"}
 
 
 def test_opset_6_with_its_own_broadcasting_and_weights_among_the_inputs(tmp_path):

@@ -1,120 +1,175 @@
 """The module that runs an ONNX graph on a batch, whatever batch it was exported for."""
 
 import copy
-import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from dl2c.onnx_models import program
-from dl2c.onnx_models.operators.arithmetic import DTYPES
-from dl2c.onnx_models.reference import Reference
+from dl2c.onnx_models.batching import GraphInput, per_sample
+from dl2c.onnx_models.constants import Constant
+from dl2c.onnx_models.evaluation import Memo, Scope
+from dl2c.onnx_models.operators.control import DataDecides
+from dl2c.onnx_models.program import program_of
+from dl2c.onnx_models.reference import Reference, filled
+from dl2c.onnx_models.weights import weights_of
 
-Shape = tuple[int | None, ...]  # None where the file leaves a size open
+
+class LabelAndScores(NamedTuple):
+    """The outputs of a classical classifier. The scores are probabilities, if it has those."""
+
+    label: Tensor
+    scores: Tensor
 
 
 class OnnxModel(nn.Module):
     """Takes and gives tensors with a batch axis. Several outputs come as a tuple.
 
     Its parameters have the names of the file's weights, and its submodules those of the values
-    that the nodes give.
+    that the nodes give. An input that has an initializer is left out of a call, unless the call
+    lists every input of the graph. There, None keeps the initializer.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, literals: Collection[str] = ()) -> None:
+        """`literals` names the initializers that were `Constant` nodes in the file."""
         super().__init__()
-        graph = model.graph
-        self._steps = program.steps_of(model)
-        self._inputs = {value.name: _shape_of(value) for value in graph.input}
-        self._outputs = [value.name for value in graph.output]
+        program = program_of(model)
+        self._all_inputs = [GraphInput.of(value) for value in model.graph.input]
+        self._inputs = [x for x in self._all_inputs if x.name not in program.constants]
         if not self._inputs:
             raise ValueError("the ONNX graph has no input")
-        self._is_mapped = program.can_be_mapped(self._steps, list(self._inputs))
         self._reference: Reference | None = None
-        self._constants: dict[str, tuple[nn.Module, str]] = {}
-        self._taps: dict[str, nn.Module] = {}
-        self._skeleton = b""
+        self._memo = Memo()
+        self._is_classical = any(x.operator.startswith("ai.onnx.ml.") for x in program.steps)
+        # A call such as `.double()` gives the two one type, which then holds for every float.
+        self._single: Tensor
+        self._double: Tensor
+        self.register_buffer("_single", torch.empty(0, dtype=torch.float32), persistent=False)
+        self.register_buffer("_double", torch.empty(0, dtype=torch.float64), persistent=False)
 
-        weights = program.weights_of(self._steps)
-        for proto in graph.initializer:
-            value = program.as_tensor(proto)
-            is_weight = proto.name in weights and value.is_floating_point() and value.ndim > 0
-            self._constants[proto.name] = self._hold(proto.name, value, is_weight)
+        self._weights: dict[str, tuple[nn.Module, str]] = {}
+        self._taps: dict[str, nn.Module] = {}
+        self._program, self._skeleton = program, b""
+        weights = weights_of(model, program, literals)
+        for name, constant in program.constants.items():
+            if name in weights:
+                self._weights[name] = self._hold(name, constant.host)
+        fixed = {name: x for name, x in program.constants.items() if name not in weights}
+        self._program = replace(program, constants=fixed)
+        for step in program.steps:
+            self._taps |= {name: self._submodule(name.split(".")) for name in step.outputs if name}
+        for proto in model.graph.initializer:
             proto.CopyFrom(type(proto)(name=proto.name, data_type=proto.data_type))
-        # Each follows `.double()`, and says what an input is cast to.
-        self._input_types = [
-            self._hold("input_type", torch.empty(0, dtype=_dtype_of(value)), False)
-            for value in graph.input
-        ]
-        self._taps = {
-            x: self._submodule(x.split(".")) for step in self._steps for x in step.outputs
-        }
         self._skeleton = model.SerializeToString()
 
-    def forward(self, *arguments: Tensor) -> Tensor | tuple[Tensor, ...]:
-        if len(arguments) != len(self._inputs):
-            raise TypeError(
-                f"the ONNX model takes {len(self._inputs)} inputs, not {len(arguments)}"
-            )
-        batch, group = len(arguments[0]), self._group(arguments[0])
-        inputs = [
-            _fitted(x, name, shape, group).to(getattr(*like).dtype)
-            for x, (name, shape), like in zip(
-                arguments, self._inputs.items(), self._input_types, strict=True
-            )
-        ]
+    def forward(self, *arguments: Tensor | None) -> Tensor | tuple[Tensor, ...]:
+        given = {
+            declared: x
+            for declared, x in zip(self._inputs_for(len(arguments)), arguments, strict=True)
+            if x is not None
+        }
+        if missing := [declared.name for declared in self._inputs if declared not in given]:
+            raise TypeError(f"the ONNX input {missing[0]} has no initializer, so it needs a value")
+        first = given[self._inputs[0]]
+        batch, group = len(first), self._inputs[0].group(first)
+        inputs = {
+            declared.name: declared.fitted(x, group).to(self._present(declared.dtype))
+            for declared, x in given.items()
+        }
+        outputs = self._program.outputs
         watched = [name for name, tap in self._taps.items() if tap._forward_hooks]
-        names = [*self._outputs, *watched]
-        results = [_per_sample(x, group)[:batch] for x in self._batched(inputs, names)]
-        for name, value in zip(watched, results[len(self._outputs) :], strict=True):
+        runs = self._batched(inputs, [*outputs, *watched])
+        results = [
+            per_sample(x if x.is_floating_point() else x.to(self._single.dtype), group)[:batch]
+            for x in runs
+        ]
+        for name, value in zip(watched, results[len(outputs) :], strict=True):
             if self._taps[name](value) is not value:
                 raise ValueError(
                     f"{name} is inside an ONNX model, so it can be read but not changed"
                 )
-        return results[0] if len(self._outputs) == 1 else tuple(results[: len(self._outputs)])
+        if self._is_classical and len(outputs) == 2 and not runs[0].is_floating_point():
+            return LabelAndScores(*results[:2])
+        return results[0] if len(outputs) == 1 else tuple(results[: len(outputs)])
+
+    def dl2c_input_dtypes(self, arguments: int | None = None) -> list[torch.dtype]:
+        """Returns the type to which each argument is cast, before the graph sees it.
+
+        `arguments` is the number of them, for a call that also lists inputs with initializers.
+        """
+        inputs = self._inputs if arguments is None else self._inputs_for(arguments)
+        return [self._present(x.dtype) for x in inputs]
 
     def dl2c_reference(self) -> "OnnxModel":
-        """The same model with its present weights, run by onnxruntime. A query confirms on it."""
+        """Returns the model with its present weights, run by onnxruntime. A query confirms on it.
+
+        onnxruntime would round the inputs of a model that has been converted to a wider type,
+        and so check another point. Such a model is its own reference.
+        """
+        if any(
+            torch.promote_types(x.dtype, self._present(x.dtype)) != x.dtype for x in self._inputs
+        ):
+            return self
         twin = copy.copy(self)
-        twin._reference = Reference(self._skeleton, self._values())
+        fixed = {name: constant.host for name, constant in self._program.constants.items()}
+        twin._reference = Reference(self._skeleton, fixed | self._weight_values())
+        twin._reference.session([x.name for x in self._inputs], self._program.outputs)
         return twin
 
-    def _batched(self, inputs: Sequence[Tensor], names: Sequence[str]) -> list[Tensor]:
-        constants = self._values()
+    def _inputs_for(self, count: int) -> list[GraphInput]:
+        if count not in (len(self._inputs), len(self._all_inputs)):
+            names = ", ".join(x.name for x in self._inputs)
+            raise TypeError(
+                f"the ONNX model takes {len(self._inputs)} inputs, not {count}: {names}"
+            )
+        return self._inputs if count == len(self._inputs) else self._all_inputs
 
-        def run(*sample: Tensor) -> list[Tensor]:
-            given = dict(zip(self._inputs, sample, strict=True))
+    def _precision(self) -> torch.dtype | None:
+        return self._single.dtype if self._single.dtype == self._double.dtype else None
+
+    def _present(self, dtype: torch.dtype) -> torch.dtype:
+        return (self._precision() or dtype) if dtype.is_floating_point else dtype
+
+    def _batched(self, inputs: Mapping[str, Tensor], names: Sequence[str]) -> list[Tensor]:
+        held = {**self._program.constants, **self._weight_values()}
+        batches, precision = list(inputs.values()), self._precision()
+
+        def run(*sample: Tensor, is_mapped: bool = False) -> list[Tensor]:
+            given = dict(zip(inputs, sample, strict=True))
             if self._reference:
                 return self._reference(given, names)
-            values = constants | given
-            for step in self._steps:
-                step(values)
-            return [values[name] for name in names]
+            scope = Scope(held | given, self._memo, batches[0].device, precision, is_mapped)
+            scope.run(self._program)
+            results = [scope.tensor(scope.values[name]) for name in names]
+            for name, result in zip(names, results, strict=True):
+                if not isinstance(result, Tensor):
+                    raise ValueError(
+                        f"{name} is an ONNX sequence, which is unsupported as a result"
+                    )
+            return results
 
-        if self._is_mapped and not self._reference and len(inputs[0]) != 1:
-            return torch.vmap(run)(*inputs)
-        samples = [run(*sample) for sample in zip(*inputs, strict=True)]
+        if not len(batches[0]):  # the shapes of the results come from one made-up sample
+            zeros = (x.new_zeros(x.shape[1:]) for x in batches)
+            return [result[None][:0] for result in run(*zeros)]
+        if self._memo.can_be_mapped and not self._reference and len(batches[0]) > 1:
+            try:
+                return torch.vmap(run)(*batches, is_mapped=True)
+            except DataDecides:
+                self._memo.can_be_mapped = False
+        samples = [run(*sample) for sample in zip(*batches, strict=True)]
         return [torch.stack(column) for column in zip(*samples, strict=True)]
 
-    def _group(self, x: Tensor) -> int:
-        """The samples in one run of the graph: 1, unless it was exported for a larger batch."""
-        first, *rest = next(iter(self._inputs.values())) or (1,)
-        is_batch = rest and None not in rest and math.prod(x.shape[1:]) == math.prod(rest)  # type: ignore[arg-type]
-        return (first or 1) if is_batch else 1
+    def _weight_values(self) -> dict[str, Tensor]:
+        return {name: getattr(*place) for name, place in self._weights.items()}
 
-    def _values(self) -> dict[str, Tensor]:
-        return {name: getattr(*place) for name, place in self._constants.items()}
-
-    def _hold(self, name: str, value: Tensor, is_weight: bool) -> tuple[nn.Module, str]:
+    def _hold(self, name: str, value: Tensor) -> tuple[nn.Module, str]:
         *path, last = name.split(".")
         owner = self._submodule(path)
         while not last or hasattr(owner, last):
             last += "_"
-        if is_weight:
-            owner.register_parameter(last, nn.Parameter(value))
-        else:
-            owner.register_buffer(last, value, persistent=False)
+        owner.register_parameter(last, nn.Parameter(value))
         return owner, last
 
     def _submodule(self, path: Sequence[str]) -> nn.Module:
@@ -127,42 +182,30 @@ class OnnxModel(nn.Module):
             owner = getattr(owner, name)
         return owner
 
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        """A state from a release that trained other constants too holds their trained values."""
+        trained = {
+            name: Constant(state_dict.pop(prefix + name).detach().to(constant.host, copy=True))
+            for name, constant in self._program.constants.items()
+            if getattr(state_dict.get(prefix + name), "shape", None) == constant.host.shape
+        }
+        if trained:
+            self._program = replace(self._program, constants={**self._program.constants, **trained})
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
-def _shape_of(value: Any) -> Shape | None:
-    tensor = value.type.tensor_type
-    sizes = [size.dim_value if size.dim_value > 0 else None for size in tensor.shape.dim]
-    return tuple(sizes) if tensor.HasField("shape") else None
-
-
-def _dtype_of(value: Any) -> torch.dtype:
-    if value.type.tensor_type.elem_type not in DTYPES:
-        raise ValueError(f"the ONNX input {value.name} has an unsupported type")
-    return DTYPES[value.type.tensor_type.elem_type]
-
-
-def _fitted(x: Tensor, name: str, shape: Shape | None, group: int) -> Tensor:
-    """One entry for each run of the graph. A sample may come in any shape of the right size."""
-    given = x.shape[1:]
-    if shape is None:
-        return x[:, None]
-    if group > 1:
-        x = x[torch.arange(len(x) + -len(x) % group, device=x.device).clamp(max=len(x) - 1)]
-    sizes = [size or 1 for size in shape]
-    if shape.count(None) > (shape[:1] == (None,)) and len(given) == len(shape) - 1:
-        sizes[1:] = [size or own for size, own in zip(shape[1:], given, strict=True)]
-    if math.prod(sizes) != math.prod(given) * group:
-        written = ", ".join(str(size or "?") for size in shape)
-        raise ValueError(
-            f"the ONNX input {name} has shape [{written}], which samples of shape {list(given)} "
-            "do not fit"
-        )
-    return x.reshape(len(x) // group, *sizes)
-
-
-def _per_sample(results: Tensor, group: int) -> Tensor:
-    """Without the batch axis that the graph has of its own, and as floats."""
-    has_batch_axis = results.ndim > 1 + (group == 1) and results.shape[1] == group
-    if group > 1 and not has_batch_axis:
-        raise ValueError(f"the ONNX model takes a batch of {group}, but an output does not keep it")
-    results = results.flatten(0, 1) if has_batch_axis else results
-    return results if results.is_floating_point() else results.float()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle from the release that kept `_steps` is read again from its graph."""
+        super().__setstate__(state)
+        if "_steps" not in state:
+            return
+        values = {name: getattr(*place) for name, place in state["_constants"].items()}
+        input_types = [getattr(*place) for place in state["_input_types"]]
+        vars(self).clear()
+        OnnxModel.__init__(self, filled(state["_skeleton"], values))
+        self.to(input_types[0].device).train(state["training"])
+        for declared, like in zip(self._inputs, input_types, strict=True):
+            if declared.dtype != like.dtype:
+                self.to(like.dtype)
+        for name, (owner, last) in self._weights.items():
+            if isinstance(values[name], nn.Parameter):  # an optimiser in the pickle may hold it
+                setattr(owner, last, values[name])

@@ -1,110 +1,107 @@
-"""An ONNX graph as a list of torch calls, for inputs of the shape that it was exported with."""
+"""An ONNX graph as a list of calls to the functions in `operators`, checked when it is read."""
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dl2c.onnx_models.operators import OPERATORS
+from dl2c.onnx_models.constants import Constant, as_tensor
+from dl2c.onnx_models.operators import OPERATORS, TABULATED
+from dl2c.onnx_models.operators.quantised import gives_levels
+from dl2c.onnx_models.operators.sequences import Tensors
 from dl2c_runtime.extras import require
 
-_DOMAINS = ("", "ai.onnx")
-# From this input on, an operator's constants are statistics or settings, and are never trained.
-_FIRST_FROZEN = {
-    **dict.fromkeys(("Sub", "Div", "Range", "Where", "Equal", "Less", "Greater", "Min", "Max"), 0),
-    **dict.fromkeys(("Clip", "Pow", "QuantizeLinear", "DequantizeLinear"), 1),
-    "BatchNormalization": 3,
-}
-_READ_SHAPES_ONLY = ("Shape", "Size")
-_READ_IN_PYTHON = ("ConstantOfShape", "Range")  # though they take tensors
+_STANDARD_DOMAINS = ("", "ai.onnx")
+_TENSOR_ANNOTATIONS = (Tensor, Tensor | None, Tensors)
+_LINEAR_MODELS = ("ai.onnx.ml.LinearClassifier", "ai.onnx.ml.LinearRegressor")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Step:
     operator: str
     inputs: tuple[str, ...]  # empty where an optional one is left out
     as_numbers: tuple[bool, ...]
     attributes: Mapping[str, Any]
     outputs: tuple[str, ...]
+    context: tuple[str, ...]  # the parameters that take something from the present evaluation
 
-    def __call__(self, values: dict[str, Tensor]) -> None:
-        arguments = [
-            None if not name else values[name].tolist() if as_numbers else values[name]
-            for name, as_numbers in zip(self.inputs, self.as_numbers, strict=True)
-        ]
-        try:
-            result = OPERATORS[self.operator](*arguments, **self.attributes)
-            results = [result] if isinstance(result, Tensor) else result
-            if len(results) < len(self.outputs):
-                raise NotImplementedError(f"{len(self.outputs)} outputs")
-        except NotImplementedError as error:
-            message = f"the ONNX operator {self.operator} is not supported with {error}"
-            raise ValueError(message) from None
-        except (RuntimeError, TypeError, ValueError, IndexError, KeyError) as error:
-            message = f"the ONNX operator {self.operator} fails to give {self.outputs[0]}: {error}"
-            raise ValueError(message) from error
-        values.update(zip(self.outputs, results, strict=False))
+    @property
+    def bodies(self) -> list["Program"]:
+        """Returns its branches, or the body of its loop."""
+        return [value for value in self.attributes.values() if isinstance(value, Program)]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    inputs: tuple[str, ...]
+    constants: Mapping[str, Constant]
+    steps: tuple[Step, ...]
+    outputs: tuple[str, ...]
+
+    def all_steps(self) -> Iterator[Step]:
+        """Yields the steps in order, each after those of its branches or its body."""
+        for step in self.steps:
+            for body in step.bodies:
+                yield from body.all_steps()
+            yield step
 
 
 def opset_of(model: Any) -> int:
-    return max(
-        (entry.version for entry in model.opset_import if entry.domain in _DOMAINS), default=0
-    )
+    versions = (x.version for x in model.opset_import if x.domain in _STANDARD_DOMAINS)
+    return max(versions, default=0)
 
 
-def as_tensor(proto: Any) -> Tensor:
-    array = require("onnx", "onnx").numpy_helper.to_array(proto)
-    try:
-        return torch.tensor(array)
-    except TypeError:
-        raise ValueError(
-            f"the ONNX tensor {proto.name} has the unsupported type {array.dtype}"
-        ) from None
+def operator_of(node: Any) -> str:
+    return node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
 
 
-def steps_of(model: Any) -> list[Step]:
-    graph, opset = model.graph, opset_of(model)
-    names = [x.op_type if x.domain in _DOMAINS else f"{x.domain}.{x.op_type}" for x in graph.node]
-    if unknown := sorted(set(names) - set(OPERATORS)):
+def graphs_in(graph: Any) -> Iterator[Any]:
+    """Yields the graph, and every branch and body inside it."""
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.type == attribute.GRAPH:
+                yield from graphs_in(attribute.g)
+
+
+def weight_attributes(node: Any) -> dict[str, Any]:
+    """Returns the attributes in which a linear model keeps its weights, by the weights' names."""
+    names = ("coefficients", "intercepts") if operator_of(node) in _LINEAR_MODELS else ()
+    found = {x.name: x for x in node.attribute}
+    return {f"{node.output[-1]}.{name}": found[name] for name in names if name in found}
+
+
+def program_of(model: Any) -> Program:
+    used = {operator_of(node) for graph in graphs_in(model.graph) for node in graph.node}
+    if unknown := sorted(used - set(OPERATORS)):
         raise ValueError(
             f"unsupported ONNX operator{'s' * (len(unknown) > 1)}: {', '.join(unknown)}"
         )
-    known = {"", *(value.name for value in [*graph.input, *graph.initializer])}
-    read = {name for node in graph.node for name in node.input} | {x.name for x in graph.output}
-    steps = []
+    return _program(model.graph, opset_of(model), set())
+
+
+def _program(graph: Any, opset: int, outer_names: set[str]) -> Program:
+    constants = {proto.name: Constant(as_tensor(proto)) for proto in graph.initializer}
+    inputs, outputs = (tuple(x.name for x in values) for values in (graph.input, graph.output))
+    known = {"", *outer_names, *inputs, *constants}
+    read = {name for part in graphs_in(graph) for node in part.node for name in node.input}
+    read |= {value.name for part in graphs_in(graph) for value in part.output}
+    steps, levels = [], set[str]()
     for node in graph.node:
         _check_known(node.input, known)
+        for name, attribute in weight_attributes(node).items():
+            constants[name] = Constant(torch.tensor(attribute.floats, dtype=torch.float32))
+        has_levels = not levels.isdisjoint(node.input[:1])
+        steps.append(_step(node, opset, read, known, has_levels))
+        if gives_levels(node.op_type, has_levels):
+            levels.update(node.output)
         known.update(node.output)
-        steps.append(_step(node, opset, read))
-    _check_known((value.name for value in graph.output), known)
-    return steps
-
-
-def weights_of(steps: Iterable[Step]) -> set[str]:
-    """The values that are worth training, if they are float constants."""
-    return {
-        name
-        for step in steps
-        for name, as_numbers in zip(
-            step.inputs[: _FIRST_FROZEN.get(step.operator)], step.as_numbers, strict=False
-        )
-        if not as_numbers
-    }
-
-
-def can_be_mapped(steps: Iterable[Step], inputs: Sequence[str]) -> bool:
-    """`vmap` cannot serve a graph in which the data decides a shape."""
-    varying = set(inputs)
-    for step in steps:
-        for name, as_numbers in zip(step.inputs, step.as_numbers, strict=True):
-            if name in varying and (as_numbers or step.operator in _READ_IN_PYTHON):
-                return False
-            if name in varying and step.operator not in _READ_SHAPES_ONLY:
-                varying.update(filter(None, step.outputs))
-    return True
+    _check_known(outputs, known)
+    return Program(inputs, constants, tuple(steps), outputs)
 
 
 def _check_known(names: Iterable[str], known: set[str]) -> None:
@@ -113,30 +110,62 @@ def _check_known(names: Iterable[str], known: set[str]) -> None:
             raise ValueError(f"the ONNX graph reads {name} before anything gives it")
 
 
-def _step(node: Any, opset: int, read: set[str]) -> Step:
-    signature = inspect.signature(OPERATORS[node.op_type])
-    attributes = {attribute.name: _value(attribute) for attribute in node.attribute}
-    context = {"opset": opset, "outputs": len(node.output)}
-    attributes |= {name: value for name, value in context.items() if name in signature.parameters}
-    inputs, outputs = list(node.input), list(node.output)
+def _step(node: Any, opset: int, read: set[str], known: set[str], has_levels: bool) -> Step:
+    operator, weights = operator_of(node), weight_attributes(node)
+    signature = inspect.signature(OPERATORS[operator])
+    parameters = signature.parameters
+    attributes = {
+        x.name: _program(x.g, opset, known) if x.type == x.GRAPH else _value(x)
+        for x in node.attribute
+        if x not in weights.values() and (x.name in parameters or not _is_default(node, x, opset))
+    }
+    inputs, outputs = [*node.input, *weights], list(node.output)
     while inputs and not inputs[-1]:
         inputs.pop()
     while outputs[1:] and not (outputs[-1] and outputs[-1] in read):
         outputs.pop()
+    context = tuple(name for name in ("precision", "scope") if name in parameters)
     try:
-        signature.bind(*inputs, **attributes)
-    except TypeError as error:
+        if operator in TABULATED:
+            attributes = TABULATED[operator](attributes)
+        facts = {"opset": opset, "outputs": len(node.output), "has_levels": has_levels}
+        attributes = {name: facts[name] for name in facts if name in parameters} | attributes
+        signature.bind(*inputs, **attributes, **dict.fromkeys(context))
+    except (TypeError, ValueError, LookupError, AttributeError) as error:
         raise ValueError(
             f"this use of the ONNX operator {node.op_type} is unsupported: {error}"
         ) from None
-    kinds = [x.annotation for x in signature.parameters.values() if x.kind != x.KEYWORD_ONLY]
+    for name, value in attributes.items():
+        is_tensor = name in parameters and parameters[name].annotation in _TENSOR_ANNOTATIONS
+        if is_tensor or isinstance(value, np.ndarray):
+            attributes[name] = Constant(_attribute_tensor(value))
+    kinds = [x.annotation for x in parameters.values() if x.kind < x.KEYWORD_ONLY]
     kinds += kinds[-1:] * len(inputs)  # for any number of operands
-    as_numbers = [kind not in (Tensor, Tensor | None) for kind in kinds[: len(inputs)]]
-    return Step(node.op_type, tuple(inputs), tuple(as_numbers), attributes, tuple(outputs))
+    as_numbers = tuple(kind not in _TENSOR_ANNOTATIONS for kind in kinds[: len(inputs)])
+    return Step(operator, tuple(inputs), as_numbers, attributes, tuple(outputs), context)
+
+
+def _is_default(node: Any, attribute: Any, opset: int) -> bool:
+    """Exporters spell out attributes that change nothing, even those that newer opsets add."""
+    definitions = require("onnx", "onnx").defs
+    if node.domain not in _STANDARD_DOMAINS or not definitions.has(node.op_type, opset):
+        return False
+    defined = definitions.get_schema(node.op_type, opset).attributes.get(attribute.name)
+    default = defined and defined.default_value
+    return bool(default and default.type) and _value(default) == _value(attribute)
 
 
 def _value(attribute: Any) -> Any:
     value = require("onnx", "onnx").helper.get_attribute_value(attribute)
     if attribute.type == attribute.TENSOR:
         return as_tensor(value)
+    if attribute.type == attribute.STRINGS:
+        return [text.decode() for text in value]
     return value.decode() if isinstance(value, bytes) else value
+
+
+def _attribute_tensor(value: Any) -> Tensor:
+    if isinstance(value, Tensor | np.ndarray):
+        return torch.as_tensor(value)
+    array = np.asarray(value)
+    return torch.tensor(array, dtype=torch.float32 if array.dtype.kind == "f" else None)

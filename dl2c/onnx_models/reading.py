@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from dl2c.files import read_bytes
+from dl2c.onnx_models.labels import number_the_names
 from dl2c.onnx_models.module import OnnxModel
-from dl2c.onnx_models.program import opset_of
+from dl2c.onnx_models.program import graphs_in, opset_of
 from dl2c_runtime.extras import require
 
 MAX_UNPACKED = 2**30
@@ -27,8 +28,10 @@ def load(path: Path) -> OnnxModel:
             model = onnx.load_model(path, format="protobuf")
     except damaged as error:
         raise ValueError(f"this is not a whole ONNX model: {error}") from None
-    if not (model.graph.output and opset_of(model)):
+    if not (model.graph.output and model.opset_import):
         raise ValueError("this is not an ONNX model: it has no outputs, or no opset")
+    if not opset_of(model):  # a classical model may use no standard operator
+        model.opset_import.add(domain="", version=_OLDEST_OPSET)
     if model.functions:
         model = require("onnx.inliner", "onnx").inline_local_functions(model)
     if (opset := opset_of(model)) < _OLDEST_OPSET:
@@ -36,8 +39,14 @@ def load(path: Path) -> OnnxModel:
             model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
         except (RuntimeError, onnx.version_converter.ConvertError) as error:
             raise ValueError(f"opset {opset} cannot be converted: {error}") from None
-    _gather_constants(onnx, model.graph)
-    return OnnxModel(model)
+    literals = {x for node in model.graph.node if node.op_type == "Constant" for x in node.output}
+    for graph in graphs_in(model.graph):
+        _gather_constants(onnx, graph)
+    number_the_names(onnx, model)
+    try:
+        return OnnxModel(model, literals)
+    except (TypeError, KeyError) as error:  # from names that are not text, and undefined types
+        raise ValueError(f"this ONNX model is damaged: {error!r}") from error
 
 
 def _gather_constants(onnx: Any, graph: Any) -> None:
@@ -52,8 +61,3 @@ def _gather_constants(onnx: Any, graph: Any) -> None:
                 graph.initializer.append(value)
                 graph.initializer[-1].name = node.output[0]
                 del graph.node[position]
-    # Old files list their weights among the inputs.
-    constants = {tensor.name for tensor in graph.initializer}
-    for position in reversed(range(len(graph.input))):
-        if graph.input[position].name in constants:
-            del graph.input[position]

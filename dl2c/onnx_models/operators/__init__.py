@@ -1,18 +1,47 @@
 """Each ONNX operator as a torch function.
 
 A function takes the node's inputs in order and its attributes by name, so one parameter serves a
-value that newer opsets moved from an attribute to an input. An input arrives as a list or a
-number unless its parameter is a `Tensor`. `opset` and `outputs` (a count) are passed if named.
+value that newer opsets moved from an attribute to an input. A value arrives as a list or a number
+unless its parameter is a `Tensor`. These are passed if the function names them: `opset`, `outputs`
+(a count), `has_levels` (the first input holds quantised integers as floats), `precision` (the type
+of all floats, after a call such as `.double()`) and `scope`.
+
+A function runs under `torch.vmap`, so it never reads a tensor's elements in Python. It makes a
+tensor from an array with `constants.table`, which copies to a device only once.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-from dl2c.onnx_models.operators import arithmetic, layers, movement, resizing
+from dl2c.onnx_models.operators import (
+    arithmetic,
+    attention,
+    classical,
+    control,
+    layers,
+    movement,
+    quantised,
+    recurrent,
+    resizing,
+    sequences,
+    trees,
+)
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     **arithmetic.OPERATORS,
+    **attention.OPERATORS,
+    **classical.OPERATORS,
+    **control.OPERATORS,
     **layers.OPERATORS,
     **movement.OPERATORS,
+    **quantised.OPERATORS,
+    **recurrent.OPERATORS,
     **resizing.OPERATORS,
+    **sequences.OPERATORS,
+    **trees.OPERATORS,
+}
+# These turn a node's attributes into the ones that its function takes, when the file is read.
+TABULATED: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
+    **classical.TABULATED,
+    **trees.TABULATED,
 }

@@ -1,9 +1,10 @@
 """Elementwise operators and reductions."""
 
 from collections.abc import Callable
-from functools import reduce
+from functools import reduce, wraps
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,13 +14,30 @@ DTYPES = {
     1: torch.float32,
     2: torch.uint8,
     3: torch.int8,
+    4: torch.uint16,
     5: torch.int16,
     6: torch.int32,
     7: torch.int64,
     9: torch.bool,
     10: torch.float16,
     11: torch.float64,
+    12: torch.uint32,
+    13: torch.uint64,
 }
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def widened(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Makes an operator work in float32 on halves, whose squares and sums overflow early."""
+
+    @wraps(function)
+    def operator(x: Tensor, *rest: Any, **attributes: Any) -> Tensor:
+        if x.dtype not in _HALVES:
+            return function(x, *rest, **attributes)
+        wide = [y.float() if getattr(y, "dtype", None) in _HALVES else y for y in (x, *rest)]
+        return function(*wide, **attributes).to(x.dtype)
+
+    return operator
 
 
 def _unary(function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
@@ -40,11 +58,16 @@ def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def operator(
         x: Tensor, axes: list[int] | None = None, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Tensor:
-        if not axes and noop_with_empty_axes:
-            return function(x[None], (0,), False)
-        return function(x, tuple(axes or range(x.ndim)), bool(keepdims)).to(x.dtype)
+        over = tuple(np.ravel([] if axes is None else axes).tolist())
+        if not x.ndim or (not over and noop_with_empty_axes):
+            return function(x[None], (0,), False).to(x.dtype)
+        return function(x, over or tuple(range(x.ndim)), bool(keepdims)).to(x.dtype)
 
-    return operator
+    return widened(operator)
+
+
+def _real(x: Tensor) -> Tensor:
+    return x if x.is_floating_point() else x.double()
 
 
 def _product(x: Tensor, axes: tuple[int, ...], keep: bool) -> Tensor:
@@ -78,13 +101,15 @@ def _sign(x: Tensor) -> Tensor:
     """It has the slope of tanh, so that a binarised network can be searched and trained."""
     if not x.is_floating_point():
         return x.sign()
-    return x.detach().sign() + _slope_of(x.tanh())
+    return x.detach().sign() + slope_of(x.tanh())
 
 
-def _slope_of(x: Tensor) -> Tensor:
+def slope_of(x: Tensor) -> Tensor:
+    """Returns zeros that have the gradient of `x`."""
     return x - x.detach()
 
 
+@widened
 def _mean(*operands: Tensor) -> Tensor:
     return reduce(torch.add, operands) / len(operands)
 
@@ -102,10 +127,26 @@ def _where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return torch.where(condition, a, b)
 
 
-def _cast(x: Tensor, to: int, saturate: int = 1) -> Tensor:
+def _cast(x: Tensor, to: int, saturate: int = 1, *, precision: torch.dtype | None) -> Tensor:
     if to not in DTYPES:
         raise NotImplementedError(f"the element type {to}")
-    return x.to(DTYPES[to])
+    return x.to((precision or DTYPES[to]) if DTYPES[to].is_floating_point else DTYPES[to])
+
+
+def _is_infinite(x: Tensor, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    return (x.isneginf() & bool(detect_negative)) | (x.isposinf() & bool(detect_positive))
+
+
+def _shrink(x: Tensor, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    return torch.where(x.abs() <= lambd, 0, x - bias * x.sign()).to(x.dtype)
+
+
+def _thresholded_relu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    return F.threshold(x, alpha, 0.0)
+
+
+def _swish(x: Tensor, alpha: float = 1.0) -> Tensor:
+    return x * (alpha * x).sigmoid()
 
 
 def _dropout(
@@ -143,38 +184,23 @@ def _hard_sigmoid(x: Tensor, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
 
 
 def _cumulative_sum(x: Tensor, axis: int, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    axis = int(torch.tensor(axis).item())
-    sums = x.flip(axis).cumsum(axis).flip(axis) if reverse else x.cumsum(axis)
-    return (sums - x if exclusive else sums).to(x.dtype)
+    axis = np.asarray(axis).item()
+    terms = x.flip(axis) if reverse else x
+    if exclusive:
+        first = torch.zeros_like(terms.narrow(axis, 0, 1))
+        terms = torch.cat([first, terms.narrow(axis, 0, x.shape[axis] - 1)], axis)
+    sums = terms.cumsum(axis).to(x.dtype)
+    return sums.flip(axis) if reverse else sums
 
 
 def _top_k(x: Tensor, k: list[int], axis: int = -1, largest: int = 1, sorted: int = 1) -> Any:
     ordered = x.sort(stable=True, dim=axis, descending=bool(largest))
-    return [part.narrow(axis, 0, int(torch.tensor(k).item())) for part in ordered]
-
-
-def _along(axis: int, x: Tensor, *vectors: Tensor) -> list[Tensor]:
-    return [v.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim)) if v.ndim else v for v in vectors]
-
-
-def _quantize(
-    x: Tensor, scale: Tensor, zero: Tensor | None = None, axis: int = 1, saturate: int = 1
-) -> Tensor:
-    """The levels stay floats, so that a slope passes through the rounding."""
-    zero = scale.new_zeros((), dtype=torch.uint8) if zero is None else zero
-    levels, (scale, zero) = torch.iinfo(zero.dtype), _along(axis, x, scale, zero)
-    scaled = x / scale
-    return (scaled.detach().round() + _slope_of(scaled) + zero).clamp(levels.min, levels.max)
-
-
-def _dequantize(x: Tensor, scale: Tensor, zero: Tensor | None = None, axis: int = 1) -> Tensor:
-    scale, zero = _along(axis, x, scale, scale.new_zeros(()) if zero is None else zero)
-    return (x.to(scale.dtype) - zero) * scale
+    return [part.narrow(axis, 0, np.asarray(k).item()) for part in ordered]
 
 
 _SAME_NAME = (
-    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Log Neg Reciprocal "
-    "Relu Round Sigmoid Sin Sinh Sqrt Tan Tanh"
+    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor IsNaN Log Log1p Neg "
+    "Reciprocal Relu Round Sigmoid Sin Sinh Sqrt Tan Tanh"
 )
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: _unary(getattr(torch, name.lower())) for name in _SAME_NAME.split()},
@@ -182,12 +208,15 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "And": _folding(torch.logical_and),
     "ArgMax": _position(torch.argmax),
     "ArgMin": _position(torch.argmin),
+    "BitwiseAnd": _folding(torch.bitwise_and),
+    "BitwiseNot": _unary(torch.bitwise_not),
+    "BitwiseOr": _folding(torch.bitwise_or),
+    "BitwiseXor": _folding(torch.bitwise_xor),
     "Cast": _cast,
     "CastLike": _folding(lambda x, like: x.to(like.dtype)),
     "Celu": _celu,
     "Clip": _clip,
     "CumSum": _cumulative_sum,
-    "DequantizeLinear": _dequantize,
     "Div": _folding(_divide),
     "Dropout": _dropout,
     "Elu": _elu,
@@ -198,6 +227,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": _unary(F.hardswish),
     "Identity": _unary(lambda x: x),
+    "IsInf": _is_infinite,
     "LeakyRelu": _leaky_relu,
     "Less": _folding(torch.lt),
     "LessOrEqual": _folding(torch.le),
@@ -213,24 +243,26 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Or": _folding(torch.logical_or),
     "PRelu": _folding(lambda x, slope: torch.where(x < 0, x * slope, x)),
     "Pow": _folding(lambda x, exponent: x.pow(exponent).to(x.dtype)),
-    "QuantizeLinear": _quantize,
     "ReduceL1": _reduction(lambda x, *over: x.abs().sum(*over)),
-    "ReduceL2": _reduction(lambda x, *over: torch.linalg.vector_norm(x, 2, *over)),
+    "ReduceL2": _reduction(lambda x, *over: torch.linalg.vector_norm(_real(x), 2, *over)),
     "ReduceLogSum": _reduction(lambda x, *over: x.sum(*over).log()),
     "ReduceLogSumExp": _reduction(torch.logsumexp),
     "ReduceMax": _reduction(torch.amax),
-    "ReduceMean": _reduction(torch.mean),
+    "ReduceMean": _reduction(lambda x, *over: _real(x).mean(*over)),
     "ReduceMin": _reduction(torch.amin),
     "ReduceProd": _reduction(_product),
     "ReduceSum": _reduction(torch.sum),
     "ReduceSumSquare": _reduction(lambda x, *over: x.square().sum(*over)),
     "Selu": _selu,
+    "Shrink": _shrink,
     "Sign": _sign,
     "Softmax": _normalising(torch.softmax),
     "Softplus": _unary(F.softplus),
     "Softsign": _unary(F.softsign),
     "Sub": _folding(torch.sub),
     "Sum": _folding(torch.add),
+    "Swish": _swish,
+    "ThresholdedRelu": _thresholded_relu,
     "TopK": _top_k,
     "Where": _where,
     "Xor": _folding(torch.logical_xor),

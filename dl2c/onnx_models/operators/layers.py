@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dl2c.onnx_models.operators.arithmetic import widened
 from dl2c.onnx_models.operators.movement import padded
 
 Sizes = list[int] | None
@@ -126,10 +127,13 @@ def _max_pool(
 ) -> Tensor:
     window = _Window(kernel_shape, strides, dilations, pads)
     window.pad_for(x, auto_pad)
-    x = padded(padded(x, window.pads, -torch.inf), window.overhang(x, ceil_mode), -torch.inf)
-    return window.function("max_pool")(x, kernel_shape, window.strides, 0, window.dilations)
+    real = x if x.is_floating_point() else x.float()  # bytes, which have no -inf to pad with
+    real = padded(padded(real, window.pads, -torch.inf), window.overhang(x, ceil_mode), -torch.inf)
+    pool = window.function("max_pool")
+    return pool(real, kernel_shape, window.strides, 0, window.dilations).to(x.dtype)
 
 
+@widened
 def _average_pool(
     x: Tensor,
     kernel_shape: list[int],
@@ -168,6 +172,7 @@ def _per_channel(values: Tensor, x: Tensor) -> Tensor:
     return values.reshape(*values.shape, *[1] * (x.ndim - 1 - values.ndim))
 
 
+@widened
 def _batch_normalization(
     x: Tensor,
     scale: Tensor,
@@ -192,6 +197,39 @@ def _instance_normalization(
     return normal * _per_channel(scale, x) + _per_channel(bias, x)
 
 
+def _group_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Tensor:
+    groups = x.reshape(len(x), num_groups, -1)
+    normal = F.layer_norm(groups, groups.shape[2:], eps=epsilon)
+    # Before opset 21 the scale and the bias have an element for each group, not each channel.
+    normal = normal.reshape(len(x), len(scale), -1)
+    return (normal * scale[:, None] + bias[:, None]).reshape(x.shape)
+
+
+@widened
+def _rms_normalization(
+    x: Tensor, scale: Tensor, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    mean_square = x.square().mean(tuple(range(axis % x.ndim, x.ndim)), keepdim=True)
+    return x * (mean_square + epsilon).rsqrt() * scale
+
+
+@widened
+def _lp_normalization(x: Tensor, axis: int = -1, p: int = 2) -> Tensor:
+    return divided_unless_zero(x, torch.linalg.vector_norm(x, p, axis, keepdim=True))
+
+
+def divided_unless_zero(x: Tensor, norm: Tensor) -> Tensor:
+    return x / torch.where(norm == 0, 1, norm)
+
+
 def _layer_normalization(
     x: Tensor,
     scale: Tensor,
@@ -204,6 +242,7 @@ def _layer_normalization(
     return scaled if bias is None else scaled + bias
 
 
+@widened
 def _local_response_normalization(
     x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
@@ -220,8 +259,11 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Gemm": _gemm,
     "GlobalAveragePool": _global_average_pool,
     "GlobalMaxPool": _global_max_pool,
+    "GroupNormalization": _group_normalization,
     "InstanceNormalization": _instance_normalization,
     "LRN": _local_response_normalization,
     "LayerNormalization": _layer_normalization,
+    "LpNormalization": _lp_normalization,
     "MaxPool": _max_pool,
+    "RMSNormalization": _rms_normalization,
 }

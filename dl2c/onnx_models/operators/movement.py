@@ -9,6 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dl2c.onnx_models.constants import table
+from dl2c.onnx_models.operators.arithmetic import DTYPES
+
+_SCATTER_REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
+
 
 def padded(x: Tensor, pads: Sequence[int], fill: float = 0) -> Tensor:
     """`pads` has what comes before each of the last axes, then what comes after."""
@@ -19,7 +24,7 @@ def padded(x: Tensor, pads: Sequence[int], fill: float = 0) -> Tensor:
 
 
 def selected(x: Tensor, axis: int, positions: np.ndarray) -> Tensor:
-    return x.index_select(axis, torch.tensor(positions, dtype=torch.int64, device=x.device))
+    return x.index_select(axis, table(positions.astype(np.int64), x))
 
 
 def _pad(
@@ -50,7 +55,7 @@ def _flatten(x: Tensor, axis: int = 1) -> Tensor:
 
 
 def _squeeze(x: Tensor, axes: list[int] | None = None) -> Tensor:
-    return x.squeeze(axes) if axes else x.squeeze()
+    return x.squeeze() if axes in (None, []) else x.squeeze(axes)
 
 
 def _unsqueeze(x: Tensor, axes: list[int]) -> Tensor:
@@ -70,7 +75,10 @@ def _concat(*parts: Tensor, axis: int) -> Tensor:
 def _split(
     x: Tensor, split: list[int] | None = None, axis: int = 0, num_outputs: int = 0, *, outputs: int
 ) -> Sequence[Tensor]:
-    return x.split(split or -(-x.shape[axis] // outputs), axis)
+    if not split:  # the last parts take what is left, which may be nothing
+        size, part = x.shape[axis], -(-x.shape[axis] // outputs)
+        split = [max(0, min(part, size - i * part)) for i in range(outputs)]
+    return x.split(split, axis)
 
 
 def _slice(
@@ -106,15 +114,56 @@ def _from_start(indices: Tensor, size: int) -> Tensor:
 
 
 def _gather_nd(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
-    if batch_dims:
-        raise NotImplementedError("batch_dims")
-    return x[indices.unbind(-1)]
+    leading = [
+        torch.arange(size, device=x.device).reshape(-1, *[1] * (indices.ndim - 2 - axis))
+        for axis, size in enumerate(x.shape[:batch_dims])
+    ]
+    return x[(*leading, *indices.long().unbind(-1))]
+
+
+def _scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, axis: int = 0, reduction: str = "none"
+) -> Tensor:
+    indices = _from_start(indices, x.shape[axis])
+    if reduction == "none":
+        return x.scatter(axis, indices, updates)
+    if reduction == "add":
+        return x.scatter_add(axis, indices, updates)
+    if reduction not in _SCATTER_REDUCTIONS:
+        raise NotImplementedError(f"the reduction {reduction}")
+    return x.scatter_reduce(axis, indices, updates, _SCATTER_REDUCTIONS[reduction])
 
 
 def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
-    if reduction not in ("none", "add"):
-        raise NotImplementedError(f"the reduction {reduction}")
-    return x.index_put(indices.unbind(-1), updates, accumulate=reduction == "add")
+    depth = indices.shape[-1]
+    rows = torch.zeros_like(indices[..., 0])
+    for size, index in zip(x.shape, indices.unbind(-1), strict=False):
+        rows = rows * size + _from_start(index, size)
+    flat = x.reshape(math.prod(x.shape[:depth]), math.prod(x.shape[depth:]))
+    updates = updates.reshape(rows.numel(), flat.shape[1])
+    rows = rows.reshape(-1, 1).expand(updates.shape)
+    return _scatter_elements(flat, rows, updates, 0, reduction).reshape(x.shape)
+
+
+def _one_hot(indices: Tensor, depth: float, values: Tensor, axis: int = -1) -> Tensor:
+    size = int(np.asarray(depth).item())
+    is_hot = _from_start(indices.long(), size)[..., None] == torch.arange(
+        size, device=values.device
+    )
+    return torch.where(is_hot, values[1], values[0]).movedim(-1, axis)
+
+
+def _non_zero(x: Tensor) -> Tensor:
+    return x.nonzero().mT
+
+
+def _compress(x: Tensor, condition: Tensor, axis: int | None = None) -> Tensor:
+    kept = condition.nonzero()[:, 0]
+    return x.flatten()[kept] if axis is None else x.index_select(axis, kept)
+
+
+def _eye_like(x: Tensor, dtype: int | None = None, k: int = 0) -> Tensor:
+    return torch.ones(x.shape, dtype=DTYPES[dtype] if dtype else x.dtype).triu(k).tril(k)
 
 
 def _expand(x: Tensor, shape: list[int]) -> Tensor:
@@ -126,6 +175,7 @@ def _tile(x: Tensor, repeats: list[int]) -> Tensor:
 
 
 def _triangle(x: Tensor, k: int = 0, upper: int = 1) -> Tensor:
+    k = np.asarray(k).item()
     return x.triu(k) if upper else x.tril(k)
 
 
@@ -141,34 +191,44 @@ def _space_to_depth(x: Tensor, blocksize: int) -> Tensor:
 
 
 def _shape(x: Tensor, start: int = 0, end: int | None = None) -> Tensor:
-    return torch.tensor(x.shape[start:end], dtype=torch.int64, device=x.device)
+    return torch.tensor(x.shape[start:end], dtype=torch.int64)
 
 
 def _size(x: Tensor) -> Tensor:
-    return torch.tensor(x.numel(), device=x.device)
+    return torch.tensor(x.numel())
 
 
-def _constant_of_shape(shape: Tensor, value: Tensor | None = None) -> Tensor:
-    value = torch.zeros(()) if value is None else value
-    return value.to(shape.device).reshape(()).expand(shape.tolist())
+def _constant_of_shape(
+    shape: Tensor, value: Tensor | None = None, *, precision: torch.dtype | None
+) -> Tensor:
+    value = shape.new_zeros((), dtype=precision or torch.float32) if value is None else value
+    return value.reshape(()).expand(shape.tolist())
 
 
 def _range(start: Tensor, limit: float, delta: float) -> Tensor:
-    return torch.arange(start.item(), limit, delta, dtype=start.dtype, device=start.device)
+    first, end, step = start.item(), np.asarray(limit).item(), np.asarray(delta).item()
+    count = max(0, math.ceil((end - first) / step))
+    return first + step * torch.arange(count, dtype=start.dtype, device=start.device)
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {
+    "Compress": _compress,
     "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
     "DepthToSpace": _depth_to_space,
     "Expand": _expand,
+    "EyeLike": _eye_like,
     "Flatten": _flatten,
     "Gather": _gather,
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
+    "NonZero": _non_zero,
+    "OneHot": _one_hot,
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
+    "Scatter": _scatter_elements,
+    "ScatterElements": _scatter_elements,
     "ScatterND": _scatter_nd,
     "Shape": _shape,
     "Size": _size,

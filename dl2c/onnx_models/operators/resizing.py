@@ -1,12 +1,14 @@
-"""Resize, one axis at a time. torch's `interpolate` knows only some of its coordinate modes."""
+"""Resampling. Resize goes axis by axis, since torch knows only some of its coordinate modes."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from dl2c.onnx_models.constants import table
+from dl2c.onnx_models.operators.arithmetic import slope_of
 from dl2c.onnx_models.operators.movement import selected
 
 # Where each new position `at` lies on the old axis, which has `old` elements.
@@ -41,13 +43,16 @@ def _resize(
     nearest_mode: str = "round_prefer_floor",
     *,
     opset: int,
+    has_levels: bool = False,
 ) -> Tensor:
     if opset < 11:  # the scales come second there
         return _upsample(x, roi or [], mode)
     if coordinate_transformation_mode not in _COORDINATES:
         raise NotImplementedError(coordinate_transformation_mode)
-    if antialias or keep_aspect_ratio_policy != "stretch":
-        raise NotImplementedError("antialias" if antialias else "keep_aspect_ratio_policy")
+    if keep_aspect_ratio_policy != "stretch":
+        raise NotImplementedError("keep_aspect_ratio_policy")
+    dtype = x.dtype
+    x = x if x.is_floating_point() or mode == "nearest" else x.float()
     for axis, target in zip(axes or range(x.ndim), sizes or scales or [], strict=True):
         old = x.shape[axis]
         new, scale = (
@@ -59,29 +64,54 @@ def _resize(
                 x = selected(x, axis, _NEAREST[nearest_mode](at.round(9)).clip(0, old - 1))
             else:
                 cubic = cubic_coeff_a if mode == "cubic" else None
-                x = _interpolated(x, axis, at, cubic, bool(exclude_outside))
-    return x
+                width = max(1, 1 / scale) if antialias else 1
+                x = _interpolated(x, axis, at, cubic, width, bool(exclude_outside))
+    return x.detach().trunc() + slope_of(x) if has_levels else x.to(dtype)
 
 
 def _interpolated(
-    x: Tensor, axis: int, at: np.ndarray, cubic: float | None, exclude_outside: bool
+    x: Tensor, axis: int, at: np.ndarray, cubic: float | None, width: float, exclude_outside: bool
 ) -> Tensor:
-    """Linearly, or with the cubic kernel that has that coefficient."""
-    size, neighbours = x.shape[axis], np.floor(at)[:, None] + np.arange(-1, 3)
-    gap = np.abs(neighbours - at[:, None])
+    """Interpolates linearly, or with the cubic kernel that has that coefficient.
+
+    `width` stretches the kernel, which smooths an image that shrinks.
+    """
+    reach = int(np.ceil(width * (1 if cubic is None else 2)))
+    neighbours = np.floor(at)[:, None] + np.arange(1 - reach, 1 + reach)
+    gap = np.abs(neighbours - at[:, None]) / width
     if cubic is None:
         weights = (1 - gap).clip(0)
     else:
         near, far = ((cubic + 2) * gap - cubic - 3) * gap**2 + 1, cubic * (gap - 1) * (gap - 2) ** 2
-        weights = np.where(gap <= 1, near, far)
-    sources = neighbours.clip(0, size - 1).astype(int)
+        weights = np.where(gap <= 1, near, far * (gap < 2))
+    sources = neighbours.clip(0, x.shape[axis] - 1)
     if exclude_outside:
         weights = weights * (sources == neighbours)
-        weights /= weights.sum(1, keepdims=True)
-    matrix = np.zeros((size, len(at)))
-    np.add.at(matrix, (sources, np.arange(len(at))[:, None]), weights)
-    mixed = x.movedim(axis, -1) @ torch.tensor(matrix, dtype=x.dtype, device=x.device)
-    return mixed.movedim(-1, axis)
+    weights /= weights.sum(1, keepdims=True)
+    taken = selected(x.movedim(axis, -1), -1, sources.ravel()).unflatten(-1, sources.shape)
+    return (taken * table(weights, x)).sum(-1).movedim(-1, axis)
+
+
+def _grid_sample(
+    x: Tensor,
+    grid: Tensor,
+    align_corners: int = 0,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+) -> Tensor:
+    if x.ndim not in (4, 5):
+        raise NotImplementedError("other than two or three spatial axes")
+    mode = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
+    return F.grid_sample(x, grid, mode, padding_mode, bool(align_corners))
+
+
+def _affine_grid(theta: Tensor, size: list[int], align_corners: int = 0) -> Tensor:
+    lines = [np.linspace(-1, 1, n) * (1 if align_corners else (n - 1) / n) for n in size[2:]]
+    grid: Any = theta[:, :, -1].reshape(len(theta), *[1] * len(lines), -1)
+    for column, line in enumerate(reversed(lines)):
+        direction = theta[:, :, column].reshape(len(theta), *[1] * len(lines), -1)
+        grid = grid + table(line, theta).reshape(-1, *[1] * (column + 1)) * direction
+    return grid
 
 
 def _upsample(x: Tensor, scales: list[float], mode: str = "nearest") -> Tensor:
@@ -96,4 +126,9 @@ def _upsample(x: Tensor, scales: list[float], mode: str = "nearest") -> Tensor:
     return x
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {"Resize": _resize, "Upsample": _upsample}
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "AffineGrid": _affine_grid,
+    "GridSample": _grid_sample,
+    "Resize": _resize,
+    "Upsample": _upsample,
+}
