@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from dl2c.api import compile, load, load_onnx, query, recompile
-from dl2c.diagnostics import SpecError
+from dl2c.diagnostics import SpecError, SpecWarning
 from dl2c.version import __version__
 
 if TYPE_CHECKING:
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AutoWeight",
     "SpecError",
+    "SpecWarning",
     "__version__",
     "audit",
     "compile",

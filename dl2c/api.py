@@ -5,13 +5,14 @@ import hashlib
 import linecache
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from functools import lru_cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from dl2c.diagnostics import Source, SpecError
+from dl2c.diagnostics import Diagnostic, Source, SpecError, SpecWarning
 
 _PROPERTY_PATH = re.compile(r"[^\n;#]{1,4096}\.vnnlib(\.gz)?")
 
@@ -21,9 +22,10 @@ def compile(
 ) -> ModuleType:
     """Compiles the text of a spec. Each constraint is an attribute of the result.
 
-    `logic` serves the constraints that have no `using`. Raises `SpecError` for a faulty spec.
+    `logic` serves the constraints that have no `using`. Raises `SpecError` for a faulty spec,
+    and gives a `SpecWarning` for a doubtful one.
     """
-    return _build(_source(text), backend=backend, logic=logic, dialect=dialect)
+    return _checked(_source(text), backend=backend, logic=logic, dialect=dialect)
 
 
 def load(
@@ -36,7 +38,7 @@ def load(
     """Compiles a spec file, as `compile` does its text."""
     from dl2c import compiler
 
-    return _build(compiler.read(Path(path)), backend=backend, logic=logic, dialect=dialect)
+    return _checked(compiler.read(Path(path)), backend=backend, logic=logic, dialect=dialect)
 
 
 def query(
@@ -68,18 +70,19 @@ def load_onnx(path: str | os.PathLike[str]) -> Any:
 
 def recompile(spec: str, **options: Any) -> dict[str, Any]:
     """Builds a stored module's objects anew. Stored modules call this, so it never changes."""
-    module = _build(_source(spec), **options)
+    module = _build(_source(spec), **{"edition": 1, **options})  # the first was not recorded
     return {name: getattr(module, name) for name in module.__all__}
 
 
 @lru_cache(maxsize=64)
 def _late_query(source: Source, dialect: str | None) -> Any:
+    from dl2c.frontend import EDITION
     from dl2c_runtime import LateQuery
 
     return LateQuery(
         lambda bindings: _build(source, dialect=dialect, bindings=bindings).query,
         dialect,
-        lambda: partial(recompile, source.text, dialect=dialect),
+        lambda: partial(recompile, source.text, dialect=dialect, edition=EDITION),
     )
 
 
@@ -89,11 +92,19 @@ def _source(text: str) -> Source:
     return Source(re.sub("\r\n?", "\n", text.removeprefix("\ufeff")))
 
 
-def _build(source: Source, **settings: Any) -> ModuleType:
+def _checked(source: Source, **settings: Any) -> ModuleType:
+    doubts: list[Diagnostic] = []
+    module = _build(source, doubts, **settings)
+    for doubt in doubts:
+        warnings.warn(doubt.render(source), SpecWarning, stacklevel=3)
+    return module
+
+
+def _build(source: Source, doubts: list[Diagnostic] | None = None, **settings: Any) -> ModuleType:
     from dl2c import compiler  # here, so that `dl2c --help` does not wait for it
 
     try:
-        code = compiler.to_python(source, compiler.Settings(**settings))
+        code = compiler.to_python(source, compiler.Settings(**settings), doubts)
     except SpecError as error:
         raise error.with_traceback(None) from None  # the compiler's frames tell users nothing
     name = f"dl2c_spec_{hashlib.sha256(code.encode()).hexdigest()[:16]}"

@@ -15,7 +15,17 @@ from dl2c import logics
 from dl2c.backend import BACKENDS, RESERVED_NAMES, write_module
 from dl2c.diagnostics import Diagnostic, Fault, Source, Span, SpecError
 from dl2c.files import read_bytes
-from dl2c.frontend import Bindings, Outline, lower_spec, outline, parse, parse_logic, vnnlib
+from dl2c.frontend import (
+    EDITION,
+    Bindings,
+    Outline,
+    Reader,
+    lower_spec,
+    outline,
+    parse,
+    parse_logic,
+    vnnlib,
+)
 from dl2c.ir import graph
 from dl2c.ir.node import Node
 from dl2c.ir.printer import show
@@ -49,12 +59,15 @@ class Settings:
     dialect: str | None = None
     bindings: Bindings | None = None  # for a query; with them, nothing else is compiled
     overrides: bool = False  # `logic` serves every constraint
+    edition: int = EDITION  # of the language; only stored specs are in an earlier one
 
     def __post_init__(self) -> None:
         if self.backend not in BACKENDS:
             raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {self.backend!r}")
         if self.dialect not in (None, "dl2lib"):
             raise ValueError(f"the only dialect is 'dl2lib', not {self.dialect!r}")
+        if self.edition > EDITION:
+            raise ValueError("this spec was stored by a later release of dl2c; upgrade dl2c")
 
 
 DEFAULTS = Settings()
@@ -130,7 +143,8 @@ def optimise(
     if until not in PASSES:
         raise ValueError(f"there is no pass {until!r}; the passes are {', '.join(PASSES)}")
     default = _logic_option(settings.logic)
-    spec = lower_spec(source, RESERVED_NAMES, settings.bindings, settings.dialect)
+    reader = Reader(source, settings.edition, [] if warnings is None else warnings)
+    spec = lower_spec(reader, RESERVED_NAMES, settings.bindings, settings.dialect)
     rules, faults = [], []
     for rule in spec.rules:
         try:
@@ -167,10 +181,11 @@ def to_python(
     source: Source, settings: Settings = DEFAULTS, warnings: list[Diagnostic] | None = None
 ) -> str:
     spec = optimise(source, settings, warnings=warnings)
-    stored: dict[str, str | bool | None] = {
+    stored: dict[str, str | int | None] = {
         "backend": settings.backend,
         "logic": settings.logic,
         "dialect": settings.dialect,
+        "edition": settings.edition,
     }
     stored |= {"overrides": True} if settings.overrides else {}
     try:

@@ -73,6 +73,10 @@ class SpecError(Exception):
         return "\n".join(diagnostic.render(self.source) for diagnostic in self.diagnostics)
 
 
+class SpecWarning(UserWarning):
+    """A spec compiles, but part of it cannot do what it seems to."""
+
+
 def nearest(name: str, *known: Iterable[str]) -> str | None:
     """A hint with the known name most like `name`, if any is close. Earlier groups win ties."""
     candidates = [other for group in known for other in sorted(group)]

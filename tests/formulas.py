@@ -3,6 +3,7 @@
 Terms use only operations that IEEE 754 rounds exactly, so both sides compute the same floats.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
@@ -128,7 +129,9 @@ def comparison(left, relation, right):
             [_atom(p, plain, q, flipped) for p, q in zip(x.T, y.T, strict=True)], not flipped
         )
 
-    return Formula(f"{left} {relation} {right}", judge)
+    text = f"{left} {relation} {right}"
+    is_tensor = re.search(r"(?<!max\()\b[uv]\b(?!\[)", text)
+    return Formula(f"{'any' if relation == '!=' else 'all'}({text})" if is_tensor else text, judge)
 
 
 def negation(p):

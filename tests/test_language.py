@@ -79,7 +79,7 @@ def test_a_definition_does_not_capture_the_variable_of_its_caller(backend):
         ("forall i in range(2), j in range(2): M[i][j] <= M[j, i]", 1),
         ("forall row in M: exists t in row: t <= 0", 1 * 2 + 3 * 4),
         ("forall t in v[v > 2]: t <= 0", 4 + 3),
-        ("forall k in [0, 3]: v[k] <= k", 4),
+        ("forall k in {0, 3}: v[k] <= k", 4),
         ("forall i in range(4): v[(i + 1) % 4] <= v[i - 1]", 1 + 1),
         ("forall i in range(2): class(M[i]) = i", 1),
         ("class(M) = [1, 0]", 1),

@@ -40,7 +40,7 @@ FORMULAS = {
         (-(1 - x).relu()).exp(),
     ],
     "k = 1 or p, m[0] -> q": lambda t, k, p, q, m, **_: [
-        t.either((-(k != 1).double()).exp(), p),
+        t.either((k == 1).double(), p),
         t.implies(m[0].double(), q),
     ],
 }
@@ -216,3 +216,38 @@ def test_logics_under_torch_compile():
         )
         assert torch.equal(compiled.satisfied, eager.satisfied)
         assert_same_loss(compiled.loss, eager.loss.double(), leaves)
+
+
+@pytest.mark.parametrize("logic", ["dl2", *LOGICS])
+@pytest.mark.parametrize(
+    ("formula", "direction"),
+    [
+        ("count(v) <= 1", 1),
+        ("count(v.p > 0.2) = 1", 1),
+        ("count(v < 0 or v > 99) >= 2", 1),
+        ("count(v > 50) > 1", -1),
+    ],
+)
+def test_count_has_a_gradient_under_every_logic(logic, formula, direction):
+    v = tensor([0.5, 2, 30], grad=True)
+    out = rule("input v: multilabel[3]", formula, logic=logic)(v=v)
+    out.loss.backward()
+    assert not out.satisfied and (v.grad.sign() == direction).all()
+
+
+def test_count_is_unknown_with_nan_and_can_be_searched(backend):
+    c = rule("input v: real[3] input m: bool[3]", "count(m and v > 0) <= 1", backend)
+    v, m = tensor([1, torch.nan, -1], [1, torch.nan, -1]), torch.tensor([[1, 1, 1], [1, 0, 1]])
+    assert c(v=v, m=m).satisfied.tolist() == [False, True]
+    searched = rule("input v: real[9]", "forall z[9] in [v - 1, v + 1]: count(z > 0) < 9", backend)
+    assert searched(v=tensor([-0.9] * 9, [-1.1] * 9)).satisfied.tolist() == [False, True]
+
+
+@pytest.mark.parametrize("logic", T_NORMS)
+def test_a_condition_on_integer_data_acts_as_a_guard(logic):
+    head, pairs = "input a, b: logits[4] input s: int", "exists i in range(4), j in range(4)"
+    given = {"a": torch.randn(7, 4), "b": torch.randn(7, 4), "s": torch.arange(7)}
+    joined = rule(head, f"{pairs}: class(a) = i and class(b) = j and i + j = s", logic=logic)
+    guarded = rule(head, f"{pairs} if i + j = s: class(a) = i and class(b) = j", logic=logic)
+    torch.testing.assert_close(joined(**given).loss, guarded(**given).loss)
+    assert rule(head, "argmax(a) = s + 4", logic=logic)(**given).loss.max() <= 1

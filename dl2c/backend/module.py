@@ -55,7 +55,7 @@ if FORMAT != rt.FORMAT:  # written for another release of the runtime
 else:"""
 
 
-def write_module(spec: Spec, options: Mapping[str, str | bool | None]) -> str:
+def write_module(spec: Spec, options: Mapping[str, str | int | None]) -> str:
     backend = str(options["backend"])
     exported = [rule.name for rule in spec.rules] + ["query"] * spec.has_late_query
     has_kernels = not all(isinstance(rule, QueryRule) for rule in spec.rules)

@@ -200,21 +200,25 @@ class RuleWriter:
             attention="True" if node.attrs.get("attention") else None,
             flat="True" if node["flat"] else None,
             normalised="True" if self._is_normalised(node) else None,
+            kind=items(kind) if (kind := self._kind(node)) != "real" else None,
+            place=items(node["place"]) if "place" in node.attrs else None,
+            by_attribute="True" if "by_attribute" in node.attrs else None,
         )
 
     def _is_normalised(self, output: Node) -> bool:
         """Whether the rule takes a softmax of logits that a model returns."""
-        if output.op is not ops.output or output["layer"] is not None:
-            return False
-        model = output.args[0]["model"]
-        return self._declarations[model].kind == "logits" and any(
+        return self._kind(output) == "logits" and any(
             node.op in (ops.softmax, ops.log_softmax)
-            and (source := graph.walk(node.args, lambda x: x.op not in ops.VIEWS)[0]).op
-            is ops.output
-            and source["layer"] is None
-            and source.args[0]["model"] == model
+            and ops.is_result(source := graph.walk(node.args, lambda x: x.op not in ops.VIEWS)[0])
+            and source["layer"] == output["layer"]
+            and source.args[0]["model"] == output.args[0]["model"]
             for node in self._nodes
         )
+
+    def _kind(self, output: Node) -> str:
+        if not ops.is_result(output):
+            return "real"
+        return output.attrs.get("kind") or self._declarations[output.args[0]["model"]].kind
 
     def _search(self, plan: SearchPlan) -> Code:
         variables = []

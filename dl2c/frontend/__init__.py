@@ -4,5 +4,15 @@ from dl2c.frontend.lower import lower_spec
 from dl2c.frontend.outside import Bindings
 from dl2c.frontend.parser import parse, parse_logic
 from dl2c.frontend.queries import Outline, outline
+from dl2c.frontend.readings import EDITION, Reader
 
-__all__ = ["Bindings", "Outline", "lower_spec", "outline", "parse", "parse_logic"]
+__all__ = [
+    "EDITION",
+    "Bindings",
+    "Outline",
+    "Reader",
+    "lower_spec",
+    "outline",
+    "parse",
+    "parse_logic",
+]

@@ -1,24 +1,32 @@
 """The smallest formulas: comparisons, classes, and terms that are used as formulas."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 
 from dl2c.diagnostics import Fault
+from dl2c.frontend.builtins import probabilities
 from dl2c.frontend.context import Context, as_integer, prefer_integers
 from dl2c.frontend.indexing import in_range
-from dl2c.frontend.truths import Truths, closed, joined, laid_out
+from dl2c.frontend.tensor_formulas import (
+    Layout,
+    TensorFormula,
+    atom,
+    closed,
+    joined,
+    laid_out,
+    stand_in,
+)
 from dl2c.frontend.values import (
     Value,
     apply,
+    as_number,
     describe,
     is_searched,
+    joint_defined,
     promote,
     unmasked,
 )
 from dl2c.ir import ops
-from dl2c.ir.node import Node, located
-from dl2c.ir.sizes import Shape
+from dl2c.ir.node import Node
 from dl2c.ir.types import BOOL, INT, broadcast
 
 _SPELLINGS = {"==": "=", "≤": "<=", "≥": ">=", "≠": "!="}
@@ -46,7 +54,7 @@ def compare(context: Context, relation: str, a: Value, b: Value) -> Node:
     return ops.and_(*(closed(context, part) for part in _conjuncts(context, relation, a, b)))
 
 
-def compare_each(context: Context, relation: str, a: Value, b: Value) -> Truths:
+def compare_each(context: Context, relation: str, a: Value, b: Value) -> TensorFormula:
     """A comparison as one formula for each element."""
     relation, a, b = _normal(relation, a, b)
     if relation == "!=":
@@ -54,28 +62,33 @@ def compare_each(context: Context, relation: str, a: Value, b: Value) -> Truths:
     return joined(ops.and_, _conjuncts(context, relation, a, b))
 
 
-def as_truths(context: Context, value: Value) -> Truths:
-    if value.dtype is not BOOL and value.kind != "prob":
-        raise Fault(
-            f"expected a formula, but this is a term of type {describe(value)}",
-            "compare it with something, as in `... > 0`",
-        )
-    op = ops.holds if value.dtype is BOOL else ops.likely
-    return _atom(value.shape, lambda rank: op(laid_out(context, value, rank)), value)
+def as_formula(context: Context, value: Value) -> TensorFormula:
+    op, value = (ops.holds, value) if value.dtype is BOOL else (ops.likely, as_probability(value))
+    return atom(value.shape, lambda layout: op(laid_out(context, value, layout)), value)
 
 
-def _conjuncts(context: Context, relation: str, a: Value, b: Value) -> list[Truths]:
+def as_probability(value: Value) -> Value:
+    """A term that is not a `bool`, where a formula is wanted."""
+    if value.kind in ("prob", "multilabel"):
+        return probabilities(value)
+    raise Fault(
+        f"expected a formula, but this is a term of type {describe(as_number(value))}",
+        "compare it with something, as in `... > 0`",
+    )
+
+
+def _conjuncts(context: Context, relation: str, a: Value, b: Value) -> list[TensorFormula]:
     if relation == "=" and (a.scores or b.scores):
         return _has_class(context, a, b)
     a, b = promote(a, b)
 
-    def at_rank(rank: int) -> Node:
-        return ops.compare(*(laid_out(context, side, rank) for side in (a, b)), relation=relation)
+    def build(layout: Layout) -> Node:
+        return ops.compare(*(laid_out(context, side, layout) for side in (a, b)), relation=relation)
 
-    return [_atom(broadcast(a.shape, b.shape), at_rank, a, b)]
+    return [atom(broadcast(a.shape, b.shape), build, a, b)]
 
 
-def _has_class(context: Context, a: Value, b: Value) -> list[Truths]:
+def _has_class(context: Context, a: Value, b: Value) -> list[TensorFormula]:
     if not a.scores or (b.scores and is_searched(b) and not is_searched(a)):
         a, b = b, a
     assert a.scores
@@ -87,23 +100,14 @@ def _has_class(context: Context, a: Value, b: Value) -> list[Truths]:
     shape = broadcast(a.shape, label.shape)
     column = label.moved(ops.restore_axes(label.node, [label.node.rank]))
 
-    def wins(scores: Value) -> Truths:
-        def at_rank(rank: int) -> Node:
-            sides = (laid_out(context, side, rank + 1) for side in (scores, column))
+    def wins(scores: Value) -> TensorFormula:
+        def build(layout: Layout) -> Node:
+            with_classes = (*(axis and axis - 1 for axis in layout), -1)
+            sides = (laid_out(context, side, with_classes) for side in (scores, column))
             return ops.is_class(*sides, kind=scores.kind)
 
-        return _atom(shape, at_rank, scores, label)
+        return atom(shape, build, stand_in(shape, joint_defined([scores, label])))
 
     if b.scores and b.scores.shape[-1] != a.scores.shape[-1]:
         raise Fault(f"one side has {a.scores.shape[-1]} classes, the other {b.scores.shape[-1]}")
     return [wins(a.scores), wins(b.scores)] if b.scores else [wins(a.scores)]
-
-
-def _atom(shape: Shape, at_rank: Callable[[int], Node], *sides: Value) -> Truths:
-    span = at_rank(len(shape)).span
-
-    def placed(rank: int) -> Node:
-        with located(span):
-            return at_rank(rank)
-
-    return Truths(shape, cache(placed), sides)

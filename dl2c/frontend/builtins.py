@@ -34,7 +34,7 @@ def _unary(function: Callable[[Node], Node], kind: str = "real") -> Builtin:
     return lambda x: replace(apply(function, as_real(x)), kind=kind)
 
 
-def _axes(x: Value, axis: Value | None) -> list[int] | None:
+def chosen_axes(x: Value, axis: Value | None) -> list[int] | None:
     if axis is None:
         return None
     unmasked(x, "reduced along one axis")
@@ -46,7 +46,7 @@ def _axes(x: Value, axis: Value | None) -> list[int] | None:
 def _reduce(op: Op, x: Value, axis: Value | None, neutral: float = 0) -> Value:
     if x.dtype is INT and math.isinf(neutral):
         neutral = ops.INT_LIMIT if neutral > 0 else -ops.INT_LIMIT
-    return reduction(op, fill_masked(x, neutral), _axes(x, axis))
+    return reduction(op, fill_masked(x, neutral), chosen_axes(x, axis))
 
 
 def _norm(op: Op) -> Builtin:
@@ -62,7 +62,7 @@ def _mean(x: Value, axis: Value | None = None) -> Value:
     if x.mask:
         count = _sum(x.mask.moved(x.mask.filled(x.mask.axes, x.shape)))
     else:
-        axes = _axes(x, axis)
+        axes = chosen_axes(x, axis)
         count = of_size(sizes.count(x.shape if axes is None else [x.shape[a] for a in axes]))
     mean = arithmetic.divide(_sum(as_real(x), axis), count)
     return replace(mean, kind="prob") if x.kind == "prob" else mean
@@ -70,8 +70,6 @@ def _mean(x: Value, axis: Value | None = None) -> Value:
 
 def _extremum(along: Op, pairwise: Op, neutral: float) -> Builtin:
     def extremum(x: Value, *others: Value, axis: Value | None = None) -> Value:
-        if len(others) == 1 and x.rank and isinstance(others[0].size, int) and axis is None:
-            axis, others = others[0], ()
         if not others:
             return replace(_reduce(along, as_number(x), axis, neutral), kind=x.kind)
         if axis:
@@ -97,7 +95,7 @@ def _clamp(x: Value, low: Value, high: Value) -> Value:
 
 def _normalise(op: Op, kind: str) -> Builtin:
     def normalise(x: Value, axis: Value | None = None) -> Value:
-        chosen = _axes(x, axis)[0] if axis else as_axis(of_size(-1), x.rank)  # type: ignore[index]
+        chosen = chosen_axes(x, axis)[0] if axis else as_axis(of_size(-1), x.rank)  # type: ignore[index]
         if x.mask and x.rank > 1:
             unmasked(x, "normalised along one axis")
         whole = fill_masked(as_real(x), -math.inf)
@@ -111,8 +109,9 @@ _exp, _log = _unary(ops.exp), _unary(logarithms.log)
 
 
 def probabilities(x: Value) -> Value:
-    if x.kind == "logits":
-        return _softmax(x) if x.rank else _unary(ops.sigmoid, "prob")(x)
+    if x.kind in ("logits", "multilabel"):
+        is_choice = x.kind == "logits" and x.shape[-1:] not in ((), (1,))
+        return _softmax(x) if is_choice else _unary(ops.sigmoid, "prob")(x)
     if x.kind == "real":
         raise Fault(
             f"`.p` and `.logp` need logits, logprob or prob, but this is {describe(x)}",
@@ -137,8 +136,11 @@ def _expectation(p: Value, terms: Value, axis: Value | None) -> Value:
 
 def _distributions(function: str, *values: Value) -> None:
     for value in values:
-        if value.kind in ("logits", "logprob"):
+        if value.kind in ("logits", "logprob", "multilabel"):
             raise Fault(f"`{function}` takes probabilities, not {value.kind}", "add `.p`")
+        if value.dtype is INT and not value.weak and any(x.rank > value.rank for x in values):
+            hint = "for the cross-entropy with a label `y`, write `-v.logp[y]`"
+            raise Fault(f"`{function}` takes two distributions, but one of these is a label", hint)
 
 
 def _kl(p: Value, q: Value, axis: Value | None = None) -> Value:
@@ -167,9 +169,24 @@ def _argmax(x: Value, axis: Value | None = None) -> Value:
 
 
 def _class(x: Value) -> Value:
-    if not x.rank:
+    # One element out of a vector is more often a slip than a binary classifier.
+    if not x.rank and (x.kind == "real" or x.node.op not in (ops.output, ops.input_)):
         raise Fault(f"`class` needs a vector of scores, but this is a scalar {x.dtype}")
+    if x.kind != "real" and x.shape[-1:] in ((), (1,)):
+        x = _two_classes(unmasked(x, "given to `class`") if x.rank else _reshape(x, of_size(1)))
     return replace(_argmax(x, of_size(-1)), scores=as_real(x))
+
+
+def _two_classes(x: Value) -> Value:
+    """Returns the scores of classes 0 and 1, from that of class 1. A tie goes to class 0."""
+    if x.kind in ("logits", "multilabel"):
+        kind, other = "logits", ops.broadcast_to(ops.constant(ops.TINY, REAL), x.node.shape)
+    else:
+        kind, x = "prob", probabilities(x)
+        other = ops.add(
+            ops.sub(1, x.node), ops.where(ops.eq(x.node, 0.5), ops.constant(1e-7, REAL), 0)
+        )
+    return x.computed(ops.concat(other, x.node, axis=x.node.rank - 1), kind=kind)
 
 
 def _concat(*parts: Value, axis: Value | None = None) -> Value:
@@ -256,4 +273,6 @@ BUILTINS: dict[str, Builtin] = {
     "real": lambda x: replace(as_real(x), kind="real"),
     "detach": lambda x: x.moved(ops.detach(x.node)) if x.dtype is REAL else x,
 }
+# These take formulas, so `connectives` lowers them.
+FUNCTIONS = (*BUILTINS, "all", "any", "count", "xor")
 CONSTANTS = {"inf": lambda: literal(math.inf, REAL)}

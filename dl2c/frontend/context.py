@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from lark import Tree
 
 from dl2c.diagnostics import Diagnostic, Fault
+from dl2c.frontend.readings import Reader
 from dl2c.frontend.values import Axis, Value, as_number, describe
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
@@ -21,6 +22,7 @@ class Model:
     parts: Mapping[str, Mapping[str, Shape]]  # by layer, weight or attention, then by name
     bindings: Any = None  # in a query, the `outside.Bindings` that give undeclared shapes
     declared: bool = True
+    results: Mapping[str, tuple[str, Shape]] = field(default_factory=dict)  # if it has several
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +62,7 @@ class Statement:
     lookup: Callable[[str], Symbol | None]
     known_names: Callable[[], set[str]]
     diagnostics: list[Diagnostic]
+    reader: Reader
     integer_params: frozenset[str] = frozenset()
     dialect: str | None = None
     bound: Sequence[str] | None = None  # in a query, the names that the caller bound
@@ -99,6 +102,7 @@ class Context:
 
 
 def as_integer(value: Value, use: str) -> Value:
+    value = value.integer or value
     if value.dtype is REAL:
         prefer_integers(value)
         raise Fault(f"{use} must be an integer, but this is {describe(value)}")

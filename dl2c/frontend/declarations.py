@@ -6,10 +6,11 @@ from typing import Any
 
 from lark import Token, Tree
 
-from dl2c.diagnostics import Diagnostic, Fault, nearest
-from dl2c.frontend import expressions
+from dl2c.diagnostics import Diagnostic, Fault
+from dl2c.frontend import expressions, hints
 from dl2c.frontend.context import Context, Definition, Model, Reported, Statement, Symbol
 from dl2c.frontend.parser import span_of
+from dl2c.frontend.readings import Reader
 from dl2c.frontend.values import Value, as_real, describe, of_node, of_size
 from dl2c.ir import ops, sizes
 from dl2c.ir.rule import Declaration
@@ -17,7 +18,7 @@ from dl2c.ir.sizes import Shape
 from dl2c.ir.types import ANY, BOOL, INT, REAL, Type
 
 RULES = ("constraint", "augment", "find", "eval")
-_SCORES = {"logits": REAL, "logprob": REAL, "prob": REAL, "real": REAL}
+_SCORES = {"logits": REAL, "logprob": REAL, "prob": REAL, "multilabel": REAL, "real": REAL}
 _KINDS = {
     "model": _SCORES,
     "input": _SCORES | {"int": INT, "bool": BOOL, "any": ANY},
@@ -26,8 +27,10 @@ _KINDS = {
 
 
 class Declarations:
-    def __init__(self, statements: Sequence[Tree], diagnostics: list[Diagnostic]) -> None:
-        self.diagnostics = diagnostics
+    def __init__(
+        self, statements: Sequence[Tree], diagnostics: list[Diagnostic], reader: Reader
+    ) -> None:
+        self.diagnostics, self.reader = diagnostics, reader
         self.bindings: dict[str, Declaration] = {}
         self._sites: dict[str, tuple[Token, Tree, int]] = {}
         self._symbols: dict[str, Symbol | None] = {}  # None after a fault
@@ -45,7 +48,9 @@ class Declarations:
         } - set(self._sites)
 
     def context(self, integer_params: frozenset[str] = frozenset()) -> Context:
-        return Context(Statement(self.lookup, self.names, self.diagnostics, integer_params))
+        return Context(
+            Statement(self.lookup, self.names, self.diagnostics, self.reader, integer_params)
+        )
 
     def names(self) -> set[str]:
         return {*self._sites, *self.sizes}
@@ -106,7 +111,17 @@ class Declarations:
                 raise Fault("this is not a layer, a weight or an attention", hint, span_of(part))
             label = label[1:-1] if label.type == "STRING" else str(label)
             parts[str(word[0]) if word else "layer"][label] = self._shape(shape)
-        return Model(self._declare(name, "model", type), parts)
+        if type.data != "results":
+            return Model(self._declare(name, "model", type), parts)
+        results: dict[str, tuple[str, Shape]] = {}
+        for label, own in (result.children for result in type.children):
+            if label in results or label in parts["layer"]:
+                raise Fault(f"`{name}` declares `{label}` twice", span=span_of(label))
+            declaration = self._declare(name, "model", own)
+            results[str(label)] = declaration.kind, declaration.type.shape
+        whole = replace(declaration, kind="real", type=Type(REAL, (), True))
+        self.bindings[str(name)] = whole
+        return Model(whole, parts, results=results)
 
     def _input(self, name: Token, type: Tree) -> Value:
         declaration = self._declare(name, "input", type)
@@ -159,7 +174,7 @@ class Declarations:
         if kind not in kinds:
             raise Fault(
                 f"`{kind}` is not a type for {'an' if role == 'input' else 'a'} {role}",
-                nearest(str(kind), kinds) or f"choose from {', '.join(kinds)}",
+                hints.for_type(str(kind), kinds),
                 span_of(kind),
             )
         if kind == "any" and shape:

@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 from lark import Tree
 
 from dl2c.diagnostics import Fault
+from dl2c.frontend.arguments import keyword
 from dl2c.frontend.context import Argument, Context, Definition, Reported, Symbol
+from dl2c.frontend.tensor_formulas import TensorFormula
 from dl2c.frontend.values import Value
 from dl2c.frontend.visiting import TooLarge
 from dl2c.ir import ops
@@ -15,11 +17,18 @@ from dl2c.ir.node import Node
 
 MAX_INLINED = 10_000
 
-Result = TypeVar("Result", Value, Node)
+Result = TypeVar("Result", Value, Node, TensorFormula)
 
 
 def named_symbol(context: Context, tree: Tree) -> Symbol | None:
     return context.lookup(tree.children[0]) if tree.data == "name" else None  # type: ignore[arg-type]
+
+
+def called_builtin(context: Context, tree: Tree) -> str | None:
+    """Returns the name that `tree` calls, unless the spec gives that name a meaning of its own."""
+    callee = tree.children[0] if tree.data == "call" else None
+    is_free = callee and callee.data == "name" and not named_symbol(context, callee)
+    return str(callee.children[0]) if callee and is_free else None
 
 
 def inline(
@@ -36,6 +45,13 @@ def inline(
     if len(arguments) != len(symbol.parameters):
         usage = f"{symbol.name}({', '.join(symbol.parameters)})"
         raise Fault(f"`{usage}` takes {len(symbol.parameters)} arguments, not {len(arguments)}")
+    for argument in arguments:
+        if (found := keyword(argument)) and found[0] in symbol.parameters:
+            context.statement.reader.refuse(
+                f"`{found[0]}=` looks like a keyword, but a `def` takes its arguments in order",
+                f"leave out `{found[0]}=`; to pass a comparison, put it in brackets",
+                argument,
+            )
     if symbol in context.inlining:
         raise Fault(f"`{symbol.name}` is defined in terms of itself", "use a quantifier to repeat")
     bound: list[Symbol] = [
@@ -49,7 +65,7 @@ def inline(
     names = dict(zip(symbol.parameters, bound, strict=True))
     inner = replace(context, names=names, inlining=(*context.inlining, symbol))
     result: Any = _memoised(inner, lower, symbol.body, (symbol, *bound), is_formula)
-    if isinstance(result, Value) and result.node.op is not ops.output:
+    if isinstance(result, Value) and result.node.op not in (ops.output, ops.call):
         result = replace(result, node=result.node.named(symbol.name))
     return result
 

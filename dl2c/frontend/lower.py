@@ -1,7 +1,6 @@
 """Lowers a whole spec, statement by statement, and collects every fault."""
 
 import keyword
-import re
 import unicodedata
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -9,37 +8,39 @@ from typing import Any
 
 from lark import Tree
 
-from dl2c.diagnostics import Diagnostic, Fault, Source, SpecError, nearest
-from dl2c.frontend.builtins import BUILTINS, CONSTANTS
+from dl2c.diagnostics import Diagnostic, Fault, SpecError
+from dl2c.frontend import arguments, hints
+from dl2c.frontend.builtins import CONSTANTS, FUNCTIONS
+from dl2c.frontend.connectives import formula
 from dl2c.frontend.context import Context, Definition, NeedsIntegers, Reported
 from dl2c.frontend.declarations import RULES, Declarations
-from dl2c.frontend.expressions import formula, term
+from dl2c.frontend.expressions import term
 from dl2c.frontend.outside import Bindings, NeedsBindings
 from dl2c.frontend.parser import logic_choice, parse, span_of
 from dl2c.frontend.parts import split
 from dl2c.frontend.queries import lower_query
 from dl2c.frontend.query_scope import QueryScope
+from dl2c.frontend.readings import Reader
 from dl2c.frontend.values import as_real
 from dl2c.frontend.vnnlib import is_vnnlib, lower_property
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.rule import AugmentRule, ConstraintRule, QueryRule, Rule, Spec
 
-_LONGEST_LABEL = 200
-
 
 def lower_spec(
-    source: Source,
+    reader: Reader,
     reserved: Collection[str] = (),
     bindings: Bindings | None = None,
     dialect: str | None = None,
 ) -> Spec:
     """A rule cannot have a `reserved` name. With `bindings`, only the query is lowered."""
+    source = reader.source
     if is_vnnlib(source):
         return lower_property(source, bindings)
     statements = parse(source)
     diagnostics: list[Diagnostic] = []
-    declarations = Declarations(statements, diagnostics)
+    declarations = Declarations(statements, diagnostics, reader)
     queries = [statement for statement in statements if statement.data in ("find", "eval")]
     for symbol in declarations.resolve_all():
         if isinstance(symbol, Definition) and not queries:
@@ -53,12 +54,12 @@ def lower_spec(
             if any(statement is extra for extra in queries[1:]):
                 raise Fault("a spec can have only one query", span=span_of(statement))
             if statement.data in ("find", "eval"):
-                rule = _rule(declarations, scope.context, source, statement)
+                rule = _rule(declarations, scope.context, statement)
                 assert isinstance(rule, QueryRule)
                 rules.append(replace(rule, declared=tuple(scope.declared.values())))
             elif statement.data in RULES and bindings is None:
                 _check_name(statement.children[0], names, reserved)
-                rules.append(_rule(declarations, declarations.context, source, statement))
+                rules.append(_rule(declarations, declarations.context, statement))
         except Fault as fault:
             diagnostics.append(fault.diagnostic)
         except NeedsBindings:
@@ -96,7 +97,6 @@ def _check_name(name: Any, seen: set[str], reserved: Collection[str]) -> None:
 def _rule(
     declarations: Declarations,
     new_context: Callable[[frozenset[str]], Context],
-    source: Source,
     statement: Any,
 ) -> Rule:
     body = statement.children[{"find": 1, "eval": 0}.get(statement.data, 2)]
@@ -113,10 +113,7 @@ def _rule(
             integers |= needed.names
     _check_searched_sizes(root, declarations)
 
-    def text(tree: Tree) -> str:
-        written = source.text[tree.meta.start_pos : tree.meta.end_pos]
-        return " ".join(re.sub("#.*", "", written).split())[:_LONGEST_LABEL]
-
+    text = declarations.reader.text
     listed = {node: list(map(text, trees)) for node, trees in context.statement.listed.items()}
     parts = split(root, text(body), listed)
     common: dict[str, Any] = {
@@ -174,14 +171,16 @@ def _unknown_names(definition: Definition, declarations: Declarations) -> list[D
         for binders in body.find_data("binders")
         for binder in binders.children
     }
-    known = {*definition.parameters, *bound, *declarations.names(), *BUILTINS}
+    known = {*definition.parameters, *bound, *declarations.names()}
+    given = (argument for call in body.find_data("call") for argument in call.children[1:])
+    keywords = {found[0] for found in map(arguments.keyword, given) if found}
     return [
         Diagnostic(
             f"unknown name `{name}`",
             span_of(tree),
-            nearest(name, known) or "declare it as a `model`, `input` or `param`",
+            hints.for_name(name, known, FUNCTIONS) or "declare it as a `model`, `input` or `param`",
         )
         for tree in body.find_data("name")
         if (name := str(tree.children[0]))
-        not in {*known, *CONSTANTS, "range", "None", "axis", "dim"}
+        not in {*known, *keywords, *FUNCTIONS, *CONSTANTS, "range", "None"}
     ]

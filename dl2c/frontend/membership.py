@@ -7,8 +7,16 @@ from dl2c.diagnostics import Fault
 from dl2c.frontend import arithmetic, atoms, indexing, quantifiers
 from dl2c.frontend.builtins import stack
 from dl2c.frontend.context import Context, as_integer
-from dl2c.frontend.truths import Truths, closed, joined, laid_out
-from dl2c.frontend.values import Value, apply, describe, of_size, reduction
+from dl2c.frontend.tensor_formulas import (
+    Layout,
+    TensorFormula,
+    atom,
+    closed,
+    joined,
+    laid_out,
+    stand_in,
+)
+from dl2c.frontend.values import Value, apply, describe, joint_defined, of_size, reduction
 from dl2c.ir import ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.types import REAL
@@ -22,13 +30,17 @@ class Interval:
     low: Value
     high: Value
 
+    @property
+    def ends(self) -> tuple[Value, ...]:
+        return self.low, self.high
+
     def links(self, value: Value) -> list[tuple[str, Value, Value]]:
         return [("<=", self.low, value), ("<=", value, self.high)]
 
     def formula(self, context: Context, value: Value) -> Node:
         return ops.and_(*(atoms.compare(context, *link) for link in self.links(value)))
 
-    def truths(self, context: Context, value: Value) -> Truths:
+    def elements(self, context: Context, value: Value) -> TensorFormula:
         return joined(ops.and_, [atoms.compare_each(context, *x) for x in self.links(value)])
 
     def mask(self, context: Context, value: Value) -> Value:
@@ -40,11 +52,12 @@ class Items:
     """A set that is short enough to be a disjunction."""
 
     items: list[Value]
+    ends = ()
 
     def formula(self, context: Context, value: Value) -> Node:
-        return closed(context, self.truths(context, value))
+        return closed(context, self.elements(context, value))
 
-    def truths(self, context: Context, value: Value) -> Truths:
+    def elements(self, context: Context, value: Value) -> TensorFormula:
         return joined(ops.or_, [atoms.compare_each(context, "=", value, x) for x in self.items])
 
     def mask(self, context: Context, value: Value) -> Value:
@@ -57,22 +70,23 @@ class Table:
     """A set whose items are the elements of a vector of any length."""
 
     vector: Value
+    ends = ()
 
     def formula(self, context: Context, value: Value) -> Node:
-        return closed(context, self.truths(context, value))
+        return closed(context, self.elements(context, value))
 
-    def truths(self, context: Context, value: Value) -> Truths:
+    def elements(self, context: Context, value: Value) -> TensorFormula:
         # The items run along a last axis, which `any` then takes away.
         columns = _with_last_axis(replace(value, mask=None))
         matches = atoms.compare_each(context, "=", columns, replace(self.vector, mask=None))
 
-        def at_rank(rank: int) -> Node:
-            mask = self.vector.mask
-            guard = [laid_out(context, mask, rank + 1)] if mask else []
-            return ops.any_(matches.at_rank(rank + 1), *guard, over=self.vector.shape)
+        def build(layout: Layout) -> Node:
+            inner, mask = (*(axis and axis - 1 for axis in layout), -1), self.vector.mask
+            guard = [laid_out(context, mask, inner)] if mask else []
+            return ops.any_(matches.build(inner), *guard, over=self.vector.shape)
 
-        flags = [replace(x.defined, defined=x.defined) for x in matches.sides if x.defined]
-        return Truths(value.shape, at_rank, (replace(value, defined=None), *flags))
+        flags = stand_in((), joint_defined(matches.sides))
+        return atom(value.shape, build, replace(value, defined=None), flags)
 
     def mask(self, context: Context, value: Value) -> Value:
         columns = _with_last_axis(replace(value, mask=None, scores=None))

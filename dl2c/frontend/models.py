@@ -6,17 +6,22 @@ from dataclasses import dataclass, replace
 
 from dl2c.diagnostics import Fault
 from dl2c.frontend.context import Model
-from dl2c.frontend.values import Value, joint_axes, joint_defined, unmasked
+from dl2c.frontend.values import Value, as_number, joint_axes, joint_defined, unmasked
 from dl2c.ir import ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.sizes import Shape
 from dl2c.ir.types import ANY, REAL, Type
 
 
-def call(model: Model, arguments: Sequence[Value], dialect: str | None) -> Value:
+def call(
+    model: Model, arguments: Sequence[Value], keywords: tuple[str, ...], dialect: str | None
+) -> Value:
     """In the dialect dl2lib, a spec writes out the batch axis of 1 that models take and give."""
     if not arguments:
         raise Fault(f"`{model.declaration.name}` needs at least one argument")
+    for argument in arguments:
+        if argument.node.op is ops.call:
+            as_number(argument)
     arguments = [_without_batch_axis(x) for x in arguments] if dialect else arguments
     axes = joint_axes(unmasked(argument, "passed to a model") for argument in arguments)
     if axes and any(argument.dtype is ANY for argument in arguments):
@@ -29,19 +34,33 @@ def call(model: Model, arguments: Sequence[Value], dialect: str | None) -> Value
         *(ops.broadcast_to(x, x.shape, batched=True) for x in nodes),
         model=model.declaration.name,
         lead=tuple(axis.size for axis in axes),
+        **({"keywords": keywords} if keywords else {}),
     )
+    if model.results:
+        return Value(node, axes, defined=joint_defined(arguments), call=node)
     shape, kind = model.declaration.type.shape, model.declaration.kind
     if not model.declared:
         shape = _probed(model, "layer", None, node)
         kind = "logits" if shape and shape[-1] != 1 else "real"
-    result = Value(
+    value = Value(
         ops.output(node, layer=None, attention=False, shape=shape, flat=False),
         axes,
         kind=kind,
         defined=joint_defined(arguments),
         call=node,
     )
-    return replace(_with_batch_axis(result), call=node) if dialect else result
+    return replace(_with_batch_axis(value), call=node) if dialect else value
+
+
+def result(model: Model, name: str, called: Value, dialect: str | None) -> Value:
+    """One of the results of a model that declares several."""
+    kind, shape = model.results[name]
+    place = list(model.results).index(name), len(model.results)
+    node = ops.output(
+        called.call, layer=name, attention=False, shape=shape, flat=False, place=place, kind=kind
+    )
+    value = called.computed(node, kind=kind)
+    return _with_batch_axis(value) if dialect else value
 
 
 def _without_batch_axis(x: Value) -> Value:
@@ -58,8 +77,9 @@ def _with_batch_axis(x: Value) -> Value:
 def _probed(model: Model, what: str, part: str | None, call: Node | None) -> Shape:
     lead = len(call["lead"]) if call else 0
     arguments = tuple((str(x.dtype), x.shape[lead:]) for x in call.args) if call else ()
+    keywords = call.attrs.get("keywords", ()) if call else ()
     try:
-        return model.bindings.shape(model.declaration.name, what, part, arguments)
+        return model.bindings.shape(model.declaration.name, what, part, arguments, keywords)
     except ValueError as error:
         raise Fault(str(error)) from error
 
@@ -73,6 +93,7 @@ class Inner:
     name: str
     result: Value | None  # the call that the layer is read from; None for a weight
     dialect: str | None = None
+    by_attribute: bool = False  # written `.name`, which might also mean a field of the result
 
     def read(self, rank: int | None = None) -> Value:
         owner = self.model.declaration.name
@@ -93,8 +114,14 @@ class Inner:
             type = Type(REAL, shape)
             return Value(ops.weight(key=key, type=type, model=owner, path=self.name, flat=flat))
         attention = self.what == "attention"
+        written = {"by_attribute": True} if self.by_attribute else {}
         node = ops.output(
-            self.result.call, layer=self.name, attention=attention, shape=shape, flat=flat
+            self.result.call,
+            layer=self.name,
+            attention=attention,
+            shape=shape,
+            flat=flat,
+            **written,
         )
         value = self.result.computed(node, kind="logits" if attention else "real")
         return _with_batch_axis(value) if self.dialect else value

@@ -28,8 +28,18 @@ class Bindings(Protocol):
     def count(self, name: str) -> int:
         """Of a mask's true elements."""
 
-    def shape(self, model: str, what: str, part: str | None, arguments: Arguments) -> Shape:
-        """Of a model's result (`part` is None), or of a layer, attention or weight."""
+    def shape(
+        self,
+        model: str,
+        what: str,
+        part: str | None,
+        arguments: Arguments,
+        keywords: tuple[str, ...] = (),
+    ) -> Shape:
+        """Of a model's result (`part` is None), or of a layer, attention or weight.
+
+        `keywords` names the last arguments.
+        """
 
 
 class NeedsBindings(Exception):

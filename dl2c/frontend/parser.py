@@ -7,7 +7,8 @@ from typing import Any
 
 from lark import Lark, Token, Tree, UnexpectedInput, UnexpectedToken
 
-from dl2c.diagnostics import Diagnostic, Source, Span, SpecError, nearest
+from dl2c.diagnostics import Diagnostic, Source, Span, SpecError
+from dl2c.frontend import hints
 from dl2c.ir.rule import LogicChoice
 
 STATEMENTS = (
@@ -29,14 +30,14 @@ MAX_SYNTAX_ERRORS = 20
 _STATEMENT_START = re.compile(rf"^[^\S\n]*({'|'.join(STATEMENTS)})[^\S\n]+[^\W\d]", re.I | re.M)
 _SPELLINGS = {
     "&": "write `and`",
-    "|": "write `or`",
-    "!": "write `not`, or `!=`",
+    "|": "write `or`, or `abs(x)` for an absolute value",
+    "!": "write `not` or `!=`; for exactly one, write `count(...) = 1`",
     "~": "write `not`",
-    "^": "write `**` for a power",
+    "^": "write `**` for a power, or `xor`",
     "=>": "write `->` for an implication, or `>=`",
     "=<": "write `<=`",
     "<>": "write `!=`",
-    "//": "a comment starts with `#`",
+    "//": "a comment starts with `#`; for a whole quotient, write `(a - a % b) / b`",
     ";": "join formulas with `,` or `and`; a statement needs no end mark",
     "“": 'use plain quotes: "',
     "–": "use a plain minus sign: -",
@@ -141,8 +142,8 @@ def _explain(error: UnexpectedInput, text: str) -> tuple[Diagnostic, int]:
     found = str(token) if token is not None else text[position]
     nearby = (text[position : position + 2], text[max(0, position - 1) : position + 1], found[0])
     hint = next((_SPELLINGS[spelling] for spelling in nearby if spelling in _SPELLINGS), None)
-    if not hint and "_CONSTRAINT" in accepted and found.isidentifier():
-        hint = nearest(found, (*STATEMENTS, "and", "or"))
+    if not hint and accepted & {"_CONSTRAINT", "_AND"} and found.isidentifier():
+        hint = hints.for_word(found, (*STATEMENTS, "and", "or"))
     shown = f"`{found[:40]}`" if found.isprintable() else f"character U+{ord(found[0]):04X}"
     span = Span(error.line, error.column, len(found))
     return Diagnostic(f"unexpected {shown}", span, hint or expected), position

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from dl2c.diagnostics import Fault, nearest
-from dl2c.frontend import arithmetic
+from dl2c.diagnostics import Fault
+from dl2c.frontend import arithmetic, hints
 from dl2c.frontend.atoms import compare
 from dl2c.frontend.context import Context, as_integer, as_size
 from dl2c.frontend.indexing import index
@@ -70,7 +70,7 @@ def searched(context: Context, name: str, shape: Shape, kind: str = "real") -> S
             "give it one more axis",
         )
     if kind not in _SEARCHED_KINDS:
-        hint = nearest(kind, _SEARCHED_KINDS) or f"choose from {', '.join(_SEARCHED_KINDS)}"
+        hint = hints.for_type(kind, _SEARCHED_KINDS)
         raise Fault(f"`{kind}` is not a type for a searched variable", hint)
     taken = context.statement.variable_names
     candidates = (name, *(f"{name}_{n}" for n in range(2, len(taken) + 3)))

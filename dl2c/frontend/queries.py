@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 from lark import Tree
 
 from dl2c.diagnostics import Fault
+from dl2c.frontend.binders import searched
+from dl2c.frontend.connectives import formula
 from dl2c.frontend.context import Context
-from dl2c.frontend.expressions import formula, searched, term
+from dl2c.frontend.expressions import term
 from dl2c.frontend.parser import number, span_of
 from dl2c.frontend.values import as_number, unmasked
 from dl2c.frontend.visiting import visiting

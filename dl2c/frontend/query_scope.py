@@ -6,15 +6,13 @@ from lark import Tree
 
 from dl2c.diagnostics import Fault
 from dl2c.frontend import outside
-from dl2c.frontend.builtins import BUILTINS, CONSTANTS
+from dl2c.frontend.builtins import CONSTANTS, FUNCTIONS
 from dl2c.frontend.context import Context, Model, Statement, Symbol
 from dl2c.frontend.declarations import Declarations
 from dl2c.frontend.values import Value
 from dl2c.ir import ops
 from dl2c.ir.rule import Declaration
 from dl2c.ir.types import ANY
-
-_OWN_NAMES = {*BUILTINS, *CONSTANTS, "range", "None"}
 
 
 class QueryScope:
@@ -27,6 +25,10 @@ class QueryScope:
     ) -> None:
         self._declarations, self._bindings, self._dialect = declarations, bindings, dialect
         self._statements = statements
+        calls = (call for statement in statements for call in statement.find_data("call"))
+        called = {call.children[0].children[0] for call in calls if call.children[0].data == "name"}
+        # A binding may be named like a function that the query does not call, such as `count`.
+        self._own_names = {*CONSTANTS, "range", "None", *called.intersection(FUNCTIONS)}
         self._symbols: dict[str, Symbol | None] = {}
         self.declared: dict[str, Declaration] = {}  # as the query sees them
 
@@ -37,6 +39,7 @@ class QueryScope:
                 self._lookup,
                 lambda: {*self._declarations.names(), *bound},
                 self._declarations.diagnostics,
+                self._declarations.reader,
                 integer_params,
                 dialect=self._dialect,
                 bound=bound,
@@ -65,7 +68,7 @@ class QueryScope:
         return replace(symbol, node=ops.param(key=name, type=type), weak=True)
 
     def _bound(self, name: str) -> Symbol | None:
-        if name in _OWN_NAMES:
+        if name in self._own_names:
             return None
         if self._bindings is None:
             raise outside.NeedsBindings

@@ -27,12 +27,13 @@ class Axis:
 class Value:
     node: Node
     axes: tuple[Axis, ...] = ()
-    kind: str = "real"  # or logits, logprob, prob
+    kind: str = "real"  # or logits, logprob, prob, multilabel
     mask: "Value | None" = None  # only these elements exist, as after `x[mask]`
     defined: "Value | None" = None  # false where an index on the way here was out of range
     bounds: tuple[Size, Size] | None = None  # least and greatest, for integers
     offset: Size | None = None  # set when this is its one axis's position plus this much
     scores: "Value | None" = None  # set on `class(scores)`
+    integer: "Value | None" = None  # set on a `count` that is real so as to have a slope
     call: Node | None = None  # set on a model's result, for reading its layers
     nonzero: tuple["Value", ...] = ()  # set on a mask that is bound with its indices
     weak: bool = False  # made of literals and params alone
@@ -60,9 +61,8 @@ class Value:
 
     def moved(self, node: Node, **changes: Any) -> "Value":
         """The same elements, or some of them, in another arrangement."""
-        return replace(
-            replace(self, node=node, offset=None, scores=None, call=None, nonzero=()), **changes
-        )
+        lost = dict.fromkeys(("offset", "scores", "integer", "call"))
+        return replace(self, node=node, **{"nonzero": (), **lost, **changes})
 
     def computed(self, node: Node, **changes: Any) -> "Value":
         """Other elements along the same quantifier axes."""
@@ -167,6 +167,9 @@ def fill_masked(value: Value, fill: float) -> Value:
 
 
 def as_number(value: Value) -> Value:
+    if value.node.op is ops.call:
+        name = value.node["model"]
+        raise Fault(f"`{name}` has several results", f"choose one, as in `{name}(x).name`")
     if value.dtype is ANY:
         raise Fault(
             f"`{value.node['key']}` is declared `any`, so it can only be passed to a model",

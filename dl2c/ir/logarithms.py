@@ -24,6 +24,16 @@ def logit(p: Node) -> Node | None:
     return complement and ops.sub(log(p), complement)
 
 
+def as_logits(a: Node, b: Node) -> tuple[Node, Node]:
+    """Returns the sides of a comparison, as logits if they are a probability and a threshold."""
+    for p, threshold in ((a, b), (b, a)):
+        known = ops.value_of(threshold)
+        if known is not None and ((known > 0) & (known < 1)).all() and (odds := logit(p)):
+            limit = ops.log(ops.div(threshold, ops.sub(1, threshold)))
+            return (odds, limit) if p is a else (limit, odds)
+    return a, b
+
+
 def log_of_others(logp: Node, table: Node) -> Node:
     """log(1 - p) for some entries `logp` of `table`, which has classes along its last axis."""
 

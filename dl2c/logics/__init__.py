@@ -11,10 +11,21 @@ from dl2c.logics.godel import godel, s_godel
 from dl2c.logics.lukasiewicz import distance, lukasiewicz
 from dl2c.logics.margin import AIM, MARGIN
 from dl2c.logics.product import product, s_product
-from dl2c.logics.qll import qll
+from dl2c.logics.qll import SIGNED, qll
 from dl2c.logics.record import Logic
 
-__all__ = ["AIM", "BOOLEAN", "DEFAULT", "LOGICS", "MARGIN", "Logic", "distance", "dl2", "resolve"]
+__all__ = [
+    "AIM",
+    "BOOLEAN",
+    "DEFAULT",
+    "LOGICS",
+    "MARGIN",
+    "SIGNED",
+    "Logic",
+    "distance",
+    "dl2",
+    "resolve",
+]
 
 LOGICS: dict[str, Callable[..., Logic]] = {
     build.__name__: build for build in (dl2, product, s_product, godel, s_godel, lukasiewicz, qll)

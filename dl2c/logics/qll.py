@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial, reduce
 
-from dl2c.ir import ops
+from dl2c.ir import logarithms, ops
 from dl2c.ir.node import Node
 from dl2c.ir.types import REAL
 from dl2c.logics.record import Axes, Logic, guarded, positive_option
@@ -40,3 +41,12 @@ def _join(parts: Sequence[Node], p: float) -> Node:
 
 def _quantify(body: Node, guard: Node | None, axes: Axes, p: float) -> Node:
     return ops.mul(ops.logsumexp(guarded(ops.mul(body, p), guard, -math.inf), axes=axes), 1 / p)
+
+
+def _compare_unsaturated(relation: str, a: Node, b: Node) -> Node:
+    """A probability that has rounded to 0 or 1 has no slope, but its logit does."""
+    return _compare(relation, *logarithms.as_logits(a, b))
+
+
+# How far a formula is from changing, which gives `count` its slope.
+SIGNED = replace(qll(), compare=_compare_unsaturated)

@@ -33,6 +33,7 @@ class Logic:
     expands_linf: bool = True
 
     # Without these, a comparison of integers is a flag, and the others are spelled out.
+    # A comparison of integers that are fixed by the data is a flag under every logic.
     compare_integers: Callable[[str, Node, Node], Node] | None = None
     is_class: Callable[[Node, Node, str, bool], Node] | None = None  # scores, label, kind, negated
     likely: Callable[[Node, bool], Node] | None = None  # probability, negated

@@ -3,7 +3,7 @@
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node, located
 from dl2c.ir.types import BOOL, REAL, TRUTH, broadcast
-from dl2c.logics import BOOLEAN, Logic
+from dl2c.logics import BOOLEAN, SIGNED, Logic
 from dl2c.logics.record import holds
 from dl2c.passes.desugar import desugar
 from dl2c.passes.nnf import nnf
@@ -22,6 +22,8 @@ def lower_nested(roots: list[Node], logic: Logic) -> list[Node]:
     def lower(node: Node) -> Node | None:
         if node.op is ops.crisp:
             return verdict(node.args[0])
+        if node.op is ops.degree and node.attrs.get("signed"):
+            return Degrees(SIGNED).of_any(node.args[0])
         return Degrees(logic).of(node.args[0]) if node.op is ops.degree else None
 
     return graph.rewrite(roots, lower)
@@ -31,6 +33,7 @@ class Degrees:
     def __init__(self, logic: Logic) -> None:
         self._logic = logic
         self._known: dict[Signed, Node] = {}
+        self._is_soft: dict[Node, bool] = {}
 
     def of_any(self, formula: Node) -> Node:
         """Of a formula that was prepared for another logic."""
@@ -64,6 +67,18 @@ class Degrees:
             return [(node.args[self._logic is BOOLEAN], negated)]
         return [(arg, negated != (node.op is ops.not_)) for arg in node.args if arg.dtype is TRUTH]
 
+    def _can_change(self, root: Node) -> bool:
+        """Whether a model's output, a float input or a searched real enters it."""
+        for node in graph.walk([root], self._is_soft.__contains__):
+            if node not in self._is_soft:
+                is_source = node.op in (ops.output, ops.weight, ops.input_, ops.variable)
+                self._is_soft[node] = (
+                    node.dtype is REAL and not node.attrs.get("whole")
+                    if is_source
+                    else any(self._is_soft[arg] for arg in node.args)
+                )
+        return self._is_soft[root]
+
     def _combine(self, node: Node, negated: bool, parts: list[Node]) -> Node:
         logic = self._logic
         match node.op:
@@ -71,9 +86,12 @@ class Degrees:
                 assert logic.negation
                 return logic.negation(*parts)
             case ops.compare:
-                own = logic.compare if node.args[0].dtype is REAL else logic.compare_integers
                 relation, (a, b) = node["relation"], node.args
-                return own(relation, a, b) if own else logic.flag(holds(relation, a, b))
+                if a.dtype is REAL:
+                    return logic.compare(relation, a, b)
+                if logic.compare_integers and self._can_change(node):
+                    return logic.compare_integers(relation, a, b)
+                return logic.flag(holds(relation, a, b))
             case ops.holds:
                 return logic.flag(ops.invert(*node.args) if negated else node.args[0])
             case ops.likely:

@@ -35,16 +35,38 @@ def lint(rule: Rule) -> Iterator[Diagnostic]:
             )
     if isinstance(rule, QueryRule):
         return
-    verdict = _verdicts(rule.body)[rule.body]
+    verdicts = _verdicts(rule.body)
+    verdict = verdicts[rule.body]
     if verdict is not None:
         outcome = "violated" if verdict else "satisfied"
         hint = "look for a condition that contradicts itself, or a bound that a term cannot cross"
         yield warning(f"`{rule.name}` can never be {outcome}", hint)
-    elif not isinstance(rule, AugmentRule) and not _has_slope(rule.body):
-        yield warning(
-            f"`{rule.name}` gives no gradient",
-            "integers, `argmax` and `detach` have none; compare reals, or write `class(v) = c`",
+    elif not isinstance(rule, AugmentRule):
+        hint = (
+            "none flows through integers, `argmax` or `detach`, or from data to a model; "
+            "compare real outputs, or write `class(v) = c` or `count(...)`"
         )
+        sloped = _sloped(rule.body)
+        if rule.body not in sloped:
+            yield warning(f"`{rule.name}` gives no gradient", hint)
+            return
+        for conjunct in _conjuncts(rule.body):
+            if conjunct not in sloped and verdicts[conjunct] is None:
+                yield warning(f"this part of `{rule.name}` gives no gradient", hint, conjunct)
+
+
+def _conjuncts(formula: Node) -> list[Node]:
+    """The parts that must each hold."""
+    found, pending, seen = [], [formula], set()
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            if node.op in (ops.and_, ops.all_, ops.known):
+                pending += [arg for arg in reversed(node.args) if arg.dtype is TRUTH]
+            else:
+                found.append(node)
+    return found
 
 
 def _is_empty(variable: Variable) -> bool:
@@ -140,8 +162,8 @@ def _covers_everything(node: Node, is_or: bool) -> bool:
     return False
 
 
-def _has_slope(formula: Node) -> bool:
-    """Whether a gradient can reach a model or, in a rule with no model, an input or a param."""
+def _sloped(formula: Node) -> set[Node]:
+    """The nodes whose gradient reaches a model or, in a rule with no model, an input or a param."""
     nodes = graph.walk([formula])
     learned = {node for node in nodes if node.op in (ops.output, ops.weight)}
     sloped = learned or {node for node in nodes if node.op in ops.BINDINGS and node.dtype is REAL}
@@ -149,4 +171,4 @@ def _has_slope(formula: Node) -> bool:
         passes = node.dtype is TRUTH or (node.dtype is REAL and node.op is not ops.detach)
         if passes and not sloped.isdisjoint(node.args[:1] if node.op is ops.like else node.args):
             sloped.add(node)
-    return formula in sloped
+    return sloped

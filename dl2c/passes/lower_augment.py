@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from dl2c.diagnostics import Fault
-from dl2c.ir import graph, ops
+from dl2c.ir import graph, logarithms, ops
 from dl2c.ir.derivatives import gradients, summed_to
 from dl2c.ir.node import Node, located
 from dl2c.ir.rule import AugmentRule, Edit
@@ -79,11 +79,16 @@ def _distance(premises: _Premises, degrees: Degrees) -> Node:
     return truth
 
 
-def _neurons(literal: Node) -> tuple[Node, int]:
+def _neurons(literal: Node) -> tuple[Node, Node | int]:
     """The pre-activations that a literal is about, and which way it pushes them."""
     atom, sign = (literal.args[0], -1) if literal.op is ops.not_ else (literal, 1)
     if atom.op is ops.is_class and atom["kind"] in ("logits", "real"):
-        return ops.view(ops.pick(*atom.args), axes=tuple(range(atom.rank))), sign
+        axes = tuple(range(atom.rank))
+        single = logarithms.by_rows(_single_logit, atom.args[0])
+        if single.shape[-1] == 1:  # class 1 raises it, and class 0 lowers it
+            label = ops.cast(ops.view(atom.args[1], axes=axes), dtype=REAL)
+            return ops.view(single, axes=axes), ops.mul(ops.sub(ops.mul(label, 2), 1), sign)
+        return ops.view(ops.pick(*atom.args), axes=axes), sign
     if atom.op is ops.likely and (inputs := _before_activation(atom.args[0])):
         return inputs, sign
     if atom.op is ops.compare and "<" in atom["relation"]:
@@ -93,6 +98,13 @@ def _neurons(literal: Node) -> tuple[Node, int]:
     raise Fault(
         "an augmented rule must conclude that neurons are on or off", _NEURONS, literal.span
     )
+
+
+def _single_logit(scores: Node) -> Node:
+    """Undoes the constant score of class 0 that `class` puts in front of a single logit."""
+    is_padded = scores.op is ops.concat and scores.shape[-1] == 2 == len(scores.args)
+    is_padded = is_padded and not any(map(ops.is_given, graph.walk(scores.args[:1])))
+    return scores.args[1] if is_padded else scores
 
 
 def _before_activation(p: Node) -> Node | None:
@@ -127,8 +139,8 @@ def _check_order(edits: tuple[Edit, ...]) -> None:
             message = "one `augment` can change only one model"
             raise Fault(message, "write an `augment` for each", edit.target.span)
         for node in graph.walk([edit.addend]):
-            is_result = node.op is ops.output and node.args[0] is host and node["layer"] is None
-            if is_result and edit.target["layer"] is not None:
+            is_own = node.op is ops.output and node.args[0] is host
+            if is_own and ops.is_result(node) and not ops.is_result(edit.target):
                 raise Fault(
                     f"this rule is cyclic: it changes `{edit.target['layer']}`, "
                     "which feeds the result that it reads",

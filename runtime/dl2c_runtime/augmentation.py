@@ -1,7 +1,7 @@
 """Rules that change a model's pre-activations as it runs."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -50,7 +50,7 @@ class Augmentation(Exported):
             raise TypeError(f"model {name} must be an nn.Module, not {type(model).__name__}")
         targets = {edit.target for edit in self.edits}
         for output in self.host.outputs:
-            layer = submodules(model).get(output.layer or "")
+            layer = submodules(model).get(output.site.module)
             if layer is None:
                 raise missing(name, model, output.site)
             if output.key in targets and not output.attention and isinstance(layer, _ACTIVATIONS):
@@ -98,13 +98,21 @@ class Attachment:
             x.name for x in rule.signature.bindings if isinstance(x, Input) and x.kind == "any"
         }
         given = dict.fromkeys(opaque.intersection(rule.host.arguments)) | self._bindings
-        passed = dict(enumerate(args))
-        if kwargs:  # a keyword counts by its name in the spec, or else by its place in `forward`
-            own = inspect.signature(model.forward).parameters
-            passed |= {place: kwargs[name] for place, name in enumerate(own) if name in kwargs}
-        for place, name in enumerate(rule.host.arguments):
-            if name in kwargs or place in passed:
-                given[name] = kwargs[name] if name in kwargs else passed[place]
+        keywords = rule.host.keywords
+        first = len(rule.host.arguments) - len(keywords)
+        own = list(inspect.signature(model.forward).parameters) if kwargs or keywords else []
+        by_name = dict(zip(own, args, strict=False)) | kwargs
+        by_place = dict(enumerate(args))
+        by_place |= {place: kwargs[name] for place, name in enumerate(own) if name in kwargs}
+        for place, name in enumerate(rule.host.arguments[:first]):
+            # A keyword counts by its name in the spec, or else by its place in `forward`.
+            if name in kwargs and name not in keywords:
+                given[name] = kwargs[name]
+            elif place in by_place:
+                given[name] = by_place[place]
+        for keyword, name in zip(keywords, rule.host.arguments[first:], strict=True):
+            if keyword in by_name:
+                given[name] = by_name[keyword]
         self._env = rule.signature.bind(rule.name, given | {rule.host.model: model})
         self._env.backend = rule.backend
 
@@ -149,6 +157,8 @@ class Attachment:
 class _Host:
     """All the attachments of one model, so that rules on one neuron see the same value, and add."""
 
+    _layers: Mapping[Site, Tensor] = {}  # of the pass that is running, as the rules left them
+
     def __init__(self) -> None:
         self.attachments: list[Attachment] = []
         self._hooks = ExitStack()
@@ -160,9 +170,14 @@ class _Host:
         if not attachments:
             del vars(model)[_HOST]
             return
-        sites = {output.site for x in attachments for output in x._rule.host.outputs}
+        outputs = [(x._rule, output) for x in attachments for output in x._rule.host.outputs]
+        edited = {x.site for rule, x in outputs if any(x.key == e.target for e in rule.edits)}
+        # A model gives all its results at once, so those that are only read must be seen first.
+        sites = sorted(dict.fromkeys(x.site for _, x in outputs), key=edited.__contains__)
         self._hooks.enter_context(model.register_forward_pre_hook(self._before, with_kwargs=True))
         self._hooks.enter_context(watching(model, sites, self._visit, edits=True))
+        doubtful = {x.site for _, x in outputs if x.by_attribute}
+        self._hooks.enter_context(watching(model, doubtful, self._keep))
         self._hooks.enter_context(model.register_forward_hook(self._after, always_call=True))
 
     def _before(self, model: nn.Module, args: Any, kwargs: Any) -> None:
@@ -170,8 +185,14 @@ class _Host:
             attachment._begin(model, args, kwargs)
 
     def _after(self, model: nn.Module, args: Any, result: Any) -> None:
+        layers, self._layers = self._layers, {}
         for attachment in self.attachments:
             attachment._end(model, succeeded=result is not None)
+        for attachment in self.attachments:
+            attachment._rule.host.check_attributes(result, layers)
+
+    def _keep(self, site: Site, value: Tensor) -> None:
+        self._layers = {**self._layers, site: value}
 
     def _visit(self, site: Site, value: Tensor) -> Tensor | None:
         addends = [x for attachment in self.attachments for x in attachment._addends(site, value)]

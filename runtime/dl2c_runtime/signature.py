@@ -17,6 +17,7 @@ from dl2c_runtime.env import (
     is_free_to_read,
     match_shape,
 )
+from dl2c_runtime.probabilities import RangeCheck
 
 _NUMBERS = {"int": numbers.Integral, "bool": bool}
 
@@ -44,6 +45,7 @@ class Input:
     kind: str
     shape: Shape = ()
     passed_to: Sequence[str] = ()  # these models, if nothing else reads it
+    _check_range: RangeCheck = field(default_factory=RangeCheck, compare=False, repr=False)
     default = None
 
     def bind(self, env: Env, value: Any) -> None:
@@ -61,6 +63,7 @@ class Input:
                 f"input {self.name} is on {value.device}, but the others are on {env.device}"
             )
         env[self.name] = _converted(f"input {self.name}", value, self.kind)
+        self._check_range(f"input {self.name}", self.kind, env[self.name])
 
 
 @dataclass(frozen=True)
@@ -70,12 +73,15 @@ class Param:
     shape: Shape = ()
     default: Any = None
     _default_tensor: list[Tensor] = field(default_factory=list, compare=False, repr=False)
+    _check_range: RangeCheck = field(default_factory=RangeCheck, compare=False, repr=False)
 
     def bind(self, env: Env, value: Any) -> None:
         label = f"param {self.name}"
         if not self.shape and (type(value) is float or isinstance(value, numbers.Real)):
             if self.kind in _NUMBERS and not isinstance(value, _NUMBERS[self.kind]):
                 raise TypeError(f"{label} must be {self.kind}, not {value!r}")
+            if self.kind in ("prob", "logprob"):
+                self._check_range(label, self.kind, torch.tensor(float(value), device="cpu"))
             env[self.name] = value
             return
         if value is self.default and self._default_tensor:
@@ -85,6 +91,7 @@ class Param:
             self._default_tensor.extend([value] * is_default)
         match_shape(env, label, value.shape, self.shape)
         env[self.name] = _converted(label, value, self.kind)
+        self._check_range(label, self.kind, env[self.name])
 
     def _tensor(self, label: str, value: Any) -> Tensor:
         try:

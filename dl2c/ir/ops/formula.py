@@ -73,6 +73,7 @@ exists = Op("exists", _searched_type)
 shortlisted = Op("shortlisted", _truth(TRUTH, TRUTH))
 
 # The formula's degree in the rule's logic. Lower is truer.
-degree = Op("degree", lambda formula: formula.type._replace(dtype=REAL))
+# With `signed=True`, it is a smooth distance from the formula's boundary, under any logic.
+degree = Op("degree", lambda formula, **_: formula.type._replace(dtype=REAL))
 # True where the formula is true, and false where it is false or unknown.
 crisp = Op("crisp", lambda formula: formula.type._replace(dtype=BOOL))

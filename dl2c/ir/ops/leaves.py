@@ -82,11 +82,18 @@ size = Op(
 call = Op("call", lambda *args, model, lead, keywords=(): Type(ANY, (), True))
 # `layer` is None for the model's result. `flat` reads a layer of any shape as a vector.
 # With `attention`, it is the scores that enter the first softmax inside that layer.
+# One of several declared results has its name as `layer`, a `kind`, and a `place`: its position and
+# their number. A layer that is read `by_attribute` must not also be a field of the result.
 output = Op("output", lambda call, shape, **_: Type(REAL, call["lead"] + shape, True))
 # Computed by a stage of its own, so that the stages that read it can still be one kernel.
 stored = Op("stored", lambda x: x.type)
 
 BINDINGS = (input_, param, weight, variable, local)
+
+
+def is_result(node: Node) -> bool:
+    """Whether `node` is something that a model returns, as opposed to a layer inside it."""
+    return node.op is output and (node["layer"] is None or "place" in node.attrs)
 
 
 def is_given(node: Node) -> bool:

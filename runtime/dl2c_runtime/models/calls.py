@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import FunctionType, MethodType
@@ -15,6 +15,7 @@ from dl2c_runtime.env import BATCH, HALVES, Env, Shape, match_shape
 from dl2c_runtime.models.isolation import source_of
 from dl2c_runtime.models.layers import (
     Site,
+    declared_result,
     describe,
     field,
     missing,
@@ -22,6 +23,7 @@ from dl2c_runtime.models.layers import (
     tensor_in,
     watching,
 )
+from dl2c_runtime.probabilities import RangeCheck
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,13 @@ class Output:
     attention: bool = False
     flat: bool = False  # a layer or weight of any shape, read as a vector
     normalised: bool = False  # the rule takes its softmax
+    kind: str = "real"  # as the spec declares it
+    place: Sequence[int] = ()  # among several declared results: its position, and their number
+    by_attribute: bool = False  # the spec writes `.name`, which might mean a layer or a field
 
     @cached_property
     def site(self) -> Site:
-        return Site(self.layer, self.attention)
+        return Site(self.layer, self.attention, tuple(self.place))
 
 
 class Call:
@@ -56,7 +61,8 @@ class Call:
         self._sites = {output.site for output in outputs if output.layer is not None}
         self._labels = {x.key: f"{describe(x.site)} of model {model}" for x in outputs}
         self._computed = any(key.startswith("%") for key in arguments)
-        self._gave_logits: object = None  # the last model that passed that check
+        self._gave_logits: dict[str, object] = {}  # the last model that passed, for each output
+        self._range_checks = {output.key: RangeCheck() for output in outputs}
 
     def __call__(self, env: Env) -> None:
         model = env[self.model]
@@ -91,27 +97,43 @@ class Call:
     def _result(self, model: Any, arguments: Sequence[Any]) -> Any:
         # A model may write to its arguments, which the rule and the caller go on using.
         own = [x.clone() if isinstance(x, Tensor) else x for x in arguments]
-        first = len(own) - len(self.keywords)
-        return model(*own[:first], **dict(zip(self.keywords, own[first:], strict=True)))
+        return called(model, own, self.keywords)
 
     def _with_layers(self, model: Any, arguments: Sequence[Any], found: dict[Site, Any]) -> Any:
         """A layer is the output of the submodule of that name, or else a field of the result."""
-        thread = threading.get_ident()
+        thread, originals = threading.get_ident(), dict[Site, Tensor]()
 
         def keep(site: Site, value: Tensor) -> None:
             if threading.get_ident() != thread:  # another thread is running the same model
                 return
             if site in found:
                 raise ValueError(f"{describe(site)} of model {self.model} runs more than once")
+            originals[site] = value
             found[site] = value.clone()  # an in-place activation may overwrite it next
 
         with watching(model, self._sites, keep):
             result = self._result(model, arguments)
+        self.check_attributes(result, originals)
         for site in self._sites:
-            found[site] = found[site] if site in found else field(result, site.layer or "")
+            if site.place:
+                found[site] = declared_result(self.model, result, site)
+            elif site not in found:
+                found[site] = field(result, site.layer or "")
             if found[site] is None:
                 raise missing(self.model, model, site)
         return result
+
+    def check_attributes(self, result: Any, layers: Mapping[Site, Tensor]) -> None:
+        """Refuses `.name` where a submodule and a field of the result give different tensors."""
+        for output in self.outputs:
+            name = output.layer or ""
+            other = field(result, name) if output.by_attribute and output.site in layers else None
+            if other is not None and other is not layers[output.site]:
+                raise ValueError(
+                    f"`.{name}` has two readings, since model {self.model} has both a submodule "
+                    f'and a result of that name; write `.layer("{name}")` for the submodule, '
+                    f"or declare the results, as in `model {self.model} -> (..., {name}: real)`"
+                )
 
     def checked(self, env: Env, output: Output, tensor: Tensor, lead: Sequence[int] = ()) -> Tensor:
         label = self._labels[output.key]
@@ -122,9 +144,13 @@ class Call:
         match_shape(env, label, tensor.shape, (math.prod(lead) if lead else BATCH, *output.shape))
         env.place(tensor.device)
         # The check waits for the device, so a module gets it once, and a function's code once.
-        if output.normalised and (source := _identity(env[self.model])) != self._gave_logits:
+        if output.normalised and (source := _identity(env[self.model])) != self._gave_logits.get(
+            output.key
+        ):
             _refuse_probabilities(self.model, tensor)
-            self._gave_logits = source
+            self._gave_logits[output.key] = source
+        if output.kind in ("prob", "logprob") and env.dtype is None:  # not in a search's steps
+            self._range_checks[output.key](label, output.kind, tensor, _identity(env[self.model]))
         return tensor.unflatten(0, lead) if lead else tensor
 
 
@@ -144,6 +170,12 @@ class Weight:
         match_shape(env, f"weight {output.layer} of model {self.model}", weight.shape, output.shape)
         env.place(weight.device)
         env[output.key] = weight
+
+
+def called(model: Any, arguments: Sequence[Any], keywords: Sequence[str]) -> Any:
+    """Returns the model's result, with the last arguments passed under these names."""
+    first = len(arguments) - len(keywords)
+    return model(*arguments[:first], **dict(zip(keywords, arguments[first:], strict=True)))
 
 
 def first_weight(model: Any) -> Tensor | None:

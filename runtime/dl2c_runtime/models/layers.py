@@ -13,6 +13,12 @@ from dl2c_runtime.models.attention import FirstSoftmax
 class Site(NamedTuple):
     layer: str | None  # None is the model's result
     attention: bool = False
+    place: tuple[int, ...] = ()  # of one of several results: its position, and their number
+
+    @property
+    def module(self) -> str:
+        """The name of the submodule that gives it, which is empty for the model itself."""
+        return "" if self.place else self.layer or ""
 
 
 # Takes the value at a site, and returns what to add to it, if anything.
@@ -20,7 +26,7 @@ Visit = Callable[[Site, Tensor], Tensor | None]
 
 
 def describe(site: Site) -> str:
-    kind = "attention" if site.attention else "layer"
+    kind = "attention" if site.attention else "result" if site.place else "layer"
     return "the output" if site.layer is None else f"{kind} {site.layer}"
 
 
@@ -56,8 +62,8 @@ def watching(model: Any, sites: Iterable[Site], visit: Visit, edits: bool = Fals
     """
     known, hooks = submodules(model), ExitStack()
     for site in sites:
-        module = known.get(site.layer or "")
-        if module is not None:
+        module = known.get(site.module)
+        if module is not None and (edits or not site.place):
             _Hook(site, visit).register(module, hooks, edits)
     return hooks
 
@@ -79,9 +85,15 @@ class _Hook:
         )
 
     def on_output(self, module: nn.Module, inputs: Any, result: Any) -> Any:
-        value = tensor_in(result, describe(self._site))
-        addend = self._visit(self._site, value)
-        return None if addend is None else _with_tensor(result, value + addend)
+        site = self._site
+        own = declared_result(type(module).__name__, result, site) if site.place else result
+        value = tensor_in(own, describe(site))
+        addend = self._visit(site, value)
+        if addend is None:
+            return None
+        if site.place:
+            return _with_tensor(result, value + addend, site.layer or "", site.place[0])
+        return _with_tensor(result, value + addend)
 
     def on_entry(self, *_: Any) -> None:
         self._active.enter_context(FirstSoftmax(lambda scores: self._visit(self._site, scores)))
@@ -98,6 +110,21 @@ def field(result: Any, name: str) -> Any:
     return None if isinstance(result, Tensor) else getattr(result, name, None)
 
 
+def declared_result(model: str, result: Any, site: Site) -> Any:
+    """One of several results: by name from a dict or an object, and by position from a tuple."""
+    name, (position, count) = site.layer or "", site.place
+    if isinstance(result, Tensor | tuple | list) and name not in getattr(result, "_fields", ()):
+        items = [result] if isinstance(result, Tensor) else result
+        if len(items) != count:
+            raise ValueError(f"model {model} declares {count} results, but it gives {len(items)}")
+        return items[position]
+    found = field(result, name)
+    if found is None:
+        known = f"; it gives {', '.join(map(str, result))}" if isinstance(result, Mapping) else ""
+        raise ValueError(f"model {model} gives no result named {name}{known}")
+    return found
+
+
 def tensor_in(result: Any, label: str) -> Tensor:
     """The result itself, its `logits`, or its first item."""
     found = result if isinstance(result, Tensor) else field(result, "logits")
@@ -108,18 +135,18 @@ def tensor_in(result: Any, label: str) -> Tensor:
     return found
 
 
-def _with_tensor(result: Any, value: Tensor) -> Any:
-    """`result`, with `value` where `tensor_in` looks."""
+def _with_tensor(result: Any, value: Tensor, name: str = "logits", position: int = 0) -> Any:
+    """`result`, with `value` under that name or at that position."""
     if isinstance(result, Tensor):
         return value
-    if isinstance(result, tuple):
+    if isinstance(result, tuple | list):
         names = getattr(result, "_fields", ())
-        place = names.index("logits") if "logits" in names else 0
+        place = names.index(name) if name in names else position
         items = (*result[:place], value, *result[place + 1 :])
         return type(result)(*items) if names else items
     result = copy.copy(result)
     if isinstance(result, MutableMapping):
-        result["logits"] = value
+        result[name] = value
     else:
-        object.__setattr__(result, "logits", value)
+        object.__setattr__(result, name, value)
     return result

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dl2c_runtime.env import CPU, FIXED_DTYPES
-from dl2c_runtime.models.calls import first_weight
+from dl2c_runtime.models.calls import called, first_weight
 from dl2c_runtime.models.isolation import isolated
 from dl2c_runtime.models.layers import (
     Site,
@@ -73,27 +73,30 @@ class Probe:
     def count(self, name: str) -> int:
         return self._told("count", name, int(self._bindings[name].sum()))
 
-    def shape(self, name: str, what: str, part: str | None, arguments: Any) -> tuple[int, ...]:
+    def shape(
+        self, name: str, what: str, part: str | None, arguments: Any, keywords: tuple[str, ...] = ()
+    ) -> tuple[int, ...]:
         if name not in self._bindings:
             raise ValueError(f"model {name} is not bound")
         model, known = self._bindings[name], dict[Any, Any]()
         if isinstance(model, nn.Module):
             known = _shapes.setdefault(model, known)
-        if (what, part, arguments) not in known:
+        question = what, part, arguments, keywords
+        if question not in known:
             value = (
                 named_weight(name, model, part)
                 if what == "weight"
-                else _run(name, model, Site(part, what == "attention"), arguments)
+                else _run(name, model, Site(part, what == "attention"), arguments, keywords)
             )
-            known[what, part, arguments] = tuple(value.shape)
-        return self._told("shape", name, what, part, arguments, known[what, part, arguments])
+            known[question] = tuple(value.shape)
+        return self._told("shape", name, *question, known[question])
 
     def _told(self, *question_and_answer: Any) -> Any:
         self.answers[question_and_answer[:-1]] = question_and_answer[-1]
         return question_and_answer[-1]
 
 
-def _run(name: str, model: Any, site: Site, arguments: Any) -> Tensor:
+def _run(name: str, model: Any, site: Site, arguments: Any, keywords: tuple[str, ...]) -> Tensor:
     """One sample's value at `site`, for arguments that are all zero."""
     weight, seen = first_weight(model), list[Tensor]()
     real, device = (torch.float32, CPU) if weight is None else (weight.dtype, weight.device)
@@ -105,7 +108,7 @@ def _run(name: str, model: Any, site: Site, arguments: Any) -> Tensor:
 
     def forward(models: Mapping[str, Any]) -> Any:
         with watching(models[name], sites, lambda _, value: seen.append(value)):
-            return models[name](*zeros)
+            return called(models[name], zeros, keywords)
 
     try:
         result = isolated({name: model}, device, forward)

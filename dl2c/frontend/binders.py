@@ -1,0 +1,171 @@
+"""Lowers quantifiers, their variables, and whatever follows an `in`."""
+
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+from lark import Tree
+
+from dl2c.diagnostics import Fault
+from dl2c.frontend import connectives, expressions, membership, quantifiers, shortlist
+from dl2c.frontend.context import Context
+from dl2c.frontend.inlining import called_builtin
+from dl2c.frontend.parser import span_of
+from dl2c.frontend.values import Value
+from dl2c.frontend.visiting import each, visiting
+from dl2c.ir import ops, sizes
+from dl2c.ir.node import Node
+from dl2c.ir.types import INT
+
+
+def collection(context: Context, value: Value, tree: Tree) -> membership.Collection:
+    """What stands after `in`, where `value` stands before it."""
+    reader = context.statement.reader
+    with visiting(context, tree):
+        if tree.data == "set":
+            return membership.of_items(each(context, expressions.term, tree.children))
+        if tree.data == "formula":
+            hint = "write `[low, high]` for a closed interval, `{a, b}` for a set, or `a < t < b`"
+            raise Fault("round brackets make neither an interval nor a set", hint)
+        if called_builtin(context, tree) == "range":
+            ends = each(context, expressions.term, tree.children[1:])
+            return membership.of_range(context, value, ends)
+        is_written = tree.data == "list" and len(tree.children) == 2
+        found = (
+            membership.Interval(*each(context, expressions.term, tree.children))
+            if is_written
+            else membership.of_tensor(context, expressions.term(context, tree))
+        )
+        if not found.ends or any(end.dtype is not INT for end in (value, *found.ends)):
+            return found
+        a, b = map(reader.text, tree.children) if is_written else _ends(reader.text(tree))
+        message = "a pair after `in` is an interval, which also holds all that lies between"
+        hint = f"write `{{{a}, {b}}}` for these two alone, or `{a} <= t <= {b}` for the interval"
+        if all(end.is_label for end in found.ends) or (value.scores and not is_written):
+            reader.refuse(message, hint)
+        elif not is_written:
+            reader.warn(message, hint, tree)
+        return found
+
+
+def _ends(pair: str) -> tuple[str, str]:
+    return f"{pair}[0]", f"{pair}[1]"
+
+
+def searched(context: Context, binder: Any) -> tuple[str, quantifiers.Searched]:
+    """The name and variable of a binder such as `int k[3] in [0, 5]`, with its bounds."""
+    kind, name, *sizes, bound = binder.children
+    with visiting(context, binder):
+        own = expressions.shape(context, *sizes) if sizes else ()
+        variable = quantifiers.searched(context, str(name), own, str(kind or "real"))
+        if bound:
+            written = collection(context, variable.value, bound).formula(context, variable.value)
+            variable.assumed.append(written)
+    return str(name), variable
+
+
+def quantified(
+    context: Context, word: Any, top: Tree | None, binders: Tree, guard: Tree | None, body: Tree
+) -> Node:
+    universal, outer = word.type == "FORALL", context
+    variables: list[Node] = []
+    limits: list[Value] = []
+    bounds: list[Node] = []
+    finite: set[str] = set()
+    for binder in binders.children:
+        if binder.data != "finite":
+            for use in binder.find_data("name"):
+                if use.children[0] in finite:
+                    raise Fault(
+                        f"a searched variable's bound cannot depend on `{use.children[0]}`",
+                        "give the variable one more axis, and a bound for each index",
+                        span_of(use),
+                    )
+            name, variable = searched(replace(context, axes=outer.axes), binder)
+            value = variable.value
+            variables.append(variable.node)
+            bounds += variable.assumed
+        else:
+            name = str(binder.children[0])
+            with visiting(context, binder):
+                context, value, more = _finite_variable(context, name, binder.children[1])
+            limits += more
+            finite.add(name)
+        context = context.bind(name, replace(value, node=value.node.named(name)))
+
+    over = tuple(axis.size for axis in context.axes[len(outer.axes) :])
+    if guard and not over:
+        raise Fault(
+            "a searched variable takes no guard",
+            "write the condition as an implication: `forall z[...]: condition -> ...`",
+            span_of(guard),
+        )
+    if guard or limits or bounds or not universal:
+        context = replace(context, conditional=True)
+    if top:
+        if variables or not universal or body.data != "implication":
+            hint = "write `forall top 4 i in range(T): antecedent -> conclusion`"
+            raise Fault("`top` needs a finite `forall` whose body is an implication", hint)
+        names = [str(binder.children[0]) for binder in binders.children]
+        return _shortlisted(outer, context, names, limits, guard, body, _count(outer, top))
+    result, *mask = _guarded(context, limits, guard, body)
+    if over:
+        result = (ops.all_ if universal else ops.any_)(result, *mask, over=over)
+    if bounds:
+        result = ops.implies(ops.and_(*bounds), result) if universal else ops.and_(*bounds, result)
+    return (ops.forall if universal else ops.exists)(result, *variables) if variables else result
+
+
+def _guarded(context: Context, limits: list[Value], guard: Tree | None, body: Tree) -> list[Node]:
+    """The body, then the mask of admitted bindings if there is one."""
+    parts = each(context, connectives.formula, [guard, body] if guard else [body])
+    flags = [ops.to_rank(flag.at(context.axes), len(context.axes)) for flag in limits]
+    flags += [ops.crisp(parts[0])] if guard else []
+    return [parts[-1], reduce(ops.both, flags)] if flags else [parts[-1]]
+
+
+def _count(context: Context, tree: Tree) -> int:
+    count = expressions.term(context, tree).size
+    if not isinstance(count, int) or count < 1:
+        raise Fault("the number after `top` must be a constant of at least 1", span=span_of(tree))
+    return count
+
+
+def _shortlisted(
+    outer: Context,
+    context: Context,
+    names: list[str],
+    limits: list[Value],
+    guard: Tree | None,
+    body: Tree,
+    count: int,
+) -> Node:
+    antecedent, *mask = _guarded(context, limits, guard, body.children[0])
+    inner, versions = context.axes[len(outer.axes) :], []
+    for chosen, select, flag in shortlist.choices(
+        outer, inner, antecedent, next(iter(mask), None), count
+    ):
+        selected = {name: select(expressions.named(context, name)) for name in names}
+        chosen = replace(chosen, names={**chosen.names, **selected}, conditional=True)
+        parts = _guarded(chosen, [flag, *map(select, limits)], guard, body)
+        versions.append(ops.all_(*parts, over=(chosen.axes[-1].size,)))
+    # An unknown antecedent ranks first in the loss's list, so that list joins the verdict.
+    return ops.shortlisted(versions[0], ops.and_(*versions))
+
+
+def _finite_variable(
+    context: Context, name: str, domain: Tree
+) -> tuple[Context, Value, list[Value]]:
+    if called_builtin(context, domain) == "range":
+        ends = each(context, expressions.term, domain.children[1:])
+        value, guards = quantifiers.over_range(context, ends)
+        return replace(context, axes=(*context.axes, value.axes[0])), value, guards
+    value, axis, guards = quantifiers.over_tensor(context, expressions.term(context, domain))
+    if domain.data == "list" and len(domain.children) == 2:
+        pair = ", ".join(map(context.statement.reader.text, domain.children))
+        context.statement.reader.refuse(
+            f"`{name} in [{pair}]` can mean two values or an interval",
+            f"write `{name} in {{{pair}}}` for the two values, "
+            f"or `{name}{sizes.show(value.shape)} in [{pair}]` to search the interval",
+        )
+    return replace(context, axes=(*context.axes, axis)), value, guards
