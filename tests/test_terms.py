@@ -70,7 +70,7 @@ def test_terms_under_torch_compile():
 
 def test_the_tables_cover_every_op_with_a_derivative():
     formula = ", ".join(f"{text} = 0.01" for text in terms.TERMS)
-    spec = f"{DECLARATIONS} constraint c: {formula}, x < 0 or y < 0"
+    spec = f"{DECLARATIONS} constraint c: {formula}, all(x < 0) or all(y < 0)"
     used = {node.op for node in graph.walk(compiler.optimise(Source(spec)).rules[0].roots)}
     table = {op for op in vars(ops).values() if isinstance(op, Op) and op.derivative}
     # No term has these. The tests of logics and of `augment` check their gradients.

@@ -4,9 +4,7 @@ from collections.abc import Sequence
 
 from lark import Tree
 
-from dl2c.diagnostics import Fault
-from dl2c.frontend.parser import span_of
-from dl2c.frontend.readings import is_bracketed
+from dl2c.frontend.readings import Reader, is_bracketed
 
 _INFIX = ("conjunction", "disjunction", "implication", "iff", "xor")
 
@@ -23,18 +21,18 @@ def keyword(tree: Tree) -> tuple[str, Tree] | None:
     return str(first.children[0]), Tree(tree.data, rest[1:], tree.meta) if rest[2:] else rest[1]
 
 
-def split(trees: Sequence[Tree]) -> tuple[list[Tree], dict[str, Tree]]:
+def split(trees: Sequence[Tree], reader: Reader) -> tuple[list[Tree], dict[str, Tree]]:
     """Returns the positional arguments of a model call, and the others by name."""
     positional, named = [], dict[str, Tree]()
     for tree in trees:
         found = keyword(tree)
-        if found and found[0] in named:
-            raise Fault(f"the argument `{found[0]}` is given twice", span=span_of(tree))
-        if found:
+        if found and found[0] not in named:
             named[found[0]] = found[1]
         elif named:
-            hint = "name it too; to pass a comparison, put it in brackets, as in `N((a = b), x)`"
-            raise Fault("this argument has no name, but follows one that has", hint, span_of(tree))
+            fault = "is given twice" if found else "has no name, but follows one that has"
+            hint = "to pass a comparison, put it in brackets, as in `N((a = b), x)`"
+            reader.refuse(f"this argument {fault}", hint, tree)
+            return list(trees), {}
         else:
             positional.append(tree)
     return positional, named

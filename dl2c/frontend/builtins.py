@@ -138,9 +138,6 @@ def _distributions(function: str, *values: Value) -> None:
     for value in values:
         if value.kind in ("logits", "logprob", "multilabel"):
             raise Fault(f"`{function}` takes probabilities, not {value.kind}", "add `.p`")
-        if value.dtype is INT and not value.weak and any(x.rank > value.rank for x in values):
-            hint = "for the cross-entropy with a label `y`, write `-v.logp[y]`"
-            raise Fault(f"`{function}` takes two distributions, but one of these is a label", hint)
 
 
 def _kl(p: Value, q: Value, axis: Value | None = None) -> Value:

@@ -117,7 +117,7 @@ def _call(context: Context, callee: Tree, *given: Tree) -> Value | models.Inner:
 
 
 def _call_model(context: Context, model: Model, given: tuple[Tree, ...]) -> Value:
-    positional, by_name = arguments.split(given)
+    positional, by_name = arguments.split(given, context.statement.reader)
     # Calls that differ only in the order of their keywords must be one evaluation.
     keywords = context.statement.memo.setdefault(frozenset(by_name), tuple(by_name))
     values = each(context, term, [*positional, *(by_name[name] for name in keywords)])
@@ -157,9 +157,19 @@ def _call_builtin(context: Context, name: str, given: tuple[Tree, ...]) -> Value
             f"or `{name}({x}, {n}.0)` to compare each element with {n}",
         )
         keywords["axis"] = values.pop()
+    if name in ("kl", "cross_entropy"):
+        _check_distributions(context, name, *values[:2])
     if name == "class":
         _check_scores(context, values[0])
     return BUILTINS[name](*values, **keywords)
+
+
+def _check_distributions(context: Context, function: str, p: Value, q: Value) -> None:
+    if any(a.dtype is INT and not a.weak and a.rank < b.rank for a, b in ((p, q), (q, p))):
+        context.statement.reader.refuse(
+            f"`{function}` takes two distributions, but one of these is a label",
+            "for the cross-entropy with a label `y`, write `-v.logp[y]`",
+        )
 
 
 def _check_scores(context: Context, scores: Value) -> None:
@@ -180,8 +190,11 @@ def _attribute(context: Context, tree: Any) -> Value | models.Inner:
     if name in ("p", "logp"):
         value = as_number(value) if value.dtype is ANY else value
         if value.kind == "logits" and not value.rank and owner.data == "index":
-            hint = "write `v.p[k]` for its share of the softmax, or `sigmoid(v[k])`"
-            reader.warn("this takes the sigmoid of one logit out of several", hint, tree)
+            reader.warn(
+                "this takes the sigmoid of one logit out of several",
+                "write `v.p[k]` for its share of the softmax, or `sigmoid(v[k])`",
+                tree,
+            )
         return (builtins.probabilities if name == "p" else builtins.log_probabilities)(value)
     hint = hints.for_attribute(name, FUNCTIONS)
     if not model:

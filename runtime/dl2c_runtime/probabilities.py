@@ -1,10 +1,12 @@
-"""Checks that what a spec declares as `prob` or `logprob` is in range."""
+"""Checks that probabilities and logits are what the spec declares them to be."""
 
 import math
 
+import torch
 from torch import Tensor
 
 from dl2c_runtime.env import HALVES, is_free_to_read
+from dl2c_runtime.stages import internals
 
 _RANGES = {"prob": (0.0, 1.0, "from 0 to 1"), "logprob": (-math.inf, 0.0, "at most 0")}
 
@@ -16,14 +18,13 @@ class RangeCheck:
         self._passed: object = None
 
     def __call__(self, label: str, kind: str, values: Tensor, source: object = Tensor) -> None:
-        if kind not in _RANGES or values.is_meta or not values.numel():
+        if kind not in _RANGES or not _has_values(values):
             return
         is_free = is_free_to_read(values)
         if not is_free and source == self._passed:
             return
         low, high, wanted = _RANGES[kind]
-        slack = 1e-2 if values.dtype in HALVES else 1e-5  # a sum of probabilities may round up
-        values = values.detach()
+        slack, values = _slack(values), values.detach()
         least, most = values.aminmax()
         if not (low - slack <= least.item() and most.item() <= high + slack):
             # NaN is unknown rather than out of range, and it hides the true extremes.
@@ -35,3 +36,27 @@ class RangeCheck:
                 )
         if not is_free:
             self._passed = source
+
+
+def refuse_probabilities(model: str, scores: Tensor) -> bool:
+    """Raises if these logits are rows of probabilities. Returns whether it could tell."""
+    if not _has_values(scores) or scores.shape[-1] < 2:
+        return False
+    scores = scores.detach()
+    sums_to_one = (scores.sum(-1, dtype=torch.float64) - 1).abs().max() < _slack(scores)
+    if sums_to_one and scores.min() >= 0 and scores.frac().any():
+        raise ValueError(
+            f"model {model} is taken to give logits, but it gives probabilities; "
+            f"declare it as `model {model} -> prob[...]`"
+        )
+    return True
+
+
+def _slack(values: Tensor) -> float:
+    """How far rounding may take a sum of probabilities from its true value."""
+    return 1e-2 if values.dtype in HALVES else 1e-5
+
+
+def _has_values(tensor: Tensor) -> bool:
+    """Whether Python can read it, which it cannot under `vmap` or a tracer."""
+    return internals.is_plain(tensor) and not internals.is_observed()

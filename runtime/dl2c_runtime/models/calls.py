@@ -8,10 +8,9 @@ from functools import cached_property
 from types import FunctionType, MethodType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from dl2c_runtime.env import BATCH, HALVES, Env, Shape, match_shape
+from dl2c_runtime.env import BATCH, Env, Shape, match_shape
 from dl2c_runtime.models.isolation import source_of
 from dl2c_runtime.models.layers import (
     Site,
@@ -23,7 +22,7 @@ from dl2c_runtime.models.layers import (
     tensor_in,
     watching,
 )
-from dl2c_runtime.probabilities import RangeCheck
+from dl2c_runtime.probabilities import RangeCheck, refuse_probabilities
 
 
 @dataclass(frozen=True)
@@ -144,11 +143,12 @@ class Call:
         match_shape(env, label, tensor.shape, (math.prod(lead) if lead else BATCH, *output.shape))
         env.place(tensor.device)
         # The check waits for the device, so a module gets it once, and a function's code once.
-        if output.normalised and (source := _identity(env[self.model])) != self._gave_logits.get(
-            output.key
-        ):
-            _refuse_probabilities(self.model, tensor)
-            self._gave_logits[output.key] = source
+        if output.normalised:
+            source = _identity(env[self.model])
+            if source != self._gave_logits.get(output.key) and refuse_probabilities(
+                self.model, tensor
+            ):
+                self._gave_logits[output.key] = source
         if output.kind in ("prob", "logprob") and env.dtype is None:  # not in a search's steps
             self._range_checks[output.key](label, output.kind, tensor, _identity(env[self.model]))
         return tensor.unflatten(0, lead) if lead else tensor
@@ -193,16 +193,3 @@ def _identity(model: Any) -> object:
     if isinstance(model, FunctionType | MethodType):
         return model.__code__
     return Tensor if isinstance(model, Tensor) else (id(source_of(model)), type(model))
-
-
-def _refuse_probabilities(model: str, scores: Tensor) -> None:
-    if scores.is_meta or scores.shape[-1] < 2 or not scores.numel():
-        return
-    scores = scores.detach()
-    tolerance = 1e-2 if scores.dtype in HALVES else 1e-5
-    sums_to_one = (scores.sum(-1, dtype=torch.float64) - 1).abs().max() < tolerance
-    if sums_to_one and scores.min() >= 0 and scores.frac().any():
-        raise ValueError(
-            f"model {model} is taken to give logits, but it gives probabilities; "
-            f"declare it as `model {model} -> prob[...]`"
-        )
