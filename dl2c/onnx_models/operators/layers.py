@@ -124,13 +124,22 @@ def _max_pool(
     pads: Sizes = None,
     storage_order: int = 0,
     strides: Sizes = None,
-) -> Tensor:
+    *,
+    outputs: int,
+) -> Any:
     window = _Window(kernel_shape, strides, dilations, pads)
     window.pad_for(x, auto_pad)
+    overhang = window.overhang(x, ceil_mode)
     real = x if x.is_floating_point() else x.float()  # bytes, which have no -inf to pad with
-    real = padded(padded(real, window.pads, -torch.inf), window.overhang(x, ceil_mode), -torch.inf)
-    pool = window.function("max_pool")
-    return pool(real, kernel_shape, window.strides, 0, window.dilations).to(x.dtype)
+    real = padded(padded(real, window.pads, -torch.inf), overhang, -torch.inf)
+    arguments = real, kernel_shape, window.strides, 0, window.dilations
+    if outputs == 1 or storage_order:
+        return window.function("max_pool")(*arguments).to(x.dtype)
+    largest, places = window.function("max_pool")(*arguments, return_indices=True)
+    # torch counts within one padded channel, and ONNX within the whole input.
+    numbers = torch.arange(x.numel(), device=x.device).reshape(x.shape)
+    numbers = padded(padded(numbers, window.pads), overhang).flatten(2)
+    return largest.to(x.dtype), numbers.gather(2, places.flatten(2)).reshape(places.shape)
 
 
 @widened
