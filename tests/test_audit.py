@@ -195,7 +195,7 @@ def test_arrays_as_people_save_them(saved, tmp_path):
     c = dl2c.compile(
         "model N -> real[2] input x: real[3, 4, 5] constraint c: x[1, 2, 3] < 0.5 or N(x) > 99"
     ).c
-    report = dl2c.audit(c, tmp_path / "a set.npz", N=mlp(60, 2), batch_size=8)
+    report = dl2c.audit(c, tmp_path / "a set.npz", N=mlp(60, 2), batch_size=8, pixel_max=1)
     assert report["c"].satisfied == (x[:, 1, 2, 3] < 128).sum().item() / 20
 
 

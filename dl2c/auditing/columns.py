@@ -1,43 +1,42 @@
-"""Decides which field of the data set each input reads, and puts it in the declared form."""
+"""Decides which field of the data set each input reads, and which may hold the labels."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from dl2c.auditing.forms import as_tensor, fit
+from dl2c.auditing.pixels import is_integer
 from dl2c.auditing.sources import Key
 from dl2c_runtime import Input
 
 _LABELS = ("y", "label", "labels", "target", "targets")
-_SPLITS = ("{}", "{}_test", "test_{}")
 
 
 @dataclass
 class Columns:
     keys: dict[str, Key] = field(default_factory=dict)  # by input
     partners: dict[str, str] = field(default_factory=dict)  # x2 is the x of another sample
-    labels: Key | None = None
+    labels: list[Key] = field(default_factory=list)  # the fields that may hold them
 
     @property
     def read(self) -> list[Key]:
-        keys = [*self.keys.values(), self.labels]
-        return list(dict.fromkeys(key for key in keys if key is not None))
+        return list(dict.fromkeys([*self.keys.values(), *self.labels]))
 
 
 def match(
     declared: Sequence[tuple[str, str]],
-    needed: Sequence[str],
+    needed: Mapping[str, Input],
     sample: Mapping[Key, Any],
     chosen: Mapping[str, Key],
-    labels: Key | None,
+    labels: Key | Literal[False] | None,
 ) -> Columns:
-    """`declared` has the name and kind of each input of the spec."""
+    """`declared` has the name and kind of each input of the spec, and `needed` those in use."""
     names, listed = [name for name, _ in declared], ", ".join(map(str, sample))
-    for name, key in (*chosen.items(), ("labels", labels)):
+    named = None if labels is False else labels
+    for name, key in (*chosen.items(), ("labels", named)):
         if key is not None and key not in sample:
             raise ValueError(f"the data has no field {key} for {name}; it has {listed}")
     for name in chosen.keys() - names:
@@ -45,20 +44,35 @@ def match(
     seconds = {name for name in names if name.endswith("2") and name[:-1] in names}
     if all(isinstance(key, int) for key in sample):
         is_paired = len(sample) >= len(names)
-        keys = _by_place([x for x in declared if is_paired or x[0] not in seconds], sample, chosen)
-        spare = [key for key in sample if key not in keys.values() and _is_integer(sample[key])]
-        found = next((keys[name] for name in _LABELS if name in keys), spare[0] if spare else None)
+        placed = [x for x in declared if is_paired or x[0] not in seconds]
+        keys = _by_place(
+            placed, needed, {k: as_tensor(x) for k, x in sample.items()}, chosen, named
+        )
+        # An input that no rule reads has not been checked for rivals.
+        unsure = [x for x in _LABELS if not {x, f"{x}2"} & {*needed, *chosen}]
+        keys = {name: key for name, key in keys.items() if name not in unsure}
+        spare = [key for key in sample if key not in keys.values()]
     else:
-        keys = {name: key for name in names if (key := _by_name(name, sample))} | dict(chosen)
-        found = next(filter(None, (keys.get(x) or _by_name(x, sample) for x in _LABELS)), None)
+        spelt = {name: _spellings(name, sample) for name in names if name not in chosen}
+        for name in needed:
+            if len(spelt.get(name, ())) > 1:
+                raise _undecided(name, spelt[name])
+        keys = {name: own[0] for name, own in spelt.items() if own} | dict(chosen)
+        spare = [key for name in _LABELS for key in _spellings(name, sample)]
 
-    columns = Columns(labels=found if labels is None else labels)
+    if labels is None:  # the spec's own `y` comes first, but a target may be another class
+        stated = [keys[name] for name in _LABELS[:3] if name in keys]
+        targets = [keys[name] for name in _LABELS[3:] if name in keys]
+        columns = Columns(labels=stated or list(dict.fromkeys(targets + spare)))
+    else:
+        columns = Columns(labels=[] if labels is False else [labels])
     for name in needed:
         source = name[:-1] if name not in keys and name in seconds else name
-        if source not in keys:
+        given_second = next((x for x in needed if x in seconds and x in keys), None)
+        if source not in keys or (source != name and given_second):
+            absent = name if source in keys else source
             raise ValueError(
-                f"no field of the data is for input {source}; it has {listed}. "
-                f"Choose one with --field {source}=KEY, or fields={{{source!r}: KEY}} in Python"
+                f"no field of the data is for input {absent}; it has {listed}. {_choose(absent)}"
             )
         columns.keys[source] = keys[source]
         if source != name:
@@ -66,70 +80,68 @@ def match(
     return columns
 
 
-def _by_name(name: str, sample: Mapping[Key, Any]) -> Key | None:
-    spellings = (split.format(own) for own in (name, name.upper()) for split in _SPLITS)
-    return next((key for key in spellings if key in sample), None)
+def _spellings(name: str, sample: Mapping[Key, Any]) -> list[Key]:
+    others = dict.fromkeys(
+        pattern.format(own)
+        for own in (name, name.upper())
+        for pattern in ("{}", "{}_test", "test_{}")
+    )
+    return [name] if name in sample else [key for key in others if key in sample]
 
 
 def _by_place(
-    declared: Sequence[tuple[str, str]], sample: Mapping[Key, Any], chosen: Mapping[str, Key]
+    declared: Sequence[tuple[str, str]],
+    needed: Mapping[str, Input],
+    sample: Mapping[Key, Any],
+    chosen: Mapping[str, Key],
+    labels: Key | None,
 ) -> dict[str, Key]:
-    """In order, but that integers and reals each go to an input of their own kind."""
-    keys = dict(chosen)
-    for name, kind in declared:
-        free = [key for key in sample if key not in keys.values() and name not in keys]
-        fitting = [
-            k for k in free if kind == "any" or _is_integer(sample[k]) == (kind in ("int", "bool"))
-        ]
-        if fitting:
-            keys[name] = fitting[0]
+    """Gives each input the first field that suits it best. Raises if a spare one suits as well."""
+    keys, kinds = dict(chosen), dict(declared)
+
+    def suits(name: str, key: Key) -> tuple[bool, bool]:
+        value, kind = sample[key], kinds[name]
+        if kind == "any" or not isinstance(value, Tensor):
+            return kind == "any", kind == "any"
+        is_image = value.dtype is torch.uint8 and value.ndim > 2
+        is_of_kind = (is_integer(value) and not is_image) == (kind in ("int", "bool"))
+        return bool(
+            fit(value.shape[1:], needed[name])
+        ) if name in needed else is_of_kind, is_of_kind
+
+    if labels is not None and labels not in keys.values():
+        takers = [x for x in _LABELS[:3] if kinds.get(x) in ("int", "bool") and x not in keys]
+        keys |= dict.fromkeys(takers[:1], labels)
+    for name in [name for name in kinds if name not in keys]:
+        free = [key for key in sample if key not in keys.values()]
+        is_optional = name.endswith("2") and name[:-1] in kinds
+        if is_optional and name[:-1] in keys:
+            free = [key for key in free if _sort(sample[key]) == _sort(sample[keys[name[:-1]]])]
+        best = max(free, key=lambda key: suits(name, key), default=None)
+        if best is not None and (all if is_optional else any)(suits(name, best)):
+            keys[name] = best
+    left = [key for key in sample if key not in keys.values() and key != labels]
+    for name in [x for x in needed if x in keys and x not in chosen and keys[x] != labels]:
+        own = keys[name]
+        if own == 0 and kinds[name] not in ("int", "bool") and f"{name}2" not in needed:
+            continue  # the model's input comes first, even if its target has the same shape
+        if kinds[name] == "any":
+            rivals = [key for key in left if _sort(sample[key]) == _sort(sample[own])]
+        else:
+            rivals = [key for key in left if suits(name, key) >= suits(name, own)]
+        if rivals:
+            raise _undecided(name, [own, *rivals])
     return keys
 
 
-def _is_integer(value: Any) -> bool:
-    is_image = isinstance(value, Tensor) and value.dtype is torch.uint8 and value.ndim > 2
-    return isinstance(value, Tensor) and not value.is_floating_point() and not is_image
+def _sort(value: Any) -> Any:
+    """Fields of one sort could hold the same thing."""
+    return (is_integer(value), value.ndim) if isinstance(value, Tensor) else type(value)
 
 
-def from_file(value: Any, binding: Input, white: float | None, precision: torch.dtype) -> Any:
-    """An array as people save it: images as bytes, channels last or left out, reals as float64."""
-    if not isinstance(value, Tensor):
-        return value
-    if binding.kind in ("int", "bool"):
-        return _in_shape(value, binding)
-    if value.dtype is torch.uint8:
-        if white is None and value.ndim < 3:
-            raise ValueError(
-                f"the bytes of input {binding.name} may be pixels or counts; give the value of 255 "
-                "with --pixel-max: 1 to scale them, or 255 to keep them"
-            )
-        value = value.to(precision) * (white or 1) / 255
-    if binding.kind == "any":
-        return value.to(precision) if value.is_floating_point() else value
-    return _in_shape(value.to(precision), binding)
+def _undecided(name: str, keys: Sequence[Key]) -> ValueError:
+    return ValueError(f"input {name} could be field {' or '.join(map(str, keys))}. {_choose(name)}")
 
 
-def _in_shape(value: Tensor, binding: Input) -> Tensor:
-    shape = [size for size in binding.shape if isinstance(size, int)]
-    given = list(value.shape[1:])
-    if len(shape) != len(binding.shape) or given == shape:
-        return value
-    if len(given) == 3 and given[2] in (1, 3) and [given[2], *given[:2]] == shape:
-        return value.permute(0, 3, 1, 2).contiguous()
-    long_axes = [[size for size in own if size != 1] for own in (given, shape)]
-    is_flattened = long_axes[1] == [math.prod(given)] and len(long_axes[0]) <= 2
-    return (
-        value.reshape(len(value), *shape) if long_axes[0] == long_axes[1] or is_flattened else value
-    )
-
-
-def partner_order(count: int, seed: int) -> list[int]:
-    """One cycle through the batch, so that no sample is its own partner."""
-    cycle = np.random.default_rng(seed).permutation(count)
-    return np.roll(cycle, 1)[np.argsort(cycle)].tolist()
-
-
-def select(value: Any, rows: Sequence[int]) -> Any:
-    if isinstance(value, Mapping):
-        return {key: select(part, rows) for key, part in value.items()}
-    return value[list(rows)] if isinstance(value, Tensor) else [value[row] for row in rows]
+def _choose(name: str) -> str:
+    return f"Choose one with --field {name}=KEY, or fields={{{name!r}: KEY}} in Python"

@@ -1,6 +1,7 @@
 """What an audit found. Findings add up over batches and over ranks."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import NormalDist
@@ -37,21 +38,24 @@ class Findings:
 
     texts: Sequence[str]
     counts: Tensor
-    model: str | None = None  # the one whose predictions are counted
-    predictions: Predictions = field(default_factory=Predictions)
+    calls: Sequence[Predictions] = ()  # the first is of the model whose accuracy is reported
     empty: int = 0  # samples on which a searched variable's domain holds no point
     unknown: int = 0  # samples whose loss is NaN
     worst: Sequence[Counterexample] = ()
+    # By the place of a searched rule: the samples on which no point tried met its antecedent.
+    unmet: Counter[int] = field(default_factory=Counter)
 
     @classmethod
-    def nothing(cls, texts: Sequence[str], model: str | None) -> "Findings":
-        return cls(texts, torch.zeros(1 + len(texts), 3, dtype=torch.int64, device="cpu"), model)
+    def nothing(cls, texts: Sequence[str]) -> "Findings":
+        return cls(texts, torch.zeros(1 + len(texts), 3, dtype=torch.int64, device="cpu"))
 
     def joined(self, other: "Findings", most: int) -> "Findings":
+        calls = [own + new for own, new in zip(self.calls, other.calls, strict=False)]
         return replace(
             self,
             counts=self.counts + other.counts,
-            predictions=self.predictions + other.predictions,
+            calls=calls or self.calls or other.calls,
+            unmet=self.unmet + other.unmet,
             empty=self.empty + other.empty,
             unknown=self.unknown + other.unknown,
             worst=sorted([*self.worst, *other.worst], key=lambda x: x.rank)[:most],
@@ -70,12 +74,50 @@ class Findings:
         return interval(self.violations.whole)
 
     @property
+    def model(self) -> str | None:
+        """The name of the model that `accuracy` is about."""
+        return self.calls[0].model if self.calls else None
+
+    @property
     def accuracy(self) -> float | None:
-        return self.predictions.accuracy
+        return self._accuracies[0] if len(self._accuracies) == 1 else None
+
+    @property
+    def _accuracies(self) -> list[float]:
+        """There are several if the model sees the data only in forms that give different ones."""
+        found = {own.accuracy for own in self.calls if own.model == self.model}
+        return sorted(share for share in found if share is not None)
 
     @property
     def collapsed(self) -> bool:
-        return self.predictions.collapse() is not None
+        return bool(self._collapses)
+
+    @property
+    def _collapses(self) -> list[Predictions]:
+        """One call of each model that has collapsed in all of its calls."""
+        working = {own.model for own in self.calls if own.sees_the_data and not own.collapse()}
+        found = (own for own in self.calls if own.model not in working and own.collapse())
+        return list({own.model: own for own in found}.values())
+
+    @property
+    def objections(self) -> list[str]:
+        """Why `satisfied` says nothing good about the models, however high it is."""
+        whole, rules = self.violations
+        found = [
+            f"model {own.model} {own.collapse()}"
+            for own in self._collapses
+            # Without labels one class may be right, and a `real` output may be no classifier's.
+            if own.is_constant or (own.answers.labelled and own.kind != "real")
+        ]
+        idle = [f"`{rates.text}`" for rates in rules if self.is_vacuous(rates)]
+        only_empty = self.empty and self.empty + whole.violated >= whole.examples
+        if self.vacuous or (only_empty and len(rules) == 1):
+            found.append("it holds only vacuously")
+        elif idle:
+            found.append(f"{', '.join(idle)} holds only vacuously")
+        elif whole.fired == whole.violated < whole.examples:
+            found.append("it holds only vacuously, and is violated wherever an antecedent holds")
+        return found
 
     @property
     def vacuous(self) -> bool:
@@ -88,11 +130,21 @@ class Findings:
     @property
     def warnings(self) -> list[str]:
         whole, rules = self.violations
-        found = []
-        if collapse := self.predictions.collapse():
-            found.append(f"collapsed: model {self.model} {collapse}")
-        for rates in rules:
+        found = [f"collapsed: model {own.model} {own.collapse()}" for own in self._collapses]
+        if len(self._accuracies) > 1:
+            shares = " and ".join(f"{share:.1%}" for share in self._accuracies)
+            found.append(f"no one accuracy: the calls of model {self.model} give {shares}")
+        if any(own.has_signed_labels for own in self.calls):
+            found.append(
+                "no accuracy: a negative label marks padding, so write -1 and 1 as 0 and 1"
+            )
+        for place, rates in enumerate(rules):
             text = rates.text
+            if self.unmet[place]:
+                found.append(
+                    f"on {self.unmet[place]} of {rates.examples} samples, the search found no "
+                    f"point that meets the antecedent of `{text}`"
+                )
             if self.is_vacuous(rates):
                 found.append(f"vacuous: the antecedent never holds in `{text}`")
             elif rates.fired < _RARELY * rates.examples:
@@ -113,8 +165,12 @@ class Findings:
             "accuracy": self.accuracy,
             "collapsed": self.collapsed,
             "empty_domains": self.empty,
+            "objections": self.objections,
             "warnings": self.warnings,
-            "rules": [{"text": rates.text, **self._measures(rates)} for rates in rules],
+            "rules": [
+                {"text": rates.text, **self._measures(rates), "antecedent_unmet": self.unmet[place]}
+                for place, rates in enumerate(rules)
+            ],
             "worst": [{"index": x.index, "loss": x.loss} for x in self.worst],
         }
 

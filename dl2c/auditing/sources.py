@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils import data as torch_data
 
 from dl2c.auditing.archive import Archive, Header
+from dl2c.auditing.samples import length
 
 Key = str | int
 _USUAL, _ELEMENTS = 64, 2**19
@@ -28,6 +29,7 @@ class Batch(NamedTuple):
     number: int
     indices: Sequence[int]  # in the data set, or in the order of iteration
     fields: Mapping[Key, Any]
+    partners: Mapping[Key, Any] = {}  # fields of other samples, one for each of these
 
 
 class Shard(NamedTuple):
@@ -42,7 +44,6 @@ class Source:
     """Any iterable of batches. `count` is that of its samples, if it is known."""
 
     count: int | None = None
-    is_file = False
 
     def __init__(self, batches: Iterable[Any]) -> None:
         self._batches = iter(batches)
@@ -58,9 +59,10 @@ class Source:
         def counted() -> Iterator[tuple[range, Mapping[Key, Any]]]:
             start = 0
             for fields in map(_fields, itertools.chain(self._first, self._batches)):
-                yield range(start, start := start + _length(fields[keys[0]])), fields
+                yield range(start, start := start + length(fields[keys[0]])), fields
 
-        return (Batch(number, *rest) for number, rest in shard.of(counted()))
+        filled = (batch for batch in counted() if batch[0])
+        return (Batch(number, *rest) for number, rest in shard.of(filled))
 
 
 class _Indexed(Source):
@@ -109,8 +111,6 @@ class _Arrays(Source):
 
 
 class _File(Source):
-    is_file = True
-
     def __init__(self, path: Path, size: int) -> None:
         self._archive, self._size = Archive(path), size
 
@@ -127,8 +127,24 @@ class _File(Source):
         )
 
 
-def open_source(data: Any, size: int | None) -> Source:
-    """A `DataLoader` keeps its own batch size unless `size` is given."""
+class _Stream(torch_data.IterableDataset[Any]):
+    def __init__(self, samples: Iterable[Any]) -> None:
+        self._samples = samples
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._samples)
+
+
+# Scores how well the spec's inputs fit fields whose samples have these shapes.
+Fit = Callable[[list[tuple[int, ...]]], int]
+
+
+def open_source(data: Any, size: int | None, elements: int | None, fit: Fit) -> Source:
+    """A `DataLoader` keeps its own batch size unless `size` is given.
+
+    `elements` is the size of a sample's largest real input, if the spec states it.
+    """
+    usual = size or (_size_for(elements) if elements else None)
     if isinstance(data, torch_data.DataLoader):
         indices = _indices(data)
         if indices is None or not data.batch_size:
@@ -137,15 +153,34 @@ def open_source(data: Any, size: int | None) -> Source:
             name: getattr(data, name) for name in ("collate_fn", "num_workers", "worker_init_fn")
         }
         return _Indexed(data.dataset, indices, size or data.batch_size, **loading)
-    if isinstance(data, torch_data.IterableDataset):
-        return Source(torch_data.DataLoader(data, size or _USUAL, generator=torch.Generator()))
-    if source := _in_batches(data, size or 1):
-        return source if size else open_source(data, _default_size(source.sample()))
-    if isinstance(data, Iterable):
+    is_nested = isinstance(data, tuple) and all(isinstance(x, tuple | Mapping) for x in data)
+    if (isinstance(data, list) or is_nested) and data and _batch_evidence(data[0], fit) > 0:
         return Source(data)
+    if not isinstance(data, torch_data.IterableDataset) and (
+        source := _in_batches(data, usual or 1)
+    ):
+        return source if usual else open_source(data, _default_size(source.sample()), None, fit)
+    if isinstance(data, Iterable):
+        items = iter(data)
+        first = list(itertools.islice(items, 1))
+        evidence = _batch_evidence(first[0], fit) if first else 1
+        whole = itertools.chain(first, items)
+        if evidence > 0 or not (evidence or isinstance(data, torch_data.IterableDataset)):
+            return Source(whole)
+        loader = torch_data.DataLoader(_Stream(whole), usual or _USUAL, generator=torch.Generator())
+        return Source(loader)
     raise TypeError(
         f"data must be a .npz file, a Dataset or a DataLoader, not {type(data).__name__}"
     )
+
+
+def _batch_evidence(item: Any, fit: Fit) -> int:
+    """Returns a number above 0 if the item fits the spec better as a batch than as a sample."""
+    values = _by_key(item).values()
+    shapes = [
+        tuple(np.shape(x)) for x in values if isinstance(x, Tensor | np.ndarray | int | float)
+    ]
+    return fit([shape[1:] for shape in shapes if shape]) - fit(shapes)
 
 
 def _in_batches(data: Any, size: int) -> Source | None:
@@ -165,7 +200,11 @@ def _default_size(sample: Mapping[Key, Any]) -> int:
         for x in sample.values()
         if isinstance(x, Tensor | Header) and re.search("float|uint8", str(x.dtype))
     ]
-    return min(1024, max(8, _ELEMENTS // max(1, *counts))) if counts else _USUAL
+    return _size_for(max(counts)) if counts else _USUAL
+
+
+def _size_for(elements: int) -> int:
+    return min(1024, max(8, _ELEMENTS // max(1, elements)))
 
 
 def _indices(loader: torch_data.DataLoader[Any]) -> Sequence[int] | None:
@@ -192,8 +231,6 @@ def _fields(batch: Any) -> Mapping[Key, Any]:
 def _tensor(value: Any) -> Any:
     if not isinstance(value, np.ndarray):
         return value
-    return torch.from_numpy(value.copy()) if value.dtype.kind in "biuf" else value.tolist()
-
-
-def _length(value: Any) -> int:
-    return _length(next(iter(value.values()))) if isinstance(value, Mapping) else len(value)
+    if value.dtype.kind not in "biuf":
+        return value.tolist()
+    return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))

@@ -38,8 +38,13 @@ _FIGURES, _PICTURE = "audit.json", "counterexamples.png"
     help="The array, key or place that an input reads.",
 )
 @click.option("--labels", metavar="KEY", help="The field with the labels.")
+@click.option("--no-labels", is_flag=True, help="Measure no accuracy.")
 @click.option("--output", "-o", type=common.PATH, help="A folder for the JSON and the picture.")
-@click.option("--min-satisfied", type=_SHARE, help="Exit with 1 if a constraint is below this.")
+@click.option(
+    "--min-satisfied",
+    type=_SHARE,
+    help="Exit with 1 below this, or if a rule is vacuous or a model has collapsed.",
+)
 @click.option("--min-accuracy", type=_SHARE, help="Exit with 1 if the accuracy is below this.")
 @click.option("--batch-size", type=int, help="By default, it follows the size of a sample.")
 @click.option("--steps", type=int, help="For each sample. By default, the search sizes itself.")
@@ -56,6 +61,7 @@ def audit(
     rule: Sequence[str],
     field: Sequence[str],
     labels: str | None,
+    no_labels: bool,
     output: Path | None,
     min_satisfied: float | None,
     min_accuracy: float | None,
@@ -66,29 +72,31 @@ def audit(
     **search: Any,
 ) -> None:
     """Measure a model against a spec over a data set."""
-    from dl2c import auditing, compiler
+    from dl2c import auditing
     from dl2c.auditing import picture
+    from dl2c.auditing.run import constraints_in
     from dl2c.cli.loading import Loader, files_in
 
     # A model's file may print, and stdout is for the report alone.
     with reporting_errors(), redirect_stdout(sys.stderr), _process_group() as rank:
-        rules = _chosen(api.load(spec, logic=logic), rule)
-        outline = compiler.query_outline(compiler.read(spec))
-        white = pixel_max or outline.white
+        rules = constraints_in(_chosen(api.load(spec, logic=logic), rule))
+        if no_labels and (labels or min_accuracy is not None):
+            raise ValueError("--no-labels rules out --labels and --min-accuracy")
         folder = OutputFolder(output, [spec, Path(data), *files_in(bind)]) if output else None
         if folder:  # whatever would fail after the audit fails before it
             folder.check([_FIGURES, _PICTURE])
             picture.figures()
-        loader = Loader(outline.shapes, white or 1)
-        bindings = _moved(loader.bindings(bind), device)
+        loader = Loader(_shapes(rules), lambda: pixel_max or _white(rules))
+        bindings = loader.bindings(bind)
         try:
             report = auditing.audit(
                 rules,
                 _data(data, loader),
                 bindings,
                 fields=_fields(field),
-                labels=_key(labels) if labels else None,
-                pixel_max=white,
+                labels=False if no_labels else _key(labels) if labels else None,
+                pixel_max=pixel_max,
+                device=f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device == "cuda" else device,
                 sharded=rank is not None,
                 **search,
             )
@@ -143,12 +151,19 @@ def _data(source: str, loader: Any) -> Any:
     return found() if inspect.isfunction(found) else found
 
 
-def _moved(bindings: dict[str, Any], device: str | None) -> dict[str, Any]:
-    if device == "cuda":
-        device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
-    return {
-        name: x.to(device) if device and hasattr(x, "to") else x for name, x in bindings.items()
-    }
+def _shapes(rules: Sequence[Any]) -> dict[str, tuple[int, ...]]:
+    """Returns the shape of each input and param whose sizes are all numbers."""
+    declared = {x.name: getattr(x, "shape", ()) for own in rules for x in own.signature.bindings}
+    return {name: tuple(x) for name, x in declared.items() if x and str not in map(type, x)}
+
+
+def _white(rules: Sequence[Any]) -> float:
+    from dl2c.auditing.pixels import stated_whites
+
+    stated = set(stated_whites(rules).values())
+    if len(stated) != 1:
+        raise ValueError("the spec does not show whether white is 1 or 255; give --pixel-max")
+    return stated.pop()
 
 
 def _fields(pairs: Sequence[str]) -> dict[str, str | int]:
@@ -164,9 +179,14 @@ def _key(text: str) -> str | int:
 
 def _missed(report: Any, satisfied: float | None, accuracy: float | None) -> Iterator[str]:
     if accuracy is not None and all(x.accuracy is None for x in report.constraints.values()):
-        raise ValueError("--min-accuracy needs labels; name their field with --labels")
+        raise ValueError(
+            "--min-accuracy needs a classifier that a rule calls on the data, and labels; "
+            "name their field with --labels"
+        )
     for name, own in report.constraints.items():
-        if satisfied is not None and own.satisfied < satisfied:
+        if satisfied is not None and not own.satisfied >= satisfied:
             yield f"{name} is satisfied on {own.satisfied:.2%}, below {satisfied:.2%}"
-        if accuracy is not None and own.accuracy is not None and own.accuracy < accuracy:
+        for objection in own.objections if satisfied is not None else ():
+            yield f"{name} fails --min-satisfied: {objection}"
+        if accuracy is not None and own.accuracy is not None and not own.accuracy >= accuracy:
             yield f"model {own.model} has an accuracy of {own.accuracy:.2%}, below {accuracy:.2%}"

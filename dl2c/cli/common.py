@@ -30,7 +30,7 @@ device_option = click.option("--device", help="By default, that of the models.")
 pixel_max_option = click.option(
     "--pixel-max",
     type=click.FloatRange(0, min_open=True),
-    help="The value of a white pixel: 255 if the spec has an interval that ends there, else 1.",
+    help="The value of a white pixel: 1 or 255. By default, it follows the spec's bounds.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 

@@ -5,7 +5,7 @@ import json
 import os
 import runpy
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +25,11 @@ _FORMS = (
 
 
 class Loader:
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]], white: float) -> None:
-        """An image takes the layout of one of the `shapes`, which are by name."""
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]], white: Callable[[], float]) -> None:
+        """An image takes the layout of one of the `shapes`, which are by name.
+
+        `white` is called only if there is an image.
+        """
         self._shapes, self._white = shapes, white
         self._files: dict[Path, Any] = {}  # each is run once, whatever number of models it has
 
@@ -83,7 +86,7 @@ class Loader:
             return _member(vars(importlib.import_module(str(path))), member)
         if not path.suffix:
             raise ValueError(f"expected {_FORMS}")
-        return images.read(path, shapes, self._white)
+        return images.read(path, shapes, self._white())
 
 
 def files_in(pairs: Sequence[str]) -> list[Path]:

@@ -70,7 +70,7 @@ def query(
             bound = {pair.partition("=")[0] for pair in bind}
             folder.check(_names({k: x for k, x in outline.shapes.items() if k not in bound}))
         try:
-            bindings = loading.Loader(outline.shapes, white).bindings(bind)
+            bindings = loading.Loader(outline.shapes, lambda: white).bindings(bind)
             with Console(stderr=True).status("searching") as status:
                 answer = api.query(
                     source,

@@ -1,0 +1,197 @@
+"""Measures the constraints on one batch after another, and adds up what it finds."""
+
+import math
+import re
+import time
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, distributed
+
+from dl2c.auditing import columns, forms, worst
+from dl2c.auditing.findings import Audit, Findings
+from dl2c.auditing.pairs import with_partners
+from dl2c.auditing.placement import moved, placement
+from dl2c.auditing.predictions import Predictions
+from dl2c.auditing.probes import probes_of
+from dl2c.auditing.samples import each_tensor
+from dl2c.auditing.sources import Batch, Key, Shard, Source, open_source
+from dl2c_runtime import Constraint, EmptyDomainWarning, Input, Result
+from dl2c_runtime.models.isolation import isolated, local_model
+from dl2c_runtime.violations import counts
+
+_STEPS_TO_THE_WORST = 50
+
+
+class AuditSettings(NamedTuple):
+    seed: int
+    worst: int
+    steps: int | None
+    pixel_max: float | None
+    device: torch.device | str | None
+
+
+class Auditor:
+    def __init__(
+        self, constraints: Sequence[Constraint], bindings: dict[str, Any], settings: AuditSettings
+    ) -> None:
+        self._constraints, self._settings, self._began = constraints, settings, time.perf_counter()
+        for name in bindings.keys() - {x for own in constraints for x in own.signature.known}:
+            constraints[0].signature.check_names("the audit", {name: None})
+        declared = (x for own in constraints for x in own.signature.bindings)
+        self._inputs = {x.name: x for x in declared if isinstance(x, Input)}
+        for name in self._inputs.keys() & bindings.keys():
+            raise TypeError(f"input {name} comes from the data set, so it cannot be bound")
+        if not self._inputs:
+            raise ValueError("these rules read no input, so there is nothing to audit over")
+
+        self._bindings = {name: local_model(value) for name, value in bindings.items()}
+        models = [x for own in constraints for x in own.signature.models if x in bindings]
+        self._device, precision = placement(self._bindings[name] for name in models)
+        if settings.device is not None:
+            self._device = torch.empty(0, device=settings.device).device
+            self._bindings = {name: moved(x, self._device) for name, x in self._bindings.items()}
+        self._convert = forms.Converter(constraints, self._inputs, precision, settings.pixel_max)
+        self.findings = {own.name: Findings.nothing(own.rules) for own in constraints}
+        self._notes: dict[str, None] = {}
+        self._largest_batch = 1
+
+    @property
+    def has_samples(self) -> bool:
+        return any(own.counts.any() for own in self.findings.values())
+
+    def open(
+        self,
+        data: Any,
+        batch_size: int | None,
+        fields: Mapping[str, Key],
+        labels: Key | Literal[False] | None,
+    ) -> Source:
+        """Opens the data, and settles which field each input reads."""
+        typed = [own for own in self._inputs.values() if own.kind != "any"]
+
+        def fit(shapes: Sequence[Sequence[int]]) -> int:
+            return sum(max([0, *(forms.fit(shape, own) for shape in shapes)]) for own in typed)
+
+        source = open_source(data, batch_size, _elements(list(self._inputs.values())), fit)
+        declared = dict.fromkeys(x for own in self._constraints for x in own.signature.columns)
+        self._columns = columns.match([*declared], self._inputs, source.sample(), fields, labels)
+        self._has_named_labels = labels is not None and labels is not False
+        self._probes = {x.name: probes_of(x, self._columns.partners) for x in self._constraints}
+        for name, key in self._columns.keys.items():
+            if isinstance(key, str) and key != name:
+                self._notes[f"{name} is read from {key}"] = None
+        for name, first in self._columns.partners.items():
+            self._notes[f"{name} is the {first} of another sample"] = None
+        return source
+
+    def batches(self, source: Source, shard: Shard) -> Iterator[Batch]:
+        """Returns this rank's batches. To pair samples, a rank must read the others' too."""
+        keys = [self._columns.keys[name] for name in self._columns.partners.values()]
+        if not keys:
+            return source.batches(self._columns.read, shard)
+        everything = source.batches(self._columns.read, Shard(0, 1))
+        return (x for _, x in shard.of(with_partners(everything, keys, self._settings.seed)))
+
+    def add(self, batch: Batch) -> None:
+        keys, partners = self._columns.keys, self._columns.partners
+        given = {
+            name: batch.partners[keys[partners[name]]]
+            if name in partners
+            else batch.fields[keys[name]]
+            for name in self._inputs
+        }
+        inputs = self._convert(given, partners)
+        for name, white in (self._convert.scales or {}).items():
+            self._notes[f"the bytes of {name} are scaled to [0, {white:g}]"] = None
+        self._largest_batch = max(self._largest_batch, len(batch.indices))
+        self.findings = {
+            own.name: self.findings[own.name].joined(
+                self._run(own, inputs, partial(self._measure, own, batch)), self._settings.worst
+            )
+            for own in self._constraints
+        }
+
+    def gather(self, shard: Shard) -> None:
+        parts: list[Any] = [None] * shard.ranks
+        distributed.all_gather_object(parts, (self.findings, self._notes, self._largest_batch))
+        (self.findings, self._notes, self._largest_batch), *others = parts
+        for findings, *_ in others:
+            for name, own in findings.items():
+                self.findings[name] = self.findings[name].joined(own, self._settings.worst)
+
+    def search_worst_on(self) -> None:
+        """The search of a sample ended at its first counterexample, which is seldom its worst."""
+        steps = _STEPS_TO_THE_WORST if self._settings.steps is None else self._settings.steps
+        for own in (own for own in self._constraints if own.variables):
+            thorough = own.options(adaptive=False, until_violated=False, steps=steps)
+            search = partial(self._run, own, work=partial(_called, thorough))
+            found = worst.searched_on(self.findings[own.name].worst, search, self._largest_batch)
+            self.findings[own.name] = replace(self.findings[own.name], worst=found)
+
+    def report(self) -> Audit:
+        return Audit(self.findings, list(self._notes), time.perf_counter() - self._began)
+
+    def _run(self, constraint: Constraint, inputs: Mapping[str, Any], work: Any) -> Any:
+        """Calls `work` with the constraint's bindings, on the device and with isolated models."""
+        # Where no model shows a device, the data's own serves, for the worst samples too.
+        self._device = self._device or next(
+            (x.device for x in inputs.values() if isinstance(x, Tensor)), torch.device("cpu")
+        )
+        used = {name: inputs[name] for name in constraint.signature.inputs}
+        given = self._bindings | each_tensor(lambda x: x.to(self._device), used)
+        given = {name: x for name, x in given.items() if name in constraint.signature.known}
+        models = {name: given[name] for name in constraint.signature.models if name in given}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", EmptyDomainWarning)
+            return isolated(models, self._device, lambda stand_ins: work(given | stand_ins))
+
+    def _measure(self, constraint: Constraint, batch: Batch, given: dict[str, Any]) -> Findings:
+        # A batch is searched alike on whichever rank it falls.
+        seed = (self._settings.seed * 1_000_003 + batch.number) % 2**63
+        result = constraint.options(seed=seed)(**given)
+        labels = {key: forms.as_tensor(batch.fields[key]) for key in self._columns.labels}
+        calls: list[Predictions] = []
+        for probe in self._probes[constraint.name]:
+            is_first = not calls or calls[0].model == probe.call.model
+            seen, are_named = probe(given, result.witness), is_first and self._has_named_labels
+            calls.append(Predictions.of(probe, seen, labels if is_first else {}, are_named))
+        inputs = {name: given[name] for name in constraint.signature.inputs}
+        return Findings(
+            constraint.rules,
+            counts(result, len(constraint.rules)).cpu(),
+            calls,
+            empty=int(result.empty.sum()),
+            unknown=int(result.loss.isnan().sum()),
+            worst=worst.counterexamples(result, inputs, batch.indices, self._settings.worst),
+            unmet=_unmet(constraint, result),
+        )
+
+
+def _called(constraint: Constraint, bindings: dict[str, Any]) -> Result:
+    return constraint(**bindings)
+
+
+def _unmet(constraint: Constraint, result: Result) -> Counter[int]:
+    """Counts, for each searched rule, the samples on which no point tried met its antecedent."""
+    if not constraint.variables:
+        return Counter()
+    names = {own.name for own in constraint.variables}
+    searched = [not names.isdisjoint(re.findall(r"\w+", text)) for text in constraint.rules]
+    satisfied, fired = result.rules
+    totals = (satisfied & ~fired & ~result.empty[:, None]).sum(0).tolist()
+    # A definition may hide the variable's name, and then any rule may be the searched one.
+    return Counter({i: n for i, n in enumerate(totals) if searched[i] or not any(searched)})
+
+
+def _elements(inputs: Sequence[Input]) -> int | None:
+    """Returns the size of a sample's largest real input, if the spec states every size."""
+    if any(own.kind == "any" or str in map(type, own.shape) for own in inputs):
+        return None
+    reals = [own for own in inputs if own.kind not in ("int", "bool")]
+    return max((math.prod(map(int, own.shape)) for own in reals), default=None)

@@ -1,0 +1,131 @@
+"""Runs each model on the data itself, through the spec's own preprocessing."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dl2c_runtime import Call, Constraint, Input, Model
+from dl2c_runtime.plan import Measure
+
+
+class _Lineage(NamedTuple):
+    """What a value is computed from."""
+
+    steps: frozenset[int] = frozenset()  # places in the plan
+    reads: frozenset[str] = frozenset()  # bindings and searched variables
+
+
+class Observation(NamedTuple):
+    output: Tensor
+    arguments: list[Any]
+    inputs: list[Any]  # that the arguments come from
+
+
+@dataclass(frozen=True)
+class ModelProbe:
+    """One call of a model in a constraint, with every searched variable at rest."""
+
+    constraint: Constraint
+    call: Call
+    lineage: _Lineage
+    kind: str
+    has_labels: bool  # whether a sample's label is about this call
+    anchors: Mapping[str, str | None]  # the input that stands in for each searched variable
+
+    def __call__(self, bindings: Mapping[str, Any], witness: Mapping[str, Tensor]) -> Observation:
+        constraint, reads = self.constraint, self.lineage.reads
+        env = constraint.signature.bind(constraint.name, dict(bindings))
+        env.backend = "torch"  # no kernel is worth building for one run a batch
+        for variable in constraint.variables:
+            if variable.key in reads:
+                found, anchor = witness[variable.name], self.anchors[variable.key]
+                rest = env[anchor] if anchor else torch.zeros_like(found)
+                # `x + d in [0, 1]` gives `d` the anchor `x` too, but its points lie around 0.
+                is_added = anchor in reads and variable.key not in self.call.arguments
+                if is_added and found.abs().nansum() <= (found - rest).abs().nansum():
+                    rest = torch.zeros_like(found)
+                env[variable.key] = rest
+        for place in sorted(self.lineage.steps):
+            constraint.plan.steps[place](env)
+        output = next(env[own.key] for own in self.call.outputs if own.layer is None)
+        inputs = [env[name] for name in constraint.signature.inputs if name in reads]
+        return Observation(output, [env[key] for key in self.call.arguments], inputs)
+
+
+def probes_of(constraint: Constraint, partners: Collection[str]) -> list[ModelProbe]:
+    """Returns each model's plainest call, or all that tie for that. Classifiers come first."""
+    signature = constraint.signature
+    kinds = {x.name: x.kind for x in signature.bindings if isinstance(x, Model)}
+    order = [name for name, _ in signature.columns]
+    ranked: dict[str, list[tuple[Any, ModelProbe]]] = {}
+    for call, lineage in _calls(constraint):
+        anchors = {own.key: own.anchor for own in constraint.variables}
+        # A variable that is no perturbation has no rest, but any data shows a constant model.
+        is_blind = lineage.reads.isdisjoint(signature.inputs)
+        free = [
+            own
+            for own in constraint.variables
+            if not own.anchor and own.key in (lineage.reads if is_blind else call.arguments)
+        ]
+        anchors |= {own.key: _input_like(own, constraint) for own in free}
+        sources = {anchors.get(key) or key for key in lineage.reads}
+        places = sorted(order.index(name) for name in sources if name in signature.inputs)
+        is_runnable = lineage.reads <= {*signature.known, *anchors}
+        has_rest = all(anchors[own.key] for own in free)
+        if not (places and is_runnable and has_rest and any(x.layer is None for x in call.outputs)):
+            continue
+        has_labels = not (call.lead or free) and sources.isdisjoint(partners)
+        given = [anchors.get(key) or key for key in call.arguments]
+        direct = [order.index(name) for name in given if name in order]
+        rank = not has_labels, len(given) - len(direct), places, direct
+        probe = ModelProbe(constraint, call, lineage, kinds[call.model], has_labels, anchors)
+        ranked.setdefault(call.model, []).append((rank, probe))
+    found = []
+    for calls in ranked.values():
+        best = min(rank for rank, _ in calls)
+        tied = [probe for rank, probe in calls if rank == best]
+        found += tied if best[1] else tied[:1]  # with nothing computed, they are the same call
+    return sorted(found, key=lambda probe: (not probe.has_labels, probe.kind == "real"))
+
+
+def model_inputs(constraint: Constraint) -> set[str]:
+    """Returns the inputs that reach a model, or that may set a searched variable's precision."""
+    reads = {key for _, lineage in _calls(constraint) for key in lineage.reads}
+    inputs = (x.name for x in constraint.signature.bindings if isinstance(x, Input))
+    return {name for name in inputs if name in reads or constraint.variables}
+
+
+def _input_like(variable: Any, constraint: Constraint) -> str | None:
+    shape = list(variable.sample_shape(defaultdict(int)))
+    inputs = (x for x in constraint.signature.bindings if isinstance(x, Input))
+    return next((x.name for x in inputs if x.kind == "real" and list(x.shape) == shape), None)
+
+
+def _calls(constraint: Constraint) -> Iterator[tuple[Call, _Lineage]]:
+    known: dict[str, _Lineage] = {}
+    for place, step in enumerate(constraint.plan.steps):
+        needs, gives = _keys(step)
+        sizes = [size for size in getattr(step, "sizes", ()) if size in known]
+        parts = [known.get(key) or _Lineage(reads=frozenset([key])) for key in (*needs, *sizes)]
+        lineage = _Lineage(
+            frozenset([place]).union(*(part.steps for part in parts)),
+            frozenset[str]().union(*(part.reads for part in parts)),
+        )
+        known |= dict.fromkeys(gives, lineage)
+        if isinstance(step, Call):
+            yield step, lineage
+
+
+def _keys(step: Any) -> tuple[list[str], list[str]]:
+    """Returns the keys that a step reads, and those that it writes."""
+    if isinstance(step, Call):
+        return list(step.arguments), [output.key for output in step.outputs]
+    if isinstance(step, Measure):
+        return [step.key], [step.size]
+    if hasattr(step, "output"):  # a weight
+        return [], [step.output.key]
+    return list(getattr(step, "inputs", ())), list(getattr(step, "outputs", ()))
