@@ -189,3 +189,11 @@ def test_the_final_point_of_a_search_is_checked_for_probabilities():
     c = rule("model N -> prob input x: real", "forall t[] in [2, 3]: N(t) >= x")
     with pytest.raises(ValueError, match="declared `prob`"):
         c(N=identity, x=tensor(0.5))
+
+
+def test_on_a_device_probabilities_are_read_once(monkeypatch):
+    monkeypatch.setattr("dl2c_runtime.probabilities.is_free_to_read", lambda _: False)
+    c = dl2c.compile("input p: prob constraint c: p <= 0.5").c
+    with pytest.raises(ValueError, match="declared `prob`"):
+        c(p=tensor(2))
+    assert c(p=tensor(1)).loss == 0.5 and c(p=tensor(2)).loss == 1.5

@@ -5,7 +5,7 @@ from dataclasses import replace
 from dl2c.diagnostics import Fault
 from dl2c.frontend.builtins import probabilities
 from dl2c.frontend.context import Context, as_integer, prefer_integers
-from dl2c.frontend.indexing import in_range
+from dl2c.frontend.indexing import clipped, in_range
 from dl2c.frontend.tensor_formulas import (
     Layout,
     TensorFormula,
@@ -20,10 +20,11 @@ from dl2c.frontend.values import (
     apply,
     as_number,
     describe,
+    fill_masked,
     is_searched,
     joint_defined,
+    joint_mask,
     promote,
-    unmasked,
 )
 from dl2c.ir import ops
 from dl2c.ir.node import Node
@@ -51,7 +52,9 @@ def compare(context: Context, relation: str, a: Value, b: Value) -> Node:
     relation, a, b = _normal(relation, a, b)
     if relation == "!=":
         return ops.not_(compare(context, "=", a, b))
-    return ops.and_(*(closed(context, part) for part in _conjuncts(context, relation, a, b)))
+    return ops.and_(
+        *(closed(context, part) for part in _conjuncts(context, relation, a, b, each=False))
+    )
 
 
 def compare_each(context: Context, relation: str, a: Value, b: Value) -> TensorFormula:
@@ -59,7 +62,7 @@ def compare_each(context: Context, relation: str, a: Value, b: Value) -> TensorF
     relation, a, b = _normal(relation, a, b)
     if relation == "!=":
         return joined(ops.not_, [compare_each(context, "=", a, b)])
-    return joined(ops.and_, _conjuncts(context, relation, a, b))
+    return joined(ops.and_, _conjuncts(context, relation, a, b, each=True))
 
 
 def as_formula(context: Context, value: Value) -> TensorFormula:
@@ -77,9 +80,11 @@ def as_probability(value: Value) -> Value:
     )
 
 
-def _conjuncts(context: Context, relation: str, a: Value, b: Value) -> list[TensorFormula]:
+def _conjuncts(
+    context: Context, relation: str, a: Value, b: Value, each: bool
+) -> list[TensorFormula]:
     if relation == "=" and (a.scores or b.scores):
-        return _has_class(context, a, b)
+        return _has_class(context, a, b, each)
     a, b = promote(a, b)
 
     def build(layout: Layout) -> Node:
@@ -88,15 +93,20 @@ def _conjuncts(context: Context, relation: str, a: Value, b: Value) -> list[Tens
     return [atom(broadcast(a.shape, b.shape), build, a, b)]
 
 
-def _has_class(context: Context, a: Value, b: Value) -> list[TensorFormula]:
+def _has_class(context: Context, a: Value, b: Value, each: bool) -> list[TensorFormula]:
+    """With `each`, a label that is out of range, as padding often is, spoils only its own place."""
     if not a.scores or (b.scores and is_searched(b) and not is_searched(a)):
         a, b = b, a
     assert a.scores
-    label = as_integer(unmasked(b, "a class"), "a class")
+    mask, label = joint_mask([a, b]), as_integer(b, "a class")
     if b.scores:
         # The right side names the class, so the loss pulls the left side toward it.
-        label = replace(label, scores=None, defined=b.scores.defined)
-    label = in_range(context, label, a.scores.shape[-1], from_end=False)
+        label = replace(label, scores=None, mask=None, defined=b.scores.defined)
+    label, classes, is_valid = fill_masked(label, 0), a.scores.shape[-1], None
+    if each:
+        label, is_valid = clipped(context, label, classes, from_end=False)
+    else:
+        label = in_range(context, label, classes, from_end=False)
     shape = broadcast(a.shape, label.shape)
     column = label.moved(ops.restore_axes(label.node, [label.node.rank]))
 
@@ -104,9 +114,11 @@ def _has_class(context: Context, a: Value, b: Value) -> list[TensorFormula]:
         def build(layout: Layout) -> Node:
             with_classes = (*(axis and axis - 1 for axis in layout), -1)
             sides = (laid_out(context, side, with_classes) for side in (scores, column))
-            return ops.is_class(*sides, kind=scores.kind)
+            node = ops.is_class(*sides, kind=scores.kind)
+            return ops.known(node, laid_out(context, is_valid, layout)) if is_valid else node
 
-        return atom(shape, build, stand_in(shape, joint_defined([scores, label])))
+        side = stand_in(shape, joint_defined([scores, label]))
+        return atom(shape, build, replace(side, mask=mask))
 
     if b.scores and b.scores.shape[-1] != a.scores.shape[-1]:
         raise Fault(f"one side has {a.scores.shape[-1]} classes, the other {b.scores.shape[-1]}")

@@ -120,7 +120,10 @@ def plain(context: Context, tree: Tree) -> Tree:
 
 def chain(context: Context, children: Sequence[Any]) -> list[tuple[str, Value, Value]]:
     """The relation and the two sides of each link of `a < b <= c`."""
-    sides = pairwise(each(context, expressions.term, children[::2]))
+    values = each(context, expressions.term, children[::2])
+    if any(value.is_set and value.rank for value in values):
+        raise Fault("a set cannot be compared", "write `t in {a, b}` or `t not in {a, b}`")
+    sides = pairwise(values)
     return [(str(relation), *pair) for relation, pair in zip(children[1::2], sides, strict=True)]
 
 

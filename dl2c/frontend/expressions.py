@@ -91,6 +91,11 @@ def _string(context: Context, token: str) -> Value:
     raise Fault("a string can only name a layer or a weight")
 
 
+def _set(context: Context, *trees: Tree) -> Value:
+    items = builtins.stack(each(context, term, trees))
+    return replace(items, is_set=True) if items.rank == 1 else items
+
+
 def _operators(context: Context, *children: Any) -> Value:
     result, *others = each(context, term, children[::2])
     for operator, other in zip(children[1::2], others, strict=True):
@@ -189,10 +194,10 @@ def _attribute(context: Context, tree: Any) -> Value | models.Inner:
         return models.result(model, name, value, context.statement.dialect)
     if name in ("p", "logp"):
         value = as_number(value) if value.dtype is ANY else value
-        if value.kind == "logits" and not value.rank and owner.data == "index":
+        if value.kind == "logits" and not value.rank and _is_from_a_row(value.node):
             reader.warn(
                 "this takes the sigmoid of one logit out of several",
-                "write `v.p[k]` for its share of the softmax, or `sigmoid(v[k])`",
+                "write `v.p[k]` for its share of the softmax, or declare it `multilabel`",
                 tree,
             )
         return (builtins.probabilities if name == "p" else builtins.log_probabilities)(value)
@@ -208,6 +213,12 @@ def _attribute(context: Context, tree: Any) -> Value | models.Inner:
         )
     dialect = context.statement.dialect
     return models.Inner(model, "layer", name, value, dialect, by_attribute=reader.edition > 1)
+
+
+def _is_from_a_row(logit: Node) -> bool:
+    while logit.op in (*ops.MOVES, ops.max_, ops.min_):
+        logit = logit.args[0]
+    return sizes.count(logit["shape"] if logit.op is ops.output else logit.shape) != 1
 
 
 def _inner(context: Context, owner: Tree, what: str, name: str) -> models.Inner:
@@ -287,7 +298,7 @@ _TERMS: dict[str, Callable[..., Value | models.Inner]] = {
     "string": _string,
     "boolean": lambda context, token: literal(token.lower() == "true", BOOL),
     "list": lambda context, *trees: builtins.stack(each(context, term, trees)),
-    "set": lambda context, *trees: replace(builtins.stack(each(context, term, trees)), is_set=True),
+    "set": _set,
     "sum": _operators,
     "product": _operators,
     "negative": lambda context, _, tree: arithmetic.negate(term(context, tree)),

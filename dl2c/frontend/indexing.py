@@ -101,8 +101,9 @@ def index(context: Context, x: Value, items: Sequence[Item]) -> Value:
     shape = (*(axis.size for axis in outer), *layout.node.shape[len(outer) :])
     defined = joint_defined([x, *picked.values(), *(mask for mask, _ in masks)])
     result = x.moved(ops.broadcast_to(layout.node, shape), axes=outer, mask=mask, defined=defined)
-    if x.scores and not mask and Ellipsis not in items:
-        result = replace(result, scores=index(context, x.scores, items))
+    if x.scores:
+        rows = index(context, x.scores, [*items, Slice()] if Ellipsis in items else items)
+        result = replace(result, scores=replace(rows, mask=None))
     known = ops.value_of(result.node)
     if known is not None and known.size and x.dtype is INT:
         result = replace(result, bounds=(int(known.min()), int(known.max())))
@@ -110,11 +111,21 @@ def index(context: Context, x: Value, items: Sequence[Item]) -> Value:
 
 
 def in_range(context: Context, item: Value, length: Size, *, from_end: bool) -> Value:
-    """`item` as an index that is safe to use, undefined wherever it had to be changed."""
+    """`item` as an index that is safe to use, undefined if any of it had to be changed."""
+    safe, unchanged = clipped(context, item, length, from_end=from_end)
+    return (
+        replace(safe, defined=joint_defined([safe], everywhere(unchanged))) if unchanged else safe
+    )
+
+
+def clipped(
+    context: Context, item: Value, length: Size, *, from_end: bool
+) -> tuple[Value, Value | None]:
+    """Returns `item` moved into range, and which elements were in it, unless all surely are."""
     low, high = item.bounds or (0, 0)
     forward = item.bounds and sizes.at_most(0, low)
     if forward and sizes.at_most(high, length - 1):
-        return item
+        return item, None
     exact = item.offset is not None or item.node.op is ops.const or item.size is not None
     if exact and item.bounds and not context.conditional:
         least = -length if from_end else 0
@@ -145,8 +156,8 @@ def in_range(context: Context, item: Value, length: Size, *, from_end: bool) -> 
     safe = apply(lambda i, last: ops.at_least(ops.at_most(i, last), 0), plain, last)
     unchanged = apply(ops.eq, plain, safe)
     always = ops.value_of(unchanged.node)
-    flags = [] if always is not None and always.all() else [everywhere(unchanged)]
-    return replace(safe, defined=joint_defined([item], *flags))
+    is_sure = always is not None and always.all()
+    return replace(safe, defined=item.defined), None if is_sure else unchanged
 
 
 def _is_mask(item: Item) -> TypeGuard[Value]:

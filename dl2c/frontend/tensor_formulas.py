@@ -7,9 +7,9 @@ from functools import cache
 from dl2c.frontend.context import Context
 from dl2c.frontend.values import Value, joint_defined, joint_mask, unmasked
 from dl2c.ir import ops
-from dl2c.ir.node import Node, Op, located
+from dl2c.ir.node import Node, Op, current_span, located
 from dl2c.ir.sizes import Shape
-from dl2c.ir.types import BOOL, broadcast
+from dl2c.ir.types import broadcast
 
 # For each axis of a node after the quantifiers' axes, the axis of the tensor that goes there.
 # They count from the end, so that one layout serves all tensors that broadcast together.
@@ -39,7 +39,7 @@ class TensorFormula:
 
 def atom(shape: Shape, build: Callable[[Layout], Node], *sides: Value) -> TensorFormula:
     """A formula whose nodes all point at the place in the spec that is being lowered now."""
-    span = ops.constant(True, BOOL).span
+    span = current_span()
 
     def placed(layout: Layout) -> Node:
         with located(span):

@@ -66,7 +66,9 @@ class Value:
 
     def computed(self, node: Node, **changes: Any) -> "Value":
         """Other elements along the same quantifier axes."""
-        return self.moved(node, **{"kind": "real", "bounds": None, "is_label": False} | changes)
+        return self.moved(
+            node, **{"kind": "real", "bounds": None, "is_set": False, "is_label": False} | changes
+        )
 
     def at(self, axes: Sequence[Axis], rank: int | None = None) -> Node:
         """The node laid out along `axes`, then `rank` axes of its own, for broadcasting."""

@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 _span: ContextVar[Span | None] = ContextVar("span", default=None)
 
 
+def current_span() -> Span | None:
+    """Returns the place in the spec that a node built now would point at."""
+    return _span.get()
+
+
 class located:
     """Nodes built inside the block point at `span`."""
 
