@@ -164,7 +164,7 @@ def first(v):
 
 @pytest.mark.parametrize(
     ("kind", "model"),
-    [("logits[3]", lambda v: v - 0.5), ("prob[3]", identity)],
+    [("logits[3]", lambda v: v - 0.5), ("multilabel[3]", lambda v: v - 0.5), ("prob[3]", identity)],
 )
 def test_multi_hot_labels(kind, model):
     hot, head = X > 0.5, f"model N -> {kind}  input x: real[3]"

@@ -110,6 +110,7 @@ def test_an_image_reads_the_same_however_it_was_saved(saved, folder):
         ("v", "NAME=SOURCE"),
         ("v=absent.npy", "No such file"),
         ("v=objects.npy", "cannot bind v to objects.npy"),
+        ("v=empty.npy", "not a whole .npy file"),
         ("v=weights.pt", "a pickle can run code"),
         ("v=clear.png", "transparent"),
         ("v=my_models.py:nett", "did you mean `net`?"),
@@ -119,6 +120,7 @@ def test_an_image_reads_the_same_however_it_was_saved(saved, folder):
 )
 def test_a_bad_binding_exits_with_2(binding, message):
     np.save("objects.npy", np.array([{}], dtype=object))
+    open("empty.npy", "wb").close()
     Image.new("RGBA", (4, 4)).save("clear.png")
     result = run("eval v(1.0)", binding)
     assert result.exit_code == 2 and message in result.stderr and not result.stdout

@@ -2,6 +2,7 @@
 
 import math
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -24,8 +25,10 @@ class Archive:
             with zipfile.ZipFile(path) as archive:
                 names = [name for name in archive.namelist() if name.endswith(".npy")]
                 self.headers = {name[:-4]: _header(archive.open(name)) for name in names}
-        except zipfile.BadZipFile:
-            raise ValueError(f"{path} is not a .npz file; write one with numpy.savez") from None
+        except (zipfile.BadZipFile, zlib.error):
+            raise ValueError(
+                f"{path} is not a whole .npz file; write one with numpy.savez"
+            ) from None
 
     def count(self, keys: Sequence[str]) -> int:
         for key in keys:
@@ -43,7 +46,7 @@ class Archive:
             try:
                 for arrays in zip(*streams, strict=True):
                     yield dict(zip(keys, arrays, strict=True))
-            except zipfile.BadZipFile as error:
+            except (zipfile.BadZipFile, zlib.error) as error:
                 raise ValueError(f"{self.path} is damaged: {error}") from None
 
 

@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import ModuleType
@@ -17,6 +18,7 @@ from dl2c import api
 from dl2c.auditing.auditor import Auditor, AuditSettings
 from dl2c.auditing.findings import Audit
 from dl2c.auditing.sources import Key, Shard
+from dl2c.diagnostics import SpecWarning
 from dl2c_runtime import Constraint
 
 Rules = Constraint | Sequence[Constraint] | ModuleType | str | os.PathLike[str]
@@ -85,8 +87,15 @@ def _search_options(steps: int | None, restarts: int | None) -> dict[str, Any]:
     return {"adaptive": False, "until_violated": True, "steps": steps, "restarts": restarts}
 
 
+def load_spec(path: str | os.PathLike[str], logic: str | None = None) -> ModuleType:
+    """Compiles without warnings: an audit trains nothing, and reports idle rules by itself."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", SpecWarning)
+        return api.load(path, logic=logic)
+
+
 def constraints_in(rules: Rules) -> list[Constraint]:
-    rules = api.load(rules) if isinstance(rules, str | os.PathLike) else rules
+    rules = load_spec(rules) if isinstance(rules, str | os.PathLike) else rules
     if isinstance(rules, ModuleType):
         rules = [x for name in rules.__all__ if isinstance(x := getattr(rules, name), Constraint)]
     found: list[Any] = list(rules) if isinstance(rules, Sequence) else [rules]

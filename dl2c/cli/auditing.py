@@ -11,7 +11,6 @@ from typing import Any
 
 import click
 
-from dl2c import api
 from dl2c.cli import common
 from dl2c.cli.common import INTERRUPTED, NOT_FOUND, reporting_errors, say
 from dl2c.cli.outputs import OutputFolder
@@ -74,12 +73,12 @@ def audit(
     """Measure a model against a spec over a data set."""
     from dl2c import auditing
     from dl2c.auditing import picture
-    from dl2c.auditing.run import constraints_in
+    from dl2c.auditing.run import constraints_in, load_spec
     from dl2c.cli.loading import Loader, files_in
 
     # A model's file may print, and stdout is for the report alone.
     with reporting_errors(), redirect_stdout(sys.stderr), _process_group() as rank:
-        rules = constraints_in(_chosen(api.load(spec, logic=logic), rule))
+        rules = constraints_in(_chosen(load_spec(spec, logic), rule))
         if no_labels and (labels or min_accuracy is not None):
             raise ValueError("--no-labels rules out --labels and --min-accuracy")
         folder = OutputFolder(output, [spec, Path(data), *files_in(bind)]) if output else None

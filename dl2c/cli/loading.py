@@ -7,6 +7,7 @@ import runpy
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,11 @@ class Loader:
                 "a pickle can run code; save tensors as .npy and models with torch.export"
             )
         if suffix == ".npy":
-            array = np.load(path, allow_pickle=False)
+            with path.open("rb") as file:
+                try:
+                    array = np.lib.format.read_array(file, allow_pickle=False)
+                except (ValueError, TokenError) as error:
+                    raise ValueError(f"it is not a whole .npy file of numbers: {error}") from None
             return torch.from_numpy(array.astype(array.dtype.newbyteorder("=")))
         if suffix == ".safetensors":
             tensors = require("safetensors.torch", "files").load(path.read_bytes())
