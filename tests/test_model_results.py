@@ -114,7 +114,9 @@ def test_results_that_do_not_fit(model, words):
         rule(RESULTS, "A(x).policy.p[0] <= 0.5")(A=model, x=tensor([1, 2]))
 
 
-@pytest.mark.parametrize("formula", ["A(x) <= 0", "A(x).p[0]", "A(x)[0] > 0", "A(A(x)).value > 0"])
+@pytest.mark.parametrize(
+    "formula", ["A(x) <= 0", "A(x).p[0]", "[A(x), 1] > 0", "A(x)[0] > 0", "A(A(x)).value > 0"]
+)
 def test_a_result_must_be_chosen(formula):
     with pytest.raises(dl2c.SpecError, match="several results"):
         rule(RESULTS, formula)

@@ -155,6 +155,8 @@ def _argmax(x: Value, axis: Value | None = None) -> Value:
     if axis is None:
         x, axis = _reshape(x, of_size(-1)), of_size(0)
     chosen = as_axis(axis, x.rank)
+    if x.shape[chosen] == 0:
+        raise Fault("an empty term has no largest element")
     flags = []
     if x.dtype is REAL:
         flags.append(everywhere(apply(lambda v: ops.eq(v, v), replace(x, defined=None))))

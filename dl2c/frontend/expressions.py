@@ -112,8 +112,8 @@ def _call(context: Context, callee: Tree, *given: Tree) -> Value | models.Inner:
     symbol = named_symbol(context, callee)
     if isinstance(symbol, Model):
         return _call_model(context, symbol, given)
-    name = str(callee.children[0])
-    if symbol or callee.data != "name" or name not in BUILTINS:
+    name = str(callee.children[0]) if callee.data == "name" else ""
+    if symbol or name not in BUILTINS:
         raise Fault(
             f"a term of type {describe(term(context, callee))} cannot be called",
             "index with square brackets, and multiply with `*`",

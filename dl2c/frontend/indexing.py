@@ -126,6 +126,8 @@ def clipped(
     forward = item.bounds and sizes.at_most(0, low)
     if forward and sizes.at_most(high, length - 1):
         return item, None
+    if length == 0 and item.size is not None:
+        raise Fault("an empty term has no element to index")
     exact = item.offset is not None or item.node.op is ops.const or item.size is not None
     if exact and item.bounds and not context.conditional:
         least = -length if from_end else 0

@@ -169,12 +169,12 @@ def fill_masked(value: Value, fill: float) -> Value:
 
 
 def as_number(value: Value) -> Value:
-    if value.node.op is ops.call:
-        name = value.node["model"]
-        raise Fault(f"`{name}` has several results", f"choose one, as in `{name}(x).name`")
     if value.dtype is ANY:
+        source = before_moves(value.node)
+        if name := source.attrs.get("model"):
+            raise Fault(f"`{name}` has several results", f"choose one, as in `{name}(x).name`")
         raise Fault(
-            f"`{value.node['key']}` is declared `any`, so it can only be passed to a model",
+            f"`{source['key']}` is declared `any`, so it can only be passed to a model",
             "declare it with a type and a shape, such as `real[10]`",
         )
     if value.dtype is BOOL:
@@ -201,7 +201,7 @@ def promote(*values: Value) -> list[Value]:
     ):
         return reals
     return [
-        value.moved(ops.like(value.node, _precision_of(strong.node)))
+        value.moved(ops.like(value.node, before_moves(strong.node)))
         if strong and value.weak and value.node.rank
         else value
         for value in reals
@@ -212,7 +212,8 @@ def is_searched(value: Value) -> bool:
     return any(node.op is ops.variable for node in graph.walk([value.node]))
 
 
-def _precision_of(node: Node) -> Node:
+def before_moves(node: Node) -> Node:
+    """Returns the tensor that the elements of `node` were taken from."""
     while node.op in ops.MOVES:
         node = node.args[0]
     return node
