@@ -52,7 +52,7 @@ def _value(node, args, bindings):
         "const": lambda: node["value"].array,
         "iota": lambda: np.arange(node["size"]),
         "cast": lambda x: x,
-        "expand": lambda x: x,
+        "expand": lambda x: np.broadcast_to(x, node.shape),
         "like": lambda x, _: x,
         "view": lambda x: _view(node, x),
         "reshape": lambda x: x.reshape(node.shape),
@@ -63,6 +63,7 @@ def _value(node, args, bindings):
         "scatter_min": lambda x, index: np.array(
             [x[index == i].min(initial=np.inf) for i in range(node["size"])]
         ),
+        "concat": lambda *parts: np.concatenate(parts, node["axis"]),
         "sum": lambda x: x.sum(node["axes"]),
         "max": lambda x: x.max(node["axes"]),
         "every": lambda x: x.all(node["axes"]),

@@ -9,7 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dl2c_runtime import EmptyDomainWarning
-from dl2c_runtime.searching.domain import Domain
+from dl2c_runtime.regions.ball import Ball
+from dl2c_runtime.regions.box import Box
+from dl2c_runtime.regions.region import Region
 from helpers import INF, NAN, rule, tensor
 
 DECLARATIONS = (
@@ -124,8 +126,12 @@ def test_a_nan_bound_is_not_an_empty_domain(norm):
     assert out.loss.isnan() and not out.satisfied and not out.empty
 
 
+def ball_in_box(lower, upper, centre, radius, norm):
+    return Region.of(Box(lower, upper), (Ball(centre, radius, norm),), None)
+
+
 def test_projection_on_a_ball_within_a_box():
-    domain = Domain(torch.zeros(1, 2), torch.ones(1, 2), torch.zeros(1, 2), tensor([1.2]))
+    domain = ball_in_box(torch.zeros(1, 2), torch.ones(1, 2), torch.zeros(1, 2), tensor([1.2]), 2)
     assert domain.project(tensor([4, 1]))[0].tolist() == pytest.approx([1, 0.44**0.5], abs=1e-5)
 
 
@@ -164,8 +170,8 @@ def test_projections_are_exact_and_inside(seed, norm, size, on_host):
         for x in (point, lower, upper, centre, radius)
     ]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("dl2c_runtime.searching.balls.is_free_to_read", lambda _: on_host)
-        found = Domain(*parts[1:], norm).project(parts[0])
+        patch.setattr("dl2c_runtime.regions.ball.is_free_to_read", lambda _: on_host)
+        found = ball_in_box(*parts[1:], norm).project(parts[0])
 
     _, lower, upper, centre, radius = parts
     assert (lower <= found).all() and (found <= upper).all()

@@ -96,7 +96,12 @@ def test_extraction_keeps_the_set_of_counterexamples(assumptions, seed):
         sample |= {"z*": z, "z*.inhabited": True, "b": sample["b"] or np.float32(1)}
         domain = {name: evaluate(node, sample) for name, node in search.variables[0].domain.items()}
         inside = (domain.get("lower", -9) <= z).all() and (z <= domain.get("upper", 9)).all()
-        inside &= np.linalg.norm(z - domain.get("centre", 0)) <= domain.get("radius", 99)
+        for place, limit in enumerate(search.variables[0].limits):
+            own = {x: domain[search.variables[0].part_name(place, x)] for x in limit.names}
+            if limit.kind == "ball":
+                inside &= np.linalg.norm(z - own["centre"]) <= own["radius"]
+            else:
+                inside &= ((own["lowers"] <= z) & (z <= own["uppers"])).all(1).any()
         assert (evaluate(original, sample) == 0) == (inside and evaluate(search.goal, sample) == 0)
 
 

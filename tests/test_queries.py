@@ -38,7 +38,7 @@ def ask(text, bindings=None, **options):
     return dl2c.query(text, bindings, **{"timeout": 20, "seed": 0} | options)
 
 
-@pytest.mark.parametrize("solver", ["lbfgsb", "scipy"])
+@pytest.mark.parametrize("solver", ["auto", "lbfgsb", "scipy"])
 @pytest.mark.parametrize("number", TEMPLATES)
 def test_the_templates_of_the_paper(number, solver):
     models, images = world()
@@ -126,7 +126,7 @@ def test_a_declared_query_runs_without_the_compiler():
     assert net(z[None])[0, 0] > 0.5 and z.norm() <= 30
 
 
-@pytest.mark.parametrize("solver", ["lbfgsb", "scipy"])
+@pytest.mark.parametrize("solver", ["auto", "lbfgsb", "scipy"])
 @pytest.mark.parametrize(
     ("text", "check"),
     [
@@ -147,6 +147,8 @@ def test_a_declared_query_runs_without_the_compiler():
         ("x[], y[] where x in [0, 1], abs(y - x) <= 1, y * x > 1.9", lambda x, y: y - x <= 1 and x * y > 1.9),
         ("x[], y[] where x in [0, 1], y >= x, y * y < 0.01", lambda x, y: 0 <= x <= y < 0.1),
         ("x[2], y[2] where x in [0, 1], norm2(y - x) <= 1, sum(y) > 3.3", lambda x, y: (y - x).norm() <= 1 and y.sum() > 3.3),
+        ("x[40] where x in [0, 1e-6], sum(x) >= 3.6e-5", lambda x: x.sum() >= 3.59e-5),
+        ("x[40] where x in [0, 1], sum(1e-6 * x) >= 3.6e-5", lambda x: x.sum() >= 35.9),
         ("x[2] where x = [1, 2]", lambda x: x.tolist() == [1, 2]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -171,10 +173,10 @@ def test_an_ordering_of_single_comparisons_is_a_domain():
 
 def test_nothing_found_gives_the_closest_point_and_what_fails_there():
     began = time.perf_counter()
-    answer = ask("find x[] where x >= 1 or x <= -1, x in [-0.5, 0.5]", timeout=0.3)
+    answer = ask("find x[] where x * x >= 0.75, x in [-0.5, 0.5]", timeout=0.3)
     assert time.perf_counter() - began < 10 and answer.seconds >= 0.3
     assert (answer.status, answer.values["x"].abs()) == ("not_found", 0.5)
-    assert answer.failures == [("x >= 1 or x <= -1", 0.5)]
+    assert answer.failures == [("x * x >= 0.75", 0.5)]
 
 
 def test_a_rolled_up_comparison_is_still_reported_alone():
@@ -189,6 +191,7 @@ def test_a_rolled_up_comparison_is_still_reported_alone():
 
 def test_contradictory_bounds_are_unsatisfiable():
     assert ask("find x[2] where x[0] > 1, x < 0").status == "unsatisfiable"
+    assert ask("find x[] where x >= 1 or x <= -1, x in [-0.5, 0.5]").status == "unsatisfiable"
 
 
 def test_an_answer_must_hold_for_one_sample_alone():

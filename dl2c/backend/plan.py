@@ -37,8 +37,10 @@ class SearchPlan:
     search: Search
     setup: list[Step]  # runs once: the domains, and all that no variable can change
     margin: list[Step]
+    condition: list[Step]
     # For each variable: its domain's keys, and the work of each step if it follows other variables.
     domains: list[tuple[Variable, dict[str, str], list[Step] | None]]
+    ranked: list[Node]  # the outputs of a step whose elements are only compared with each other
     open_key: str | None
     is_divisible: bool  # among its samples
     reads: dict[str, Type]  # what each step needs from the setup and the bindings
@@ -111,7 +113,8 @@ class Planner:
         results = {"#margin": search.goal}
         if isinstance(self.rule, QueryRule) and self.rule.satisfied:
             results["#satisfied"] = self.rule.satisfied
-        roots = [*results.values(), *parts]
+        conditions = [search.condition] if search.condition else []
+        roots = [*results.values(), *conditions, *parts]
         own = {variable.node for variable in search.variables}
         flags = {SOFTNESS, SLACK, *(variable.inhabited_key for variable in search.variables)}
         moving = graph.dependents(
@@ -138,7 +141,9 @@ class Planner:
         once = {self._local_key(node, hints[node]): node for node in hints if node not in moving}
         hoisted = {
             node: ops.local(key=self._local_key(node, f"%{node.name or 'fixed'}"), type=node.type)
-            for node in _frontier([*results.values(), *(x for x in parts if x in moving)], moving)
+            for node in _frontier(
+                [*results.values(), *conditions, *(x for x in parts if x in moving)], moving
+            )
         }
         once |= {local["key"]: node for node, local in hoisted.items()}
 
@@ -155,25 +160,35 @@ class Planner:
                 self._steps(Stage(f"{variable.name}_domain", varying, "none")) if varying else None
             )
             domains.append((variable, keys, steps))
-        results = dict(zip(results, graph.substitute(list(results.values()), hoisted), strict=True))
+        # In one rewrite, so that they go on sharing their model calls.
+        ranked = [output for output in search.ranked if output in moving]
+        stepped = graph.substitute([*results.values(), *conditions, *ranked], hoisted)
+        new = iter(stepped)
+        results, conditions = {key: next(new) for key in results}, [next(new) for _ in conditions]
         per_step = graph.substitute([root for root in roots if root in moving], hoisted)
         reads = {
             n["key"]: n.type
-            for n in graph.walk([*results.values(), *per_step])
+            for n in graph.walk([*stepped, *per_step])
             if n.op in (ops.input_, ops.local)
         }
         for variable, keys, steps in domains:
             fixed = {
                 part: n
                 for part, n in variable.domain.items()
-                if steps is not None and n not in moving
+                if (steps is not None or part == "start") and n not in moving
             }
             reads |= {keys[part]: node.type for part, node in fixed.items()}
         return SearchPlan(
             search,
             setup=self._steps(Stage("setup", once, "none"), upstream="none"),
             margin=self._steps(Stage("margin", results, "loss")),
+            condition=[
+                x
+                for met in conditions
+                for x in self._steps(Stage("condition", {"#margin": met}, "loss"))
+            ],
             domains=domains,
+            ranked=list(new),
             is_divisible=not opaque,
             open_key=self._local_key(search.open, "%open") if search.open else None,
             reads={key: type for key, type in reads.items() if key not in flags},

@@ -232,9 +232,14 @@ class RuleWriter:
                     items(variable.name),
                     of_sizes(shape, names),
                     sizes=items(list(names)) or None,
-                    **{part: items(key) for part, key in keys.items()},
+                    kind=None if variable.kind == "real" else items(variable.kind),
+                    **{
+                        part: items(keys[part])
+                        for part in ("lower", "upper", "start")
+                        if part in keys
+                    },
+                    within=items(_limits(variable, keys), raw=True) or None,
                     anchor=_anchor(variable),
-                    norm=str(variable.ball.norm) if variable.ball else None,
                     update=None if steps is None else self._plan(steps),
                 )
             )
@@ -243,11 +248,27 @@ class RuleWriter:
             items(variables, raw=True),
             setup=self._plan(plan.setup),
             margin=self._plan(plan.margin),
+            condition=self._plan(plan.condition) if plan.condition else None,
             reads=items(list(plan.reads)),
             shared=items([key for key, type in plan.reads.items() if not type.batched]) or None,
+            ranked=items([self._planner.key(x) for x in plan.ranked]) or None,
             open=plan.open_key and items(plan.open_key),
             is_divisible=None if plan.is_divisible else "False",
         )
+
+
+def _limits(variable: Variable, keys: dict[str, str]) -> list[Code]:
+    return [
+        call(
+            "rt.Within",
+            items(limit.kind),
+            call("dict", **{x: items(keys[variable.part_name(place, x)]) for x in limit.names}),
+            settings=call("dict", **{k: str(x) for k, x in limit.settings})
+            if limit.settings
+            else None,
+        )
+        for place, limit in enumerate(variable.limits)
+    ]
 
 
 def _anchor(variable: Variable) -> Code | None:

@@ -31,9 +31,10 @@ def show(rule: Rule) -> str:
 
     for search in rule.searches if isinstance(rule, CheckedRule) else ():
         lines.append(f"search against {names[search.goal]}")
+        lines += [f"  where {names[search.condition]}"] if search.condition else []
         for variable in search.variables:
             parts = [f"{part}={names[node]}" for part, node in variable.domain.items()]
-            parts += [f"norm={variable.ball.norm}"] if variable.ball else []
+            parts += [f"{name}={value}" for x in variable.limits for name, value in x.settings]
             head = f"{names[variable.node]}{sizes.show(variable.node.shape)}"
             lines.append(f"  {head} {', '.join(parts) or 'unbounded'}")
         lines += [f"  {fixed.name} = {names[fixed.value]}" for fixed in search.definitions]

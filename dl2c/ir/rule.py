@@ -33,47 +33,41 @@ class Declaration:
 
 
 @dataclass(frozen=True)
-class Ball(_Holder):
-    norm: int
-    centre: Node
-    radius: Node
+class Limit(_Holder):
+    """One restriction within a variable's box. Its `kind` names a file in `regions/`."""
 
+    kind: str
+    names: tuple[str, ...]
+    parts: tuple[Node, ...]  # one for each name; elements are in the variable's flattened order
+    settings: tuple[tuple[str, int], ...] = ()
 
-@dataclass(frozen=True)
-class Order(_Holder):
-    """Vectors of places in the flattened variable: each element `before` is below its `after`."""
-
-    before: Node
-    after: Node
-    strict: Node
+    def __getitem__(self, name: str) -> Node:
+        return self.parts[self.names.index(name)]
 
 
 @dataclass(frozen=True)
 class Variable(_Holder):
-    """A searched variable. Its domain may depend on the variables before it."""
+    """A searched variable. Its region may depend on the variables before it."""
 
     name: str
     node: Node
     lower: Node | None = None
     upper: Node | None = None
-    ball: Ball | None = None
-    # Only in a query:
-    order: Order | None = None
-    start: Node | None = None  # minus infinity where no start is given
+    limits: tuple[Limit, ...] = ()
+    start: Node | None = None  # in a query; minus infinity where no start is given
+    kind: str = "real"  # or int or bool
 
     @property
     def domain(self) -> dict[str, Node]:
-        parts = {"lower": self.lower, "upper": self.upper}
-        if self.ball:
-            parts |= {"centre": self.ball.centre, "radius": self.ball.radius}
-        if self.order:
-            parts |= {
-                "before": self.order.before,
-                "after": self.order.after,
-                "strict": self.order.strict,
-            }
-        parts |= {"start": self.start}
+        """Every node of its region and its start, each under a name of its own."""
+        parts = {"lower": self.lower, "upper": self.upper, "start": self.start}
+        for place, limit in enumerate(self.limits):
+            parts |= {self.part_name(place, name): limit[name] for name in limit.names}
         return {name: node for name, node in parts.items() if node}
+
+    def part_name(self, place: int, name: str) -> str:
+        """The name in `domain` of a part of the limit at `place`."""
+        return f"{self.limits[place].kind}{place or ''}.{name}"
 
     @property
     def inhabited_key(self) -> str:
@@ -97,6 +91,9 @@ class Search(_Holder):
     definitions: tuple[Definition, ...]
     goal: Node  # a formula; after lowering, its margin, which is positive where it is violated
     open: Node | None = None  # false for samples on which the goal holds at every point
+    # What a counterexample must meet besides its box; after lowering, positive where it does.
+    condition: Node | None = None
+    ranked: tuple[Node, ...] = ()  # the outputs whose elements are only compared with each other
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ Unlike a loss, it has a slope on both sides of the boundary. Unknown is 0, so a 
 a term is NaN ranks below every counterexample and above every point that satisfies the formula.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
@@ -12,8 +13,10 @@ from dl2c.ir import logarithms, ops
 from dl2c.ir.node import Node
 from dl2c.ir.ops import HUGE, TINY
 from dl2c.ir.rule import SLACK, SOFTNESS
-from dl2c.ir.types import REAL, Type
+from dl2c.ir.types import BOOL, REAL, Type
 from dl2c.logics.record import Axes, Logic, fold, guarded
+
+_UNMET = -10 * HUGE  # the runtime knows such a margin by its size
 
 
 def _compare(relation: str, a: Node, b: Node) -> Node:
@@ -23,6 +26,26 @@ def _compare(relation: str, a: Node, b: Node) -> Node:
     if relation == "!=":
         gap = ops.neg(gap)
     return ops.finite(ops.add(gap, TINY if relation in ("<", "!=") else -TINY))
+
+
+def _compare_probabilities(relation: str, a: Node, b: Node) -> Node:
+    """A probability has no slope near 0 or 1, so until it is violated its logit is measured."""
+    gap, odds = _compare(relation, a, b), [logarithms.logit(a), logarithms.logit(b)]
+    if "<" not in relation or not any(odds):
+        return gap
+    low, high = (
+        own or ops.sub(ops.log(p), ops.log1p(ops.neg(p)))
+        for own, p in zip(odds, (a, b), strict=True)
+    )
+    apart = ops.sub(low, high)
+    is_usable = ops.both(ops.lt(gap, 0), ops.lt(ops.abs_(apart), math.inf))
+    return ops.where(is_usable, ops.limit(apart, -HUGE, -TINY), gap)
+
+
+def after_condition(margin: Node, met: Node) -> Node:
+    """A point where `met` is negative ranks below every other, and climbs toward meeting it."""
+    far_below = ops.mul(ops.add(ops.log(ops.neg(met)), 100), _UNMET)
+    return ops.where(ops.lt(met, 0), ops.slopes(far_below, met, ops.constant(True, BOOL)), margin)
 
 
 def _disjunction(parts: Sequence[Node]) -> Node:
@@ -71,7 +94,7 @@ def _bounded(extremum: Node, body: Node, axes: Axes) -> Node:
 
 
 MARGIN = Logic(
-    compare=_compare,
+    compare=_compare_probabilities,
     flag=lambda flag: ops.where(flag, ops.constant(-HUGE, REAL), HUGE),
     conjunction=_conjunction,
     disjunction=_disjunction,

@@ -1,21 +1,23 @@
-"""Moves searched variables into the rule's header, with the domains that their bodies give.
+"""Moves searched variables into the rule's header, with the regions that their bodies give.
 
-In `forall z: A and B -> C`, a counterexample must satisfy A and B. Each such assumption that
-is an equality, a box or a ball leaves the formula and restricts the search instead.
+In `forall z: A and B -> C`, a counterexample must satisfy A and B. Each such assumption that is an
+equality or a region leaves the formula and restricts the search instead. A region that is more than
+a box or a ball leaves a check behind, so that a point outside it can never count.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import reduce
 
 from dl2c.diagnostics import Fault
-from dl2c.ir import graph, ops
+from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node, located
 from dl2c.ir.rule import CheckedRule, Definition, Part, QueryRule, Search, Variable
 from dl2c.ir.types import BOOL, Type
 from dl2c.logics import Logic
-from dl2c.passes import convex
 from dl2c.passes.nnf import negations, nnf
+from dl2c.regions import KINDS, ball, box, integers
+from dl2c.regions.whole_numbers import as_reals
 
 
 @dataclass
@@ -27,20 +29,36 @@ class _Clause:
     concluded: list[Node]
 
 
+@dataclass
+class _Header:
+    """What one search has taken out of the formula so far."""
+
+    is_query: bool
+    variables: list[Variable] = field(default_factory=list)
+    definitions: list[Definition] = field(default_factory=list)
+    loosened: dict[Node, Node] = field(default_factory=dict)  # assumptions, and their checks
+
+
 def extract_domains(rule: CheckedRule, logic: Logic) -> CheckedRule:
     _check_universal(rule.body)
     rule = replace(rule, parts=tuple(_without_search_in_antecedent(part) for part in rule.parts))
-    searches, replacements = [], {}
+    searches, replacements = [], dict[Node, Node]()
+    truths = {node.args[0] for node in graph.walk(rule.roots) if node.op is ops.ne}
     for quantifier in _outermost_searches(rule.body):
-        variables: list[Variable] = []
-        definitions: list[Definition] = []
+        header = _Header(isinstance(rule, QueryRule))
         with located(quantifier.span):
-            goal = replacements[quantifier] = _extract(
-                quantifier, variables, definitions, isinstance(rule, QueryRule)
-            )
+            goal, conditions = _extract(quantifier, header)
+            condition = ops.and_(*conditions) if conditions and not header.is_query else None
+        replacements |= {quantifier: goal} | ({} if header.is_query else header.loosened)
+        variables = [
+            replace(x, kind="bool" if x.node in truths else "int")
+            if x.node.attrs.get("whole")
+            else x
+            for x in header.variables
+        ]
         if isinstance(rule, QueryRule):
             variables = [_started(variable, rule.starts) for variable in variables]
-        searches.append(Search(tuple(variables), tuple(definitions), goal))
+        searches.append(Search(tuple(variables), tuple(header.definitions), goal, None, condition))
     # Antecedents, which the parts keep whole, still name the variables that equalities fixed.
     fixed = {f"{d.name}*": d.value for search in searches for d in search.definitions}
     variables_left = [node for node in graph.walk(rule.roots) if node.op is ops.variable]
@@ -82,40 +100,78 @@ def _outermost_searches(root: Node) -> list[Node]:
     return [n for n in graph.walk([root], lambda n: n.op is ops.forall) if n.op is ops.forall]
 
 
-def _extract(
-    quantifier: Node,
-    variables: list[Variable],
-    definitions: list[Definition],
-    is_query: bool = False,
-) -> Node:
-    """The formula that remains. Appends the header's entries to the two lists."""
+def _extract(quantifier: Node, header: _Header) -> tuple[Node, list[Node]]:
+    """The formula that remains, and what a counterexample must meet besides the boxes."""
     clause = _clause(quantifier)
     is_implication = bool(clause.given)
-    _substitute_equalities(clause, definitions)
+    _substitute_equalities(clause, header.definitions)
     found = {node: Variable(_name(node), node) for node in clause.variables}
-    clause.given = [rest for part in clause.given for rest in _assume(part, found)]
+    clause.given = [rest for part in clause.given for rest in _assume_box(part, found)]
+    implied: dict[Node, Node] = {}  # the negations of conclusions, which a counterexample meets too
     for part, assumption in zip(list(clause.concluded), negations(clause.concluded), strict=True):
         others = (other for other in clause.given + clause.concluded if other is not part)
-        is_last = not is_query and not graph.dependents(others, found.__contains__)
+        is_last = not header.is_query and not graph.dependents(others, found.__contains__)
         # The last word on the variables is what the loss measures, even if it is only a bound.
         if is_last and _is_worth_a_loss(assumption, is_implication):
             continue
-        if not _assume(assumption, trial := dict(found), is_query):
+        if not _assume_box(assumption, trial := dict(found)):
             found = trial
             clause.concluded.remove(part)
-    variables += found.values()
+        else:
+            implied[assumption] = part
+
+    expressed = _assume_limits(clause.given, implied, found, is_implication, header)
+    clause.given = [part for part in clause.given if part not in expressed]
+    left_out = {implied[assumption] for assumption in expressed if assumption in implied}
+    clause.concluded = [part for part in clause.concluded if part not in left_out]
+    variables = list(map(integers.declared, found.values()))
+    header.variables += variables
+    inexact = {x.node for x in variables if [limit.kind for limit in x.limits] != ["ball"]}
+    checks = [header.loosened.get(x, x) for x, node in expressed.items() if node in inexact]
+    # A condition on whole numbers adds nothing to the size of a loss, so it is a check too.
+    checks += [part for part in clause.given if as_reals(part) is not part]
+    clause.given = [part for part in clause.given if part not in checks]
 
     false = ops.holds(ops.constant(False, BOOL))
     rest = ops.or_(*clause.concluded or [false])
     rest = ops.implies(ops.and_(*clause.given), rest) if clause.given else rest
-    nested = {inner: _extract(inner, variables, definitions) for inner in _outermost_searches(rest)}
+    nested = {inner: _extract(inner, header)[0] for inner in _outermost_searches(rest)}
     (rest,) = graph.substitute([rest], nested)
     flags = [
         ops.local(key=variable.inhabited_key, type=Type(BOOL, (), True))
-        for variable in found.values()
-        if variable.lower or variable.upper or variable.ball
+        for variable in variables
+        if variable.domain
     ]
-    return ops.all_(rest, reduce(ops.both, flags), over=()) if flags else rest
+    # A point at which a check is unknown counts, so that a NaN reaches the loss.
+    flags += [ops.invert(ops.crisp(failure)) for failure in negations(checks)]
+    moving = graph.dependents(clause.given, found.__contains__)
+    conditions = checks + [part for part in clause.given if part in moving]
+    return ops.all_(rest, reduce(ops.both, flags), over=()) if flags else rest, conditions
+
+
+def _assume_limits(
+    given: list[Node],
+    implied: Iterable[Node],
+    found: dict[Node, Variable],
+    is_implication: bool,
+    header: _Header,
+) -> dict[Node, Node]:
+    """Adds the other kinds of region. Returns each assumption that can go, with its variable."""
+    expressed: dict[Node, Node] = {}
+    pending = {x: (as_reals(x), _last_variable(x, found)) for x in (*given, *implied)}
+    for match in KINDS:
+        for assumption, (formula, node) in list(pending.items()):
+            # A conclusion gives the loss its size, so it stays unless it is a plain ball.
+            can_go = assumption in given or header.is_query or match is ball.match
+            if not node or not (can_go or not is_implication):
+                continue
+            if own := match(found[node], formula):
+                found[node] = own.variable
+                del pending[assumption]
+                if own.is_whole and can_go:
+                    expressed[assumption] = node
+                    header.loosened |= {assumption: own.check} if own.check else {}
+    return expressed
 
 
 def _started(variable: Variable, starts: Sequence[Node]) -> Variable:
@@ -124,7 +180,7 @@ def _started(variable: Variable, starts: Sequence[Node]) -> Variable:
     for start in starts:
         present = [node for node in graph.walk([start]) if node.op is ops.variable]
         if variable.node in present or not present:
-            narrower = convex.restricted(pinned, start) if len(present) == 1 else None
+            narrower = box.restricted(pinned, as_reals(start)) if len(present) == 1 else None
             if narrower is None:
                 hint = "write `z = term` or `z[...] = term`, with no variable in the term"
                 raise Fault("this does not give a variable a start", hint, start.span)
@@ -152,9 +208,42 @@ def _clause(quantifier: Node) -> _Clause:
             pending.append(node.args[1])
         elif node.op is ops.or_ and not _is_interval(negations([node])[0]):
             pending += reversed(node.args)
+        elif node.op is ops.all_ and node["over"]:
+            shared, rest = _shared_assumptions(node)
+            clause.given += shared
+            clause.concluded.append(rest)
         else:
             clause.concluded.append(node)
     return clause
+
+
+def _shared_assumptions(forall: Node) -> tuple[list[Node], Node]:
+    """Takes out of a finite `forall` what each of its bindings assumes alike of a variable."""
+    body, *guard = forall.args
+    if body.op is ops.implies:
+        options = [*negations(_conjuncts(body.args[0])), body.args[1]]
+    else:
+        options = _disjuncts(body)
+    searched = graph.dependents([body], lambda node: node.op is ops.variable)
+    searched -= graph.dependents([body], lambda node: node.op is ops.call)
+    shared = [x for x in options[:-1] if x in searched and sizes.count(x.shape) == 1]
+    if not shared:
+        return [], forall
+    *others, last = (option for option in options if option not in shared)
+    if others:
+        is_implication = body.op is ops.implies
+        last = (
+            ops.implies(ops.and_(*negations(others)), last)
+            if is_implication
+            else ops.or_(*others, last)
+        )
+    assumed = [part for formula in negations(shared) for part in _conjuncts(formula)]
+    return [ops.all_(x, over=x.shape) for x in assumed], forall.with_args([last, *guard])
+
+
+def _disjuncts(formula: Node) -> list[Node]:
+    nodes = graph.walk([formula], lambda node: node.op is not ops.or_)
+    return [node for node in nodes if node.op is not ops.or_]
 
 
 def _conjuncts(formula: Node) -> list[Node]:
@@ -172,21 +261,20 @@ def _is_interval(node: Node) -> bool:
     return low.op is high.op is ops.compare and low.args[1] is high.args[0]
 
 
-def _assume(assumption: Node, found: dict[Node, Variable], is_query: bool = False) -> list[Node]:
-    """Narrows a domain by what it can, and returns the rest.
-
-    A bound that relates two variables restricts the later one.
-    """
+def _last_variable(assumption: Node, found: dict[Node, Variable]) -> Node | None:
+    """An assumption that relates two variables restricts the later one."""
     present = set(graph.walk([assumption]))
-    node = next((node for node in reversed(found) if node in present), None)
-    if node and (narrower := convex.restricted(found[node], assumption)):
-        found[node] = narrower
-        return []
-    if node and is_query and (narrower := convex.ordered(found[node], assumption)):
+    return next((node for node in reversed(found) if node in present), None)
+
+
+def _assume_box(assumption: Node, found: dict[Node, Variable]) -> list[Node]:
+    """Narrows a box by what it can, and returns the rest."""
+    node = _last_variable(assumption, found)
+    if node and (narrower := box.restricted(found[node], as_reals(assumption))):
         found[node] = narrower
         return []
     if _is_interval(assumption):
-        return [rest for half in assumption.args for rest in _assume(half, found)]
+        return [rest for half in assumption.args for rest in _assume_box(half, found)]
     return [assumption]
 
 

@@ -71,7 +71,7 @@ def _conjuncts(formula: Node) -> list[Node]:
 
 def _is_empty(variable: Variable) -> bool:
     parts = {name: _constant(node) for name, node in variable.domain.items()}
-    lower, upper, radius = (parts.get(name) for name in ("lower", "upper", "radius"))
+    lower, upper, radius = (parts.get(name) for name in ("lower", "upper", "ball.radius"))
     crossed = lower is not None and upper is not None and bool(np.any(lower > upper))
     return crossed or (radius is not None and bool(radius < 0))
 

@@ -8,8 +8,10 @@ from dl2c.ir.node import Node, located
 from dl2c.ir.rule import ConstraintRule, Part, QueryRule, Search
 from dl2c.ir.types import TRUTH, broadcast
 from dl2c.logics import AIM, MARGIN, Logic
+from dl2c.logics.margin import after_condition
 from dl2c.logics.record import guarded
 from dl2c.passes.degrees import Degrees, lower_nested, verdict
+from dl2c.regions.whole_numbers import with_slopes
 
 
 def lower_logic(rule: ConstraintRule, logic: Logic) -> ConstraintRule:
@@ -22,10 +24,7 @@ def lower_logic(rule: ConstraintRule, logic: Logic) -> ConstraintRule:
             rule,
             body=_per_sample(loss),
             satisfied=_per_sample(satisfied),
-            searches=tuple(
-                replace(search, goal=_per_sample(Degrees(MARGIN).of_any(search.goal)))
-                for search in rule.searches
-            ),
+            searches=tuple(map(_with_margins, rule.searches)),
             parts=tuple(
                 Part(part.texts, _per_sample(verdict(part.holds)), _per_sample(verdict(part.fires)))
                 for part in rule.parts
@@ -41,7 +40,7 @@ def lower_query(rule: QueryRule, logic: Logic) -> QueryRule:
     )
     goal, amounts = rule.searches[0].goal, Degrees(logic)
     with located(rule.body.span):
-        aim = _per_sample(Degrees(AIM).of_any(goal))
+        aim = _per_sample(Degrees(AIM).of_any(with_slopes(goal)))
         parts = [
             Part(part.texts, _per_sample(verdict(part.holds)), _per_sample(amounts.of(part.holds)))
             for part in rule.parts
@@ -53,6 +52,15 @@ def lower_query(rule: QueryRule, logic: Logic) -> QueryRule:
             searches=(replace(rule.searches[0], goal=aim),),
             parts=tuple(parts),
         )
+
+
+def _with_margins(search: Search) -> Search:
+    margin = Degrees(MARGIN).of_any(with_slopes(search.goal))
+    if not search.condition:
+        return replace(search, goal=_per_sample(margin))
+    met = Degrees(MARGIN).of_any(with_slopes(ops.not_(search.condition)))
+    margin = after_condition(margin, met)
+    return replace(search, goal=_per_sample(margin), condition=_per_sample(met))
 
 
 def _per_sample(node: Node) -> Node:
@@ -92,7 +100,9 @@ def _prepared(search: Search, body: Node) -> Search:
     goal = search.goal
     fixed_domains = all(moving.isdisjoint(v.domain.values()) for v in search.variables)
     if fixed_domains and goal.op is ops.all_ and not goal["over"]:
-        goal = goal.args[0]  # no point of an empty domain is used, so its margin is free
+        # No point of an empty region is used, and the condition ranks those that fail a check.
+        is_checked = any(node.op is ops.variable for node in graph.walk(goal.args[1:]))
+        goal = goal if is_checked and not search.condition else goal.args[0]
 
     formulas = graph.walk([goal], lambda node: node.dtype is not TRUTH or node not in moving)
     fixed = [node for node in formulas if node.dtype is TRUTH and node not in moving]
@@ -101,7 +111,21 @@ def _prepared(search: Search, body: Node) -> Search:
     costly = moving | graph.dependents([body], lambda node: node.op is ops.call)
     settled = [part for part in (_settled(goal, moving), _settled(body, costly)) if part]
     open_ = _per_sample(ops.invert(ops.crisp(ops.or_(*settled)))) if settled else None
-    return replace(search, goal=crisp_goal, open=open_)
+    return replace(search, goal=crisp_goal, open=open_, ranked=_ranked(crisp_goal))
+
+
+def _ranked(goal: Node) -> tuple[Node, ...]:
+    """The outputs of which only the order of the elements matters."""
+    nodes = graph.walk(graph.merged([goal]))
+    sources = {node: node for node in nodes if node.op is ops.output}
+    others: set[Node] = set()
+    for node in nodes:
+        read = [sources.get(arg) for arg in node.args]
+        if node.op in ops.MOVES and read[0]:
+            sources[node] = read[0]
+        elif node.op is not ops.is_class and not (node.op is ops.compare and read[0] is read[1]):
+            others.update(filter(None, read))
+    return tuple(node for node in nodes if node.op is ops.output and node not in others)
 
 
 def _settled(formula: Node, moving: set[Node]) -> Node | None:

@@ -12,7 +12,7 @@ from dl2c_runtime.plan import Measure, Plan
 from dl2c_runtime.query import Answer, LateQuery, Query
 from dl2c_runtime.result import Result
 from dl2c_runtime.searching.search import Search
-from dl2c_runtime.searching.variable import Variable
+from dl2c_runtime.searching.variable import Variable, Within
 from dl2c_runtime.signature import Input, Model, Param, Signature
 from dl2c_runtime.stages.kernel import Kernel
 from dl2c_runtime.stages.loops import Loops
@@ -49,4 +49,5 @@ __all__ = [
     "Variable",
     "Violations",
     "Weight",
+    "Within",
 ]

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dl2c_runtime.env import Env, is_free_to_read, seeded
+from dl2c_runtime.env import FIXED_DTYPES, Env, is_free_to_read
 from dl2c_runtime.exported import Exported, Origin
 from dl2c_runtime.extras import require
 from dl2c_runtime.plan import Plan
 from dl2c_runtime.result import LazyVerdicts, Result
-from dl2c_runtime.searching.pgd import Options
+from dl2c_runtime.searching.refuting import Budget, add_witnesses
 from dl2c_runtime.searching.search import Search, search_device
 from dl2c_runtime.signature import Signature
 from dl2c_runtime.violations import Violations
@@ -48,7 +48,7 @@ class Constraint(Exported):
         self._witness_names = [*(variable.name for variable in self.variables), *defined]
         self._witnesses, self._verdicts = witnesses, verdicts
         self.rules = list(rules)  # the text of each comma-separated rule
-        self._options = Options()
+        self._options = Budget()
         self._has_run = False
 
     def __call__(self, /, *positional: Any, **bindings: Any) -> Result:
@@ -110,7 +110,7 @@ class Constraint(Exported):
         return asdict(self._options)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._options = Options(**state)
+        self._options = Budget(**state)
 
     def _prepare(self, positional: Sequence[Any], bindings: dict[str, Any]) -> Env:
         if positional:
@@ -119,9 +119,7 @@ class Constraint(Exported):
         env.backend = self.backend
         if self._searches:
             env.place(search_device(env, self.signature))
-            generator = seeded(self._options.seed, env.device)
-            for search in self._searches:
-                search(env, self.signature, self._options, generator)
+            add_witnesses(env, self._searches, self.signature, self._options)
         return env
 
     def _result(self, env: Env) -> Result:
@@ -131,6 +129,9 @@ class Constraint(Exported):
             with torch.no_grad():
                 self._witnesses(env)
         witness = {name: env[f"{name}*"].detach() for name in self._witness_names}
+        for own in self.variables:
+            if own.kind != "real":
+                witness[own.name] = witness[own.name].to(FIXED_DTYPES[own.kind])
         empty = self._empty(env) if witness else None
         verdicts = LazyVerdicts(self._verdicts, env) if self._verdicts else None
         return Result(loss, env["#satisfied"], witness, empty, verdicts)

@@ -94,6 +94,13 @@ def rows(tensor: Tensor) -> Tensor:
     return tensor.flatten(1) if tensor.ndim > 1 else tensor[:, None]
 
 
+def taken(tensor: Tensor, chosen: Tensor) -> Tensor:
+    """The chosen rows. A tensor whose rows are all one is not copied."""
+    if len(tensor) == 1 or tensor.stride(0) == 0:
+        return tensor[:1].expand(len(chosen), *tensor.shape[1:])
+    return tensor.index_select(0, chosen)
+
+
 def is_free_to_read(tensor: Tensor) -> bool:
     """Whether Python can branch on the tensor without waiting for a device."""
     return tensor.is_cpu

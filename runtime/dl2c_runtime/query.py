@@ -5,7 +5,6 @@ import numbers
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, Self
 
@@ -18,11 +17,11 @@ from dl2c_runtime.models.calls import first_weight
 from dl2c_runtime.models.isolation import isolated, local_model
 from dl2c_runtime.models.probe import Probe, as_binding
 from dl2c_runtime.plan import Plan
+from dl2c_runtime.searching.answering import Answering
 from dl2c_runtime.searching.search import Search, detached
 from dl2c_runtime.signature import Signature
-from dl2c_runtime.solving.problem import Finished, Problem
-from dl2c_runtime.solving.solvers import SOLVERS
 
+SOLVERS = ("auto", "lbfgsb", "scipy")
 _REFERENCES = "#references"
 
 
@@ -70,7 +69,7 @@ class Answer:
 class Options:
     timeout: float = 120.0
     seed: int | None = None
-    solver: str = "lbfgsb"
+    solver: str = "auto"
     device: torch.device | str | None = None
     progress: Callable[[int], None] | None = None  # called with the count of evaluations
 
@@ -78,7 +77,7 @@ class Options:
         if not (isinstance(self.timeout, numbers.Real) and float(self.timeout) >= 0):
             raise ValueError(f"timeout must be a number of seconds, not {self.timeout!r}")
         if self.solver not in SOLVERS:
-            raise ValueError(f"solver must be {' or '.join(SOLVERS)}, not {self.solver!r}")
+            raise ValueError(f"solver must be one of {', '.join(SOLVERS)}, not {self.solver!r}")
 
 
 _OPTIONS = [option.name for option in fields(Options)]
@@ -89,9 +88,12 @@ class _Runnable(Exported):
     _options = Options()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self._options) | {"progress": None}
+        return vars(self._options) | {"progress": None, "format": 2}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        # In format 1, "lbfgsb" was the default, and named the mix of strategies.
+        if state.pop("format", 1) == 1 and state["solver"] == "lbfgsb":
+            state["solver"] = "auto"
         self._options = Options(**state)
 
     def options(self, **changes: Any) -> Self:
@@ -218,26 +220,32 @@ class Query(_Runnable):
             checked[:] = [self._check(env, values)]
             return checked[0].found
 
+        assert env.dtype
+        dtypes = [variable.precision(env.dtype) for variable in self._search.variables]
         generator = seeded(options.seed, env.device)
-        problem = Problem(
-            self._search, env, accepts, began + options.timeout, generator, options.progress
-        )
-        if problem.is_empty:
-            answer = self._check(env, problem.values(problem.start(True).nan_to_num(0, 0, 0)))
+        models = {name: env[name] for name in self._signature.models}
+        problem, _ = self._search.problem(env, models, dtypes, generator, folds=False)
+        space = problem.space
+        if not all(space.env[x.inhabited_key].all() for x in space.variables if not x.update):
+            answer = self._check(
+                env, space.values(space.sample(problem.noise()).nan_to_num(0, 0, 0))
+            )
             return answer if answer.found else replace(answer, status="unsatisfiable"), None
-        interrupt = None
+        run, interrupt = (
+            Answering(problem, accepts, began + options.timeout, options.progress),
+            None,
+        )
         try:
-            with suppress(Finished):
-                SOLVERS[options.solver](problem)
+            run.run(options.solver)
         except KeyboardInterrupt as error:
-            if problem.closest is None:
+            if run.closest is None:
                 raise
             interrupt = error
+        assert run.closest is not None and run.first is not None
         if not (checked and checked[0].found):
-            assert problem.closest is not None
-            accepts(problem.values(problem.closest))
-        start = {key.removesuffix("*"): x[0] for key, x in problem.values(problem.first).items()}
-        return replace(checked[0], evaluations=problem.evaluations, start=start), interrupt
+            accepts(space.values(run.closest))
+        start = {key.removesuffix("*"): x[0] for key, x in space.values(run.first).items()}
+        return replace(checked[0], evaluations=run.evaluations, start=start), interrupt
 
     def _check(self, given: Env, values: dict[str, Any]) -> Answer:
         """An answer must hold on the caller's own models, and on the references that they offer."""

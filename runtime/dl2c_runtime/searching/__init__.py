@@ -1,1 +1,1 @@
-"""The adversary: domains, projected ascent, and what makes its steps fast."""
+"""The one search engine: its state, and how constraints, audits and queries spend their budgets."""

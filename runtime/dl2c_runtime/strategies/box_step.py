@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dl2c_runtime.searching import steering
 from dl2c_runtime.stages.constants import scalar
 from dl2c_runtime.stages.loops import launch
+from dl2c_runtime.strategies import steering
 
 
 def step(

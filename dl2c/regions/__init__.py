@@ -1,0 +1,17 @@
+"""Recognises the assumptions that say where a searched variable may lie.
+
+A box comes first. Each other kind of region has a file here with a function `match`, and a file of
+the same name in the runtime's `regions/`.
+"""
+
+from collections.abc import Callable
+
+from dl2c.ir.node import Node
+from dl2c.ir.rule import Variable
+from dl2c.regions import ball, integers, levels, order, sparse, total, union
+from dl2c.regions.comparisons import Match
+
+# In the order in which they are matched, and in which the runtime projects on them.
+KINDS: list[Callable[[Variable, Node], Match | None]] = [
+    kind.match for kind in (total, ball, order, sparse, levels, union, integers)
+]

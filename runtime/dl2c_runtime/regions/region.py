@@ -1,0 +1,165 @@
+"""A region: a box, and the restrictions that leave only some of its points."""
+
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from dl2c_runtime.env import taken
+from dl2c_runtime.regions.box import Box, Spread
+
+_MOST_DRAWN_CHOICES = 2**16  # beyond which the noise of one element is too coarse to choose
+
+
+@dataclass(frozen=True)
+class Restriction:
+    """One kind of limit within a box. A kind overrides only the methods that it affects.
+
+    Its file also has a function `build`, which takes the box, then the parts that the compiler's
+    file of the same name gives. Projections need not be exact, except that of a lone ball: the
+    compiler keeps a check of each restriction in the formula.
+    """
+
+    shared: ClassVar[tuple[str, ...]] = ()  # the tensors that have no row for each lane
+    is_discrete: ClassVar[bool] = False  # it implements `choices` and `chosen`
+
+    def bounds(self, box: Box) -> Box:
+        """A smaller box that still holds every point."""
+        return box
+
+    def is_empty(self, box: Box) -> Tensor | bool:
+        return False
+
+    def grain(self, box: Box) -> Tensor | None:
+        """For each element, the least step that is sure to reach another value, or 0."""
+        return None
+
+    def reach(self, half_widths: Tensor) -> Tensor:
+        return half_widths
+
+    def project(self, points: Tensor, region: "Region") -> Tensor:
+        raise NotImplementedError
+
+    def scattered(self, points: Tensor, noise: Tensor, region: "Region") -> Tensor:
+        """Better points to project than these, which are spread over the box."""
+        return points
+
+    def direction(
+        self, steepest: Tensor, gradient: Tensor, points: Tensor, region: "Region"
+    ) -> Tensor:
+        """The direction for a step, where the one so far does not suit the projection."""
+        return steepest
+
+    def choices(self, region: "Region") -> Tensor:
+        """Each column is an independent choice, and holds the number of its alternatives."""
+        raise NotImplementedError
+
+    def chosen(self, picks: Tensor, region: "Region") -> Box:
+        """The box that is left by picking one alternative, counted from 0, for each choice."""
+        raise NotImplementedError
+
+    def around(self, points: Tensor, box: Box) -> Box | None:
+        """A box to search in place of this restriction, if a step should not leave it."""
+        return None
+
+    def by_lane(self) -> dict[str, Tensor]:
+        """Its tensors that have a row for each lane."""
+        own = {x.name: getattr(self, x.name) for x in fields(self) if x.name not in self.shared}
+        return {name: value for name, value in own.items() if isinstance(value, Tensor)}
+
+    def take(self, lanes: Tensor) -> Self:
+        return replace(self, **{name: taken(x, lanes) for name, x in self.by_lane().items()})
+
+
+@dataclass(frozen=True)
+class Region:
+    """Points have a row for each lane of a search, and the variable's elements in a row."""
+
+    box: Box  # the outer bounds
+    restrictions: tuple[Restriction, ...] = ()
+    anchor: Tensor | None = None  # the input that it surrounds
+
+    @classmethod
+    def of(cls, box: Box, restrictions: tuple[Restriction, ...], anchor: Tensor | None) -> "Region":
+        # Twice, since one restriction may shrink the box to ends that another rules out.
+        for restriction in restrictions * min(2, len(restrictions)):
+            box = restriction.bounds(box)
+        return cls(box, restrictions, anchor)
+
+    def inhabited(self) -> Tensor:
+        empty = self.box.lacks_values().any(1)
+        for restriction in self.restrictions:
+            empty |= restriction.is_empty(self.box)
+        return ~empty
+
+    @cached_property
+    def reach(self) -> Tensor:
+        """For each element, half the region's width. It is infinite where a side is open."""
+        reach = self.box.half_widths()
+        for restriction in self.restrictions:
+            reach = restriction.reach(reach)
+        return reach
+
+    @cached_property
+    def grain(self) -> Tensor | None:
+        """For each element, the least step that is sure to reach another value, or 0."""
+        grains = [own for x in self.restrictions if (own := x.grain(self.box)) is not None]
+        return torch.stack(grains).amax(0) if grains else None
+
+    def project(self, points: Tensor) -> Tensor:
+        """Points of the region, as near to these as it can find, in the variable's precision."""
+        points = points.to(self.box.lower.dtype)
+        for restriction in self.restrictions:
+            points = restriction.project(points, self)
+        return points.clamp(*self.box)
+
+    def scattered(self, noise: Tensor, spread: Spread | None = None) -> Tensor:
+        """Points to project, from noise that is uniform in [0, 1]."""
+        case = self
+        for place, restriction in enumerate(self.restrictions):
+            if restriction.is_discrete:
+                counts = restriction.choices(case)
+                # The low bits of the noise choose, so that a choice does not set a position too.
+                shares = (noise[:, : counts.shape[1]] * (61 + 2 * place)).frac_()
+                can_draw = (counts <= _MOST_DRAWN_CHOICES).all(1, keepdim=True)
+                box = restriction.chosen((shares * counts).nan_to_num_(0.0, 0.0).floor_(), case)
+                ends = (new.where(can_draw, old) for new, old in zip(box, case.box, strict=True))
+                case = replace(case, box=Box(*ends))
+        points = case.box.sample(noise, self.anchor, spread)
+        for restriction in self.restrictions:
+            points = restriction.scattered(points, noise, self)
+        return points
+
+    def direction(self, points: Tensor, gradient: Tensor) -> Tensor:
+        """Steepest ascent, in the norm that suits the region, and in units of its reach."""
+        steepest = gradient.sign()
+        for restriction in self.restrictions:
+            steepest = restriction.direction(steepest, gradient, points, self)
+        return steepest
+
+    def around(self, points: Tensor) -> "Region":
+        """The part that steps from these points should stay in, such as one box of a union."""
+        boxes = [x.around(points, self.box) for x in self.restrictions]
+        if not any(boxes):
+            return self
+        box = self.box
+        for own in filter(None, boxes):
+            box &= own
+        others = (x for x, own in zip(self.restrictions, boxes, strict=True) if not own)
+        return Region.of(box, tuple(others), self.anchor)
+
+    def take(self, lanes: Tensor) -> "Region":
+        return Region(
+            Box(*(taken(end, lanes) for end in self.box)),
+            tuple(restriction.take(lanes) for restriction in self.restrictions),
+            None if self.anchor is None else taken(self.anchor, lanes),
+        )
+
+
+def unit_rms(vectors: Tensor) -> Tensor:
+    """Each row scaled so that its elements that are not 0 have a root mean square of 1."""
+    vectors = (vectors / vectors.abs().amax(1, keepdim=True)).nan_to_num_(0.0)
+    mean = vectors.square().sum(1, keepdim=True) / (vectors != 0).sum(1, keepdim=True)
+    return (vectors * mean.rsqrt()).nan_to_num_(0.0)

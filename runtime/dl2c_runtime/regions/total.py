@@ -1,0 +1,118 @@
+"""Groups of elements with a fixed sum: shares of a whole, or a category as a one-hot vector."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dl2c_runtime.env import widened
+from dl2c_runtime.regions.box import Box
+from dl2c_runtime.regions.region import Region, Restriction
+
+
+@dataclass(frozen=True)
+class Total(Restriction):
+    places: Tensor  # of the elements, with a row for each group
+    totals: Tensor  # with the axes lane, group, and one of size 1
+    shared = ("places",)
+    is_discrete = True
+
+    def bounds(self, box: Box) -> Box:
+        """An element is at most what the others leave, with some room for rounding."""
+        lower, upper = (widened(end[:, self.places]) for end in box)
+        ends = []
+        for own, other, sign in ((lower, upper, -1), (upper, lower, 1)):
+            room = 1e-5 * (self.totals.abs() + other.abs().sum(2, keepdim=True))
+            left = self.totals - (other.sum(2, keepdim=True) - other) + sign * room
+            ends.append(left.where(sign * left < sign * own, own))
+        return Box(*(self._placed(old, new) for old, new in zip(box, ends, strict=True)))
+
+    def project(self, points: Tensor, region: Region) -> Tensor:
+        values, lower, upper = (widened(x[:, self.places]) for x in (points, *region.box))
+        size = values.abs() + values.clamp(lower, upper).abs()
+        far = 2 * (self.totals.abs() + size.sum(2, keepdim=True))  # stands in for an open side
+        lower, upper = lower.maximum(-far), upper.minimum(far)
+        values = _levelled(values, lower, upper, self.totals)
+        # Multiples of this step add up exactly, in any order.
+        _, exponent = torch.frexp(values.abs().sum(2, keepdim=True) * 1.001)
+        step = torch.exp2(exponent.to(values.dtype)) * torch.finfo(points.dtype).eps / 2
+        step = step.clamp(min=torch.finfo(values.dtype).tiny)
+        if region.grain is not None:
+            step = step.maximum((region.grain[:, self.places] >= 1).all(2, keepdim=True))
+        units = _apportioned(values / step, lower / step, upper / step, self.totals / step)
+        return self._placed(points, units * step)
+
+    def scattered(self, points: Tensor, noise: Tensor, region: Region) -> Tensor:
+        """Exponential draws, scaled to the total, are uniform over the shares."""
+        lower = widened(region.box.lower[:, self.places])
+        draws = -noise[:, self.places].clamp(1e-7, 1 - 1e-7).log()
+        spare = self.totals - lower.sum(2, keepdim=True)
+        shares = lower + spare * draws / draws.sum(2, keepdim=True)
+        return self._placed(points, shares.where(shares.isfinite(), points[:, self.places]))
+
+    def direction(
+        self, steepest: Tensor, gradient: Tensor, points: Tensor, region: Region
+    ) -> Tensor:
+        slopes = gradient[:, self.places].nan_to_num(0.0)
+        slopes = slopes - slopes.mean(2, keepdim=True)
+        slopes = (slopes / slopes.abs().amax(2, keepdim=True)).nan_to_num_(0.0)
+        best = slopes.where(self._allowed(region), -torch.inf).argmax(2, keepdim=True)
+        to_best = torch.full_like(slopes, -1).scatter_(2, best, 2)
+        return self._placed(steepest, to_best.where(self._is_category(region), slopes))
+
+    def choices(self, region: Region) -> Tensor:
+        counts = self._allowed(region).sum(2, keepdim=True)
+        return counts.float().where(self._is_category(region), 1)[:, :, 0]
+
+    def chosen(self, picks: Tensor, region: Region) -> Box:
+        allowed, is_category = self._allowed(region), self._is_category(region)
+        hot = (allowed & (allowed.cumsum(2) == picks[:, :, None] + 1)).to(region.box.lower.dtype)
+        return Box(
+            *(self._placed(x, hot.where(is_category, x[:, self.places])) for x in region.box)
+        )
+
+    def _is_category(self, region: Region) -> Tensor:
+        if region.grain is None:
+            return torch.zeros_like(self.totals, dtype=torch.bool)
+        is_count = (region.grain >= 1) & (region.box.lower >= 0) | (region.box.upper == 0) & (
+            region.box.lower == 0
+        )
+        return is_count[:, self.places].all(2, keepdim=True) & (self.totals == 1)
+
+    def _allowed(self, region: Region) -> Tensor:
+        return region.box.upper[:, self.places] >= 1
+
+    def _placed(self, points: Tensor, groups: Tensor) -> Tensor:
+        return points.index_copy(1, self.places.flatten(), groups.flatten(1).to(points.dtype))
+
+
+def build(box: Box, places: Tensor, totals: Tensor) -> Total:
+    dtype = widened(box.lower).dtype
+    return Total(places, totals.to(dtype).expand(len(box.lower), len(places))[:, :, None])
+
+
+def _levelled(values: Tensor, lower: Tensor, upper: Tensor, totals: Tensor) -> Tensor:
+    """The values shifted alike and clamped, so that they have the total."""
+    # The sum is piecewise linear in the shift, with a kink where an element meets a bound.
+    kinks, order = torch.cat([lower - values, upper - values], 2).sort(dim=2, stable=True)
+    slopes = torch.where(order < values.shape[2], 1, -1).cumsum(2)[:, :, :-1]
+    widths = kinks.diff(dim=2)
+    rises = slopes * widths
+    needed = totals - lower.sum(2, keepdim=True) - (rises.cumsum(2) - rises)
+    covered = (needed / slopes).nan_to_num_(0.0).clamp_(min=0).minimum(widths)
+    return (values + kinks[:, :, :1] + covered.sum(2, keepdim=True)).clamp(lower, upper)
+
+
+def _apportioned(values: Tensor, lower: Tensor, upper: Tensor, totals: Tensor) -> Tensor:
+    """Whole numbers with the total. Those with the largest remainders are rounded up."""
+    least, most = (end.clamp(-(2.0**55), 2.0**55).long() for end in (lower.ceil(), upper.floor()))
+    most = most.maximum(least)
+    units = values.floor().long().clamp(least, most)
+    order = (values - units).argsort(dim=2, descending=True, stable=True)
+    for limit in (1, None):  # a second pass takes up what rounding errors have left over
+        missing = totals.round().long() - units.sum(2, keepdim=True)
+        room = torch.where(missing > 0, most - units, units - least).minimum(missing.abs())
+        room = room.gather(2, order).clamp_(0, limit)
+        given = (missing.abs() - (room.cumsum(2) - room)).clamp_(min=0).minimum(room)
+        units = units.scatter_add(2, order, given * missing.sign())
+    return units

@@ -1,0 +1,46 @@
+"""The best point that a search has seen for each sample."""
+
+import torch
+from torch import Tensor
+
+from dl2c_runtime.env import taken
+from dl2c_runtime.searching.problem import Problem
+
+# A margin above this survives the rounding of the final evaluation.
+SETTLED = 1e-4
+
+
+class Leaders:
+    def __init__(self, points: Tensor) -> None:
+        """These points stand until any is offered."""
+        self.points = points
+        wide = torch.promote_types(points.dtype, torch.float32)
+        self.margins = points.new_full([len(points)], -torch.inf, dtype=wide)
+
+    def of(self, problem: Problem) -> Tensor:
+        """The leading point of each lane's sample."""
+        return self.points if problem.owners is None else taken(self.points, problem.owners)
+
+    def margins_of(self, problem: Problem) -> Tensor:
+        return self.margins if problem.owners is None else self.margins[problem.owners]
+
+    def offer(self, problem: Problem, points: Tensor, margins: Tensor) -> None:
+        """A tie goes to the newcomer, so that a search can walk across a plateau."""
+        if problem.owners is not None:
+            owners, offered = problem.owners, margins
+            margins = offered.new_full(self.margins.shape, -torch.inf)
+            margins.scatter_reduce_(0, owners, offered, "amax")
+            winning = problem.arange(problem.lanes).where(offered == margins[owners], -1)
+            winners = owners.new_full(margins.shape, -1).scatter_reduce_(0, owners, winning, "amax")
+            points = points[winners].where(winners[:, None] >= 0, self.points)
+        self.points = points.where((margins >= self.margins)[:, None], self.points)
+        self.margins = torch.maximum(margins, self.margins)
+
+    def unsettled(self, problem: Problem) -> Tensor:
+        """The lanes whose samples have no counterexample yet, the nearest to one first."""
+        return nearest_first(self.margins_of(problem))
+
+
+def nearest_first(margins: Tensor) -> Tensor:
+    """The places of the margins that show no counterexample, from the largest down."""
+    return margins.argsort(descending=True, stable=True)[int((margins > SETTLED).sum()) :]

@@ -1,0 +1,201 @@
+"""What every strategy works on: a margin for each point, which is positive at a counterexample."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from dl2c_runtime.env import Env, widened
+from dl2c_runtime.models.calls import Call
+from dl2c_runtime.network.runners import Networks
+from dl2c_runtime.plan import Plan
+from dl2c_runtime.searching.space import Space, joined
+
+MARGIN = "#margin"
+# A margin beyond FIXED comes from a part that is plainly true or false. One below UNMET says
+# that the point does not meet the antecedent.
+FIXED, UNMET = 1e26, -1e28
+_UNSEEN_WEIGHTS = 2**20  # that a plain function is taken to have
+_CPU_ELEMENTS, _DEVICE_ELEMENTS = 2**21, 2**24  # in one evaluation, beyond the caller's batch
+
+
+class Estimator(Protocol):
+    """Gives the slopes of models that have none."""
+
+    def plan(self, problem: "Problem", points: Tensor) -> Plan: ...
+
+    def take(self, lanes: Tensor) -> "Estimator": ...
+
+    def renewed(self) -> "Estimator": ...
+
+
+@dataclass
+class SearchState:
+    """What all the lanes of one search share."""
+
+    margin: Plan
+    condition: Plan | None  # a margin that is positive where the antecedent holds
+    networks: Networks
+    generator: torch.Generator | None
+    samples: int
+    is_divisible: bool  # so that lanes can be left out and repeated
+    # Where slopes come from: the models, their smoothed graphs, or nowhere.
+    slopes: Literal["untested", "own", "smoothed", "none"] = "untested"
+    # Called after each evaluation, with the problem, its points and the values.
+    watch: Callable[["Problem", Tensor, Env], None] | None = None
+    cost: float = field(default=0.0, init=False)
+
+
+@dataclass
+class Problem:
+    space: Space
+    state: SearchState
+    owners: Tensor | None = None  # the sample of each lane, unless the lanes are the samples
+    estimator: Estimator | None = None
+    is_smoothed: bool = False  # whatever the state says of slopes
+
+    @property
+    def lanes(self) -> int:
+        return self.space.lanes
+
+    @property
+    def calls(self) -> list[Call]:
+        return [step for step in self.state.margin.steps if isinstance(step, Call)]
+
+    @property
+    def cost(self) -> float:
+        """Of one point, in elements: its largest tensor, and a share of its models' weights."""
+        if not self.state.cost:
+            env = self.space.env
+            own = [
+                x
+                for key, x in env.items()
+                if isinstance(x, Tensor) and key not in self.space.shared
+            ]
+            own += [
+                x
+                for region in self.space.regions
+                for kind in region.restrictions
+                for x in kind.by_lane().values()
+            ]
+            models = [env[call.model] for call in self.calls]
+            weights = sum(
+                sum(x.numel() for x in model.parameters())
+                if isinstance(model, nn.Module)
+                else _UNSEEN_WEIGHTS
+                for model in models
+            )
+            self.state.cost = (
+                max(1, self.space.size, *(x.shape[1:].numel() for x in own)) + weights / 256
+            )
+        return self.state.cost
+
+    @property
+    def most_lanes(self) -> int:
+        """How many points one evaluation may take."""
+        elements = _CPU_ELEMENTS if self.space.env.device.type == "cpu" else _DEVICE_ELEMENTS
+        return max(self.state.samples, int(elements / self.cost))
+
+    def take(self, lanes: Tensor) -> "Problem":
+        """The problem for these lanes, which may repeat."""
+        assert self.state.is_divisible
+        owners = lanes if self.owners is None else self.owners[lanes]
+        estimator = self.estimator and self.estimator.take(lanes)
+        return replace(self, space=self.space.take(lanes), owners=owners, estimator=estimator)
+
+    def repeated(self, times: int) -> Iterator[tuple[range, "Problem"]]:
+        """Problems that together hold each lane `times` times, and which copies each one holds."""
+        most = max(1, self.most_lanes // self.lanes) if self.state.is_divisible else 1
+        part = self
+        for first in range(0, times, most):
+            copies = range(first, min(times, first + most))
+            if part.lanes != len(copies) * self.lanes:
+                part = self.take(self.arange(self.lanes).repeat(len(copies)))
+            yield copies, part
+
+    def around(self, points: Tensor) -> "Problem":
+        return replace(self, space=self.space.around(points))
+
+    def arange(self, count: int) -> Tensor:
+        return torch.arange(count, device=self.space.env.device)
+
+    def noise(self, *shape: int) -> Tensor:
+        """Uniform in [0, 1). By default, it has the shape of the points."""
+        like = self.space.box.lower
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        return torch.rand(
+            shape or like.shape, generator=self.state.generator, dtype=dtype, device=like.device
+        )
+
+    def margins(self, points: Tensor) -> Tensor:
+        env = self._placed(points)
+        self.state.margin(env)
+        return self._watched(points, env)
+
+    def outputs(self, points: Tensor, is_watched: bool = False) -> Tensor:
+        """All that the formula reads from its models, as one row for each point."""
+        env = self._placed(points)
+        for step in self.state.margin.steps[:-1]:
+            step(env)
+        if is_watched:
+            with torch.no_grad():
+                self.state.margin.steps[-1](env)
+            self._watched(points, env)
+        return joined([widened(env[x.key]) for call in self.calls for x in call.outputs])
+
+    def slopes(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The margins and their gradients. The first call finds out where slopes can be had."""
+        if self.state.slopes == "untested" and not points.is_meta:
+            return self._tested_slopes(points)
+        plan = self.estimator.plan(self, points) if self.estimator else self.state.margin
+        env, gradient = self._differentiated(plan, points)
+        return self._watched(points, env), gradient
+
+    def condition(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """A margin that is negative where the antecedent fails, and its gradient."""
+        assert self.state.condition
+        env, gradient = self._differentiated(self.state.condition, points)
+        return env[MARGIN], gradient
+
+    def is_flat(self, margins: Tensor, gradient: Tensor) -> Tensor:
+        """For each lane, whether its slope is 0 or NaN although its margin could change."""
+        lower, upper = self.space.box
+        has_slope = (gradient * (lower < upper)).abs().sum(1) > 0
+        return ~has_slope & ((margins.abs() < FIXED) | (margins < UNMET))
+
+    def _tested_slopes(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        state = self.state
+        for source in ("own", "smoothed") if self.calls else ("own",):
+            state.slopes = source
+            try:
+                margins, gradient = self.slopes(points)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError:  # a model may refuse gradients; any other fault recurs below
+                continue
+            is_steered = margins.abs() < FIXED
+            if not 2 * self.is_flat(margins, gradient).sum() > is_steered.sum():
+                return margins, gradient
+        state.slopes = "none"
+        return self.slopes(points)
+
+    def _differentiated(self, plan: Plan, points: Tensor) -> tuple[Env, Tensor]:
+        env = self._placed(points)
+        return env, joined(plan.value_and_grad(env, [x.key for x in self.space.variables]))
+
+    def _placed(self, points: Tensor) -> Env:
+        env, networks = self.space.placed(points), self.state.networks
+        if self.estimator or self.state.slopes == "none":
+            env.runner = networks.without_gradients
+        elif self.is_smoothed or self.state.slopes == "smoothed":
+            env.runner = networks.smoothed
+        else:
+            env.runner = networks.fastest
+        return env
+
+    def _watched(self, points: Tensor, env: Env) -> Tensor:
+        if self.state.watch:
+            self.state.watch(self, points, env)
+        return env[MARGIN]

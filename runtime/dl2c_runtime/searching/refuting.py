@@ -1,0 +1,215 @@
+"""How a constraint or an audit spends its budget: on the worst point, or the first that refutes."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from dl2c_runtime.env import Env, is_free_to_read, seeded
+from dl2c_runtime.models.isolation import isolated
+from dl2c_runtime.searching.leaders import Leaders, nearest_first
+from dl2c_runtime.searching.problem import Problem
+from dl2c_runtime.searching.rounds import rounds
+from dl2c_runtime.searching.search import Search
+from dl2c_runtime.signature import Signature
+from dl2c_runtime.strategies import enumeration, sampling, steering
+from dl2c_runtime.strategies.ascent import Ascent, random_starts
+from dl2c_runtime.strategies.differences import Differences
+
+FEW_DIMENSIONS = 32  # beyond which random points are all alike
+_SCALES = 32  # at which a search looks along an open side before it climbs
+_CHEAP = 5000  # the cost of a point below which twice as many are drawn
+_FINE_RATE = 0.1  # of steps that start at the best point so far
+
+
+@dataclass(frozen=True)
+class Budget:
+    steps: int = 10
+    restarts: int = 1
+    seed: int | None = None
+    step_size: float | None = None
+    until_violated: bool = False  # a sample's search ends at its first counterexample
+    adaptive: bool = False  # so too, and what each round finds sets the next one's size
+
+
+def add_witnesses(
+    env: Env, searches: Sequence[Search], signature: Signature, budget: Budget
+) -> None:
+    """Adds each variable's worst point to `env`, and whether its region is inhabited."""
+    generator = seeded(budget.seed, env.device)
+
+    def run(models: Mapping[str, Any]) -> None:
+        for search in searches:
+            dtypes = search.precisions(env, signature)
+            problem, can_fail = search.problem(env, models, dtypes, generator, folds=True)
+            found = problem.space.placed(_Refutation(problem, budget).run(can_fail))
+            for variable in search.variables:
+                env.update({key: found[key] for key in (variable.key, variable.inhabited_key)})
+
+    isolated({name: env[name] for name in signature.models}, env.device, run)
+
+
+class _Refutation:
+    def __init__(self, problem: Problem, budget: Budget) -> None:
+        self._whole, self._budget, self._state = problem, budget, problem.state
+        self._stops_early = (
+            budget.until_violated or budget.adaptive
+        ) and problem.state.is_divisible
+        self._starts = random_starts(problem, at_anchors=self._stops_early)
+        self._leaders = Leaders(self._starts)
+        # How many times the work of a default call it may do.
+        self._effort = 16 if budget.adaptive else min(16, budget.steps * budget.restarts / 10)
+
+    def run(self, can_fail: Tensor | None) -> Tensor:
+        problem = self._whole
+        # On a CPU the model is the cost, so samples that cannot be violated keep their start.
+        if can_fail is not None and is_free_to_read(can_fail) and not can_fail.all():
+            problem = problem.take(can_fail.nonzero()[:, 0]) if can_fail.any() else None  # type: ignore[assignment]
+        if not (problem and self._starts.numel()):
+            return self._starts
+        is_blind = self._starts.is_meta or not self._effort  # it can or may choose nothing
+        if is_blind or not self._enumerated(problem):
+            self._climb_in_rounds(problem)
+            if not is_blind:
+                self._try_other_ways(problem)
+        return self._leaders.points
+
+    def _enumerated(self, problem: Problem) -> bool:
+        """Searches each case of a small discrete region, and says if that was every point."""
+        if not any(problem.space.discrete()):
+            return False
+        count, are_points = enumeration.count_cases(problem.space)
+        most_points = min(4096, max(64, 2**20 / problem.cost))
+        if count > (most_points * max(1, self._effort) if are_points else 8 + 4 * self._effort):
+            return False
+        is_exhaustive = True
+        try:
+            for part in enumeration.cases(problem, count):
+                if enumeration.are_points(part.space):
+                    points = part.space.project(part.space.box.lower)
+                    self._leaders.offer(part, points, part.margins(points))
+                else:
+                    is_exhaustive = False
+                    self._climb(part, self._new_starts(part), self._budget.steps)
+        except enumeration.TooManyCases:
+            return False
+        return is_exhaustive
+
+    def _climb_in_rounds(self, problem: Problem, most: int | None = None) -> None:
+        for index, (part, steps) in enumerate(self._rounds(problem, most)):
+            is_first = not index and self._state.slopes == "untested"
+            starts = self._new_starts(part, self._leaders.of(part) if is_first else None)
+            self._climb(part, starts, steps)
+            if self._state.slopes == "none" and not part.estimator:
+                return
+
+    def _rounds(self, problem: Problem, most: int | None) -> Iterator[tuple[Problem, int]]:
+        budget = self._budget
+        if budget.adaptive:
+            yield from itertools.islice(rounds(problem, self._leaders), most)
+            return
+        for _ in range(budget.restarts):
+            if part := self._unsettled(problem) if self._stops_early else problem:
+                yield part, budget.steps
+
+    def _new_starts(self, problem: Problem, starts: Tensor | None = None) -> Tensor:
+        starts = random_starts(problem) if starts is None else starts
+        if self._effort and not starts.is_meta and problem.space.is_open:
+            return sampling.nearest_violations(problem, starts, _SCALES)
+        return starts
+
+    def _climb(
+        self, problem: Problem, starts: Tensor, steps: int, rate: float = steering.FIRST_RATE
+    ) -> None:
+        problem = replace(problem, estimator=problem.estimator and problem.estimator.renewed())
+        ascent = Ascent(problem, starts, steps, self._budget.step_size, rate)
+        drops_lanes = self._stops_early and is_free_to_read(starts)
+        for _ in range(steps):
+            ascent.step()
+            if (
+                drops_lanes
+                and len(left := nearest_first(ascent.margins)) < 0.9 * ascent.problem.lanes
+            ):
+                self._leaders.offer(ascent.problem, ascent.climbers.best, ascent.margins)
+                if not len(left):
+                    return
+                ascent = ascent.take(left)
+        ascent.finish()
+        self._leaders.offer(ascent.problem, ascent.climbers.best, ascent.margins)
+
+    def _try_other_ways(self, problem: Problem) -> None:
+        """Goes on where slopes are missing. An audit also goes on where they may have misled."""
+        is_thorough = self._stops_early or self._budget.adaptive
+        if not is_thorough and self._state.slopes != "none":
+            return
+        part = self._unsettled(problem) if is_thorough else problem
+        if not part:
+            return
+        has_few = len(part.space.free) <= FEW_DIMENSIONS
+        is_flat = self._state.slopes == "none"
+        if part.calls and self._state.slopes == "own":
+            is_flat = self._climb_smoothed(part)
+        if is_flat and part.calls and len(part.space.free) > 4:
+            groups = int(64 * max(1, self._effort))
+            self._climb_in_rounds(replace(part, estimator=Differences(groups)), most=6)
+        if (
+            is_flat
+            or has_few
+            or not part.space.is_box
+            or part.space.is_open
+            or self._state.condition
+        ):
+            self._explore(part, is_thorough, covers=has_few or part.space.is_open)
+
+    def _climb_smoothed(self, problem: Problem) -> bool:
+        """Climbs the smoothed graphs if their slopes differ, and says if some are still flat."""
+        few = problem
+        if self._state.is_divisible:  # evenly through the samples, from the nearest to the farthest
+            few = problem.take(problem.arange(problem.lanes)[:: -(-problem.lanes // 16)])
+        points = random_starts(few)
+        (_, own), (margins, smoothed) = (
+            replace(few, is_smoothed=x).slopes(points) for x in (False, True)
+        )
+        if (own.sign() != smoothed.sign()).sum() > 0.02 * (smoothed != 0).sum():
+            self._climb_in_rounds(replace(problem, is_smoothed=True))
+        return self._state.networks.leaves_torch or bool(few.is_flat(margins, smoothed).any())
+
+    def _explore(self, problem: Problem, is_thorough: bool, covers: bool) -> None:
+        """Draws points from all over, changes the best ones at random, and climbs from there."""
+        # A search that cannot repeat its samples pays a whole model call for each point.
+        effort = max(1, int(self._effort / (1 if self._state.is_divisible else 8)))
+
+        def on_unsettled(strategy: Callable[[Problem], None]) -> None:
+            if part := self._unsettled(problem) if is_thorough else problem:
+                strategy(part)
+
+        shifts, count = self._whole.noise(), 8 * effort * (1 + (problem.cost < _CHEAP))
+
+        def cover(part: Problem, first: int) -> None:
+            sampling.cover(
+                part,
+                self._leaders,
+                first,
+                count,
+                shifts if part.owners is None else shifts[part.owners],
+            )
+
+        for first in range(0, 4 * count * covers, count):
+            on_unsettled(lambda part: cover(part, first))  # noqa: B023
+        for _ in range(4 + effort):
+            on_unsettled(
+                lambda part: sampling.mutate(
+                    part, self._leaders, 16 if covers or self._state.slopes == "none" else 4
+                )
+            )
+        if self._state.slopes != "none":
+            on_unsettled(lambda part: self._climb(part, self._leaders.of(part), 20, _FINE_RATE))
+
+    def _unsettled(self, problem: Problem) -> Problem | None:
+        """The lanes whose samples have no counterexample yet, or all if none can be left out."""
+        lanes = self._leaders.unsettled(problem)
+        if not len(lanes):
+            return None
+        return problem.take(lanes) if self._state.is_divisible else problem

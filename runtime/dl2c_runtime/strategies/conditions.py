@@ -1,0 +1,48 @@
+"""Moves points to where the antecedent holds, when no region could express all of it."""
+
+import torch
+from torch import Tensor
+
+from dl2c_runtime.env import is_free_to_read
+from dl2c_runtime.models.calls import Call
+from dl2c_runtime.searching.problem import Problem
+from dl2c_runtime.searching.space import Space
+
+_CHEAP_STEPS, _COSTLY_STEPS = 8, 2  # for a condition without a model, and with one
+
+
+def meet(problem: Problem, points: Tensor, thorough: bool) -> tuple[Tensor, Tensor]:
+    """Takes Newton's steps where the condition fails. Returns the points, and where it did fail."""
+    if not problem.state.condition:
+        return points, points.new_zeros(len(points), dtype=torch.bool)
+    is_costly = has_models(problem)
+    if is_costly and problem.state.slopes == "untested":
+        problem.slopes(points)
+    for index in range((_COSTLY_STEPS if is_costly else _CHEAP_STEPS) * (1 + thorough)):
+        margins, gradient = problem.condition(points)
+        fails = margins < 0
+        if not index:
+            failed = fails
+        if is_free_to_read(fails) and not fails.any():
+            break
+        # The first steps can hit an equality, and later ones go well inside an inequality.
+        beyond = 0.5 if is_costly else min(0.5, 1e-3 * 4 ** (index % _CHEAP_STEPS))
+        moved = newton_step(problem.space, points, -margins * (1 + beyond), gradient)
+        points = moved.where(fails[:, None], points)
+    return points, failed
+
+
+def has_models(problem: Problem) -> bool:
+    """Whether the condition calls a model."""
+    condition = problem.state.condition
+    return bool(condition and any(isinstance(step, Call) for step in condition.steps))
+
+
+def newton_step(space: Space, points: Tensor, gains: Tensor, gradient: Tensor) -> Tensor:
+    """The nearest points at which a linear function would have gained that much, projected."""
+    scale = space.scale(points)
+    slopes = space.box.unblocked(points, gradient).to(gains.dtype) * scale
+    largest = slopes.abs().amax(1, keepdim=True)
+    slopes = slopes / largest
+    lengths = gains[:, None] / largest / slopes.square().sum(1, keepdim=True)
+    return space.project(points + (slopes * scale * lengths).nan_to_num_(0.0, 0.0, 0.0))
