@@ -69,7 +69,7 @@ def test_nli(backend):
 def test_digits(name, operator, backend):
     x1, x2 = torch.rand(2, 3, 1, 28, 28)
     first, second, result = leaves = [logits(3, 10) for _ in range(3)]
-    models = {"Digit": lambda x: first if x is x1 else second, name: lambda *_: result}
+    models = {"Digit": lambda x: first if torch.equal(x, x1) else second, name: lambda *_: result}
     out = load(f"digit_{name.lower()}", backend).coherent(x1=x1, x2=x2, **models)
     pairs = list(product(range(10), repeat=2))
     check(

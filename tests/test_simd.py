@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dl2c
-from dl2c_runtime.searching import box_step
+from dl2c_runtime.strategies import box_step
 from helpers import EXAMPLES, INF, NAN, identity, mlp, rule
 
 

@@ -119,6 +119,8 @@ class _Copier:
         # A wrapper would talk to other processes, or run compiled code that holds the original.
         if isinstance(module, nn.parallel.DistributedDataParallel):
             changes["forward"] = state["_modules"]["module"].__call__
+            # A call that is already under way has the wrapper's own `forward`.
+            changes |= {"require_backward_grad_sync": False, "require_forward_param_sync": False}
         elif "_orig_mod" in state["_modules"]:
             changes["forward"] = state["_modules"]["_orig_mod"].__call__
         state.pop("_compiled_call_impl", None)

@@ -24,10 +24,9 @@ def every_scale(shares: Tensor, origins: Tensor) -> Tensor:
 def scattered(problem: Problem, noise: Tensor) -> Tensor:
     """Points from all over the space: inside it, on its faces, and near its anchors."""
     space, (style, amount) = problem.space, problem.noise(2, problem.lanes, 1)
-    if len(space.free) > 1:
-        # A network's extremes are often on faces, and a wide box may hide a small scale.
-        stretched = (0.5 + (noise - 0.5) * (1 + 2 * amount)).clamp_(0, 1)
-        noise = stretched.where(style < 0.4, noise)
+    # A network's extremes are often on faces, of which a line has only two.
+    stretched = (0.5 + (noise - 0.5) * (1 + 2 * amount)).clamp_(0, 1)
+    noise = stretched.where(style < (0.4 if len(space.free) > 1 else 0.05), noise)
 
     def spread(shares: Tensor, origins: Tensor) -> Tensor:
         alone = every_scale(shares, origins)
@@ -35,6 +34,7 @@ def scattered(problem: Problem, noise: Tensor) -> Tensor:
         return alone.where(~is_together, shares * every_scale(amount, origins))
 
     points = space.sample(noise, spread)
+    # A wide region may hide a small scale around its anchor.
     return space.toward_anchors(points, (10 ** (-_FINEST * amount)).where(style > 0.9, 1))
 
 
