@@ -2,6 +2,7 @@
 
 import builtins
 import hashlib
+import importlib
 import linecache
 import os
 import re
@@ -70,7 +71,13 @@ def load_onnx(path: str | os.PathLike[str]) -> Any:
 
 def recompile(spec: str, **options: Any) -> dict[str, Any]:
     """Builds a stored module's objects anew. Stored modules call this, so it never changes."""
-    module = _build(_source(spec), **{"edition": 1, **options})  # the first was not recorded
+    options = {"edition": 1, **options}  # the first was not recorded
+    if "extension" in options:  # a constraint wants what only `decode` or `project` needs
+        package, name = options.pop("extension")
+        return {
+            name: importlib.import_module(f"dl2c.{package}").build(_source(spec), name, options)
+        }
+    module = _build(_source(spec), **options)
     return {name: getattr(module, name) for name in module.__all__}
 
 

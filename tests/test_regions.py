@@ -113,6 +113,12 @@ def test_a_searched_integer_can_index_and_reach_an_embedding():
     assert c(E=table, x=x).witness["k"].tolist() == list(range(30))
 
 
+def test_a_dense_layer_gets_searched_integers_as_reals():
+    net = torch.nn.Linear(3, 1)
+    out = rule("model N -> real", "forall int k[3] in [0, 4]: N(k) <= -9")(N=net)
+    assert torch.equal(out.witness["k"], 4 * (net.weight > 0))
+
+
 def test_a_large_discrete_region_follows_slopes():
     c = rule(
         "input w: real[200]", "forall z[200] in {-1, 1}, int k[200] in [0, 9]: w @ (z + k) <= 0"

@@ -16,13 +16,13 @@ from torch import Tensor, distributed
 from dl2c.auditing import columns, forms, worst
 from dl2c.auditing.findings import Audit, Findings
 from dl2c.auditing.pairs import with_partners
-from dl2c.auditing.placement import moved, placement
 from dl2c.auditing.predictions import Predictions
 from dl2c.auditing.probes import probes_of
 from dl2c.auditing.samples import each_tensor
 from dl2c.auditing.sources import Batch, Key, Shard, Source, open_source
 from dl2c_runtime import Constraint, EmptyDomainWarning, Input, Result
 from dl2c_runtime.models.isolation import isolated, local_model
+from dl2c_runtime.models.placement import moved, placement
 from dl2c_runtime.violations import counts
 
 _STEPS_TO_THE_WORST = 50

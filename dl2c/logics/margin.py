@@ -108,21 +108,7 @@ def _compare_with_slack(relation: str, a: Node, b: Node) -> Node:
     if "<" not in relation:
         return _compare(relation, a, b)
     slack = ops.local(key=SLACK, type=Type(REAL, (), True))
-    return ops.sub(ops.finite(ops.sub(*_as_logits(a, b))), slack)
-
-
-def _as_logits(a: Node, b: Node) -> tuple[Node, Node]:
-    """A probability has no slope near 0 or 1, but its logit does."""
-    for p, threshold in ((a, b), (b, a)):
-        known = ops.value_of(threshold)
-        if (
-            known is not None
-            and ((known > 0) & (known < 1)).all()
-            and (odds := logarithms.logit(p))
-        ):
-            limit = ops.log(ops.div(threshold, ops.sub(1, threshold)))
-            return (odds, limit) if p is a else (limit, odds)
-    return a, b
+    return ops.sub(ops.finite(ops.sub(*logarithms.as_logits(a, b))), slack)
 
 
 def _hard_forall(body: Node, guard: Node | None, axes: Axes) -> Node:

@@ -50,6 +50,7 @@ class Constraint(Exported):
         self.rules = list(rules)  # the text of each comma-separated rule
         self._options = Budget()
         self._has_run = False
+        self._extensions: dict[str, Callable[..., Any]] = {}
 
     def __call__(self, /, *positional: Any, **bindings: Any) -> Result:
         if torch.compiler.is_compiling():
@@ -88,6 +89,14 @@ class Constraint(Exported):
         other = self.origin()(logic=logic, overrides=True)[self.name]
         return other.options(**asdict(self._options))
 
+    def decode(self, /, **bindings: Any) -> Any:
+        """Returns the most probable labels that satisfy the rule, as `labels` and `satisfied`."""
+        return self._extension("decoding")(**bindings)
+
+    def project(self, /, **bindings: Any) -> Any:
+        """Returns the nearest outputs that satisfy the rule, as `values` and `satisfied`."""
+        return self._extension("projection")(**bindings)
+
     def violations(self) -> Violations:
         """A new tally of how often this constraint, and each of its rules, is violated."""
         return Violations(self.rules)
@@ -112,13 +121,20 @@ class Constraint(Exported):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._options = Budget(**state)
 
+    def _extension(self, package: str) -> Callable[..., Any]:
+        """What that package of dl2c builds for this rule. Training never imports it."""
+        if package not in self._extensions:
+            self._extensions[package] = self.origin()(extension=(package, self.name))[self.name]
+        return self._extensions[package]
+
     def _prepare(self, positional: Sequence[Any], bindings: dict[str, Any]) -> Env:
         if positional:
             raise TypeError(f"{self.name} takes its bindings by name: {self.signature}")
         env = self.signature.bind(self.name, bindings)
         env.backend = self.backend
         if self._searches:
-            env.place(search_device(env, self.signature))
+            if not env.is_placed:
+                env.place(search_device(env, self.signature))
             add_witnesses(env, self._searches, self.signature, self._options)
         return env
 

@@ -40,6 +40,10 @@ class Env(dict[str, Any]):
             return len(sized[0]) if sized else 1
         return self[BATCH]
 
+    @property
+    def is_placed(self) -> bool:
+        return "device" in vars(self)
+
     def place(self, device: torch.device) -> torch.device:
         """Returns the device of the call, which is the first one to be offered here."""
         return vars(self).setdefault("device", device)

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dl2c_runtime.env import BATCH, CPU, Env, seeded
 from dl2c_runtime.exported import Exported, Origin
-from dl2c_runtime.models.calls import first_weight
 from dl2c_runtime.models.isolation import isolated, local_model
+from dl2c_runtime.models.placement import moved, placement
 from dl2c_runtime.models.probe import Probe, as_binding
 from dl2c_runtime.plan import Plan
 from dl2c_runtime.searching.answering import Answering
@@ -190,23 +190,14 @@ class Query(_Runnable):
                 given[name] = bindings[mask].nonzero()[:, int(axis)] if axis else bindings[name]
         env = self._signature.bind("the query", given)
         self._signature.check_indices(env, torch.zeros(1))
-        weights = [
-            x for name in self._signature.models if (x := first_weight(env[name])) is not None
-        ]
-        tensors = weights + [
-            x for x in given.values() if isinstance(x, Tensor) and x.is_floating_point()
-        ]
-        wanted = options.device or (tensors[0].device if tensors else CPU)
+        models = {name: local_model(env[name]) for name in self._signature.models}
+        reals = [x for x in given.values() if isinstance(x, Tensor) and x.is_floating_point()]
+        place, dtype = placement(models.values())
+        wanted = options.device or place or (reals[0].device if reals else CPU)
         device = torch.empty(0, device=wanted).device
-        for name in self._signature.models:
-            model, weight = local_model(env[name]), first_weight(env[name])
-            is_elsewhere = (
-                isinstance(model, nn.Module) and weight is not None and weight.device != device
-            )
-            env[name] = copy.deepcopy(model).to(device) if is_elsewhere else model
-        # A function does not say what it takes, and most take float32.
-        usual = tensors and (weights or not self._signature.models)
-        dtype = tensors[0].dtype if usual else torch.float32
+        env.update({name: moved(model, device) for name, model in models.items()})
+        # A function may not say what it takes, and most take float32.
+        dtype = dtype or (reals[0].dtype if reals and not models else torch.float32)
         env[BATCH], env.device, env.dtype, env.backend = 1, device, dtype, self._backend
         return env
 

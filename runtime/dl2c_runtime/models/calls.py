@@ -1,6 +1,7 @@
 """Calls the user's models, and reads their layers and weights."""
 
 import math
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from functools import cached_property
 from types import FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from dl2c_runtime.env import BATCH, Env, Shape, match_shape
@@ -149,7 +151,7 @@ class Call:
                 self.model, tensor
             ):
                 self._gave_logits[output.key] = source
-        if output.kind in ("prob", "logprob") and env.dtype is None:  # not in a search's steps
+        if output.kind in ("prob", "logprob") and not env.runner:  # not in a search's steps
             self._range_checks[output.key](label, output.kind, tensor, _identity(env[self.model]))
         return tensor.unflatten(0, lead) if lead else tensor
 
@@ -175,7 +177,18 @@ class Weight:
 def called(model: Any, arguments: Sequence[Any], keywords: Sequence[str]) -> Any:
     """Returns the model's result, with the last arguments passed under these names."""
     first = len(arguments) - len(keywords)
-    return model(*arguments[:first], **dict(zip(keywords, arguments[first:], strict=True)))
+    try:
+        return model(*arguments[:first], **dict(zip(keywords, arguments[first:], strict=True)))
+    except RuntimeError as error:
+        # An embedding wants integers as they are, and a dense layer wants them as reals.
+        if not (re.search(r"(?i)\blong", str(error)) and any(map(_is_whole, arguments))):
+            raise
+    reals = [_in_precision_of(model, x.float()) if _is_whole(x) else x for x in arguments]
+    return called(model, reals, keywords)
+
+
+def _is_whole(argument: Any) -> bool:
+    return isinstance(argument, Tensor) and argument.dtype is torch.int64
 
 
 def first_weight(model: Any) -> Tensor | None:

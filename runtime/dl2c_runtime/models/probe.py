@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dl2c_runtime.env import CPU, FIXED_DTYPES
-from dl2c_runtime.models.calls import called, first_weight
+from dl2c_runtime.models.calls import called
 from dl2c_runtime.models.isolation import isolated
 from dl2c_runtime.models.layers import (
     Site,
@@ -22,6 +22,7 @@ from dl2c_runtime.models.layers import (
     tensor_in,
     watching,
 )
+from dl2c_runtime.models.placement import placement
 
 _shapes: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
@@ -98,8 +99,8 @@ class Probe:
 
 def _run(name: str, model: Any, site: Site, arguments: Any, keywords: tuple[str, ...]) -> Tensor:
     """One sample's value at `site`, for arguments that are all zero."""
-    weight, seen = first_weight(model), list[Tensor]()
-    real, device = (torch.float32, CPU) if weight is None else (weight.dtype, weight.device)
+    (place, precision), seen = placement([model]), list[Tensor]()
+    device, real = place or CPU, precision or torch.float32
     zeros = [
         torch.zeros(1, *shape, dtype=FIXED_DTYPES.get(kind, real), device=device)
         for kind, shape in arguments

@@ -206,7 +206,7 @@ class Answering:
         margins, points = env[MARGIN].detach(), points.detach()
         self.evaluations += 1
         self.first = points[:1] if self.first is None else self.first
-        largest, place = margins.max(0)
+        largest, place = (margins + env[SLACK]).max(0)  # so that rounds compare fairly
         if self.closest is None or float(largest) > self._largest:
             self._largest, self.closest = float(largest), points[int(place), None]
         candidates = env["#satisfied"].nonzero()[:, 0]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dl2c_runtime.env import BATCH, CPU, Env
-from dl2c_runtime.models.calls import first_weight
+from dl2c_runtime.models.placement import placement
 from dl2c_runtime.network.runners import Networks, Traces
 from dl2c_runtime.plan import Plan
 from dl2c_runtime.searching.problem import Problem, SearchState
@@ -66,18 +66,16 @@ class Search:
 
         def precision(variable: Variable) -> torch.dtype:
             alike = [x for x in reals if list(x.shape[1:]) == variable.sample_shape(env)]
-            weights = (first_weight(env[name]) for name in signature.models)
-            return next(
-                (x.dtype for x in [*alike, *weights, *reals] if x is not None), torch.float32
-            )
+            dtype = alike[0].dtype if alike else placement(env[x] for x in signature.models)[1]
+            return dtype or (reals[0].dtype if reals else torch.float32)
 
         return [variable.precision(precision(variable)) for variable in self.variables]
 
 
 def search_device(env: Env, signature: Signature) -> torch.device:
     """Where the search runs if no typed input says."""
-    weights = [first_weight(env[name]) for name in signature.models]
-    return next((x.device for x in [*env.opaque, *weights] if isinstance(x, Tensor)), CPU)
+    given = next((x.device for x in env.opaque if isinstance(x, Tensor)), None)
+    return given or placement(env[name] for name in signature.models)[0] or CPU
 
 
 def detached(value: Any) -> Any:
