@@ -29,7 +29,7 @@ REGIONS = [
     ("levels", "z[4]", "abs(z - x) = 1"),
     ("levels", "z[4]", "z in [-1, 0] and abs(z) >= 0.5"),
     ("levels", "z[4]", f"{BOX} and (exists c in ALLOWED: z[0] = c) and z[0] <= 2"),
-    ("union", "z[4]", "z in [0, 0.5] or z in [2, 2.5]"),
+    ("union", "z[4]", "all(z in [0, 0.5]) or all(z in [2, 2.5])"),
     ("union", "z[4]", f"{BOX} and (z[0] <= 1 and z[1] >= 2 or z[0] >= 2 and z[1] <= 1)"),
     ("union", "z[4]", "normInf(z - x) <= 0.5 or normInf(z - 2) <= 1"),
     ("union", "z[4]", "(exists row in rows: z = row)"),
