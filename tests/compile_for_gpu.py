@@ -1,33 +1,35 @@
 """Compiles generated kernels for an H100. It needs no GPU, but a process with no interpreter."""
 
-import inspect
+import re
 import sys
+from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import mangle_type
 
 import dl2c
 import terms
-from dl2c_runtime.stages import kernel, run, tiers
-from helpers import EXAMPLES, identity, mlp
+from dl2c.backend import spread_text
+from dl2c_runtime.stages import internals, kernel, run, tiers
+from helpers import EXAMPLES, identity, mlp, rule
+from large_samples import LARGE_SAMPLES
 from truths import LOGICS
 
+H100 = SimpleNamespace(
+    get_current_device=lambda: 0,
+    get_current_stream=lambda device: 0,
+    get_current_target=lambda: GPUTarget("cuda", 90, 32),
+)
 compiled = {}
 
 
-def build(self, programs, arguments, device):
-    """Stands in for a launch, so the signature is the one that the runtime would use."""
-    parameters = inspect.signature(self.source).parameters.values()
-    given = list(zip(parameters, arguments, strict=True))
-    constants = {p.name: x for p, x in given if "constexpr" in str(p.annotation)}
-    types = {p.name: "constexpr" if p.name in constants else mangle_type(x) for p, x in given}
-    key = self.source, str(types), str(constants)
-    if key not in compiled:
-        source = triton.compiler.ASTSource(self.function, types, constants)
-        compiled[key] = triton.compile(source, GPUTarget("cuda", 90, 32), kernel.OPTIONS)
-        assert compiled[key].asm["cubin"]
+def build(self, grid, arguments, device):
+    """Stands in for a launch. Triton specialises and compiles the kernel as it would for one."""
+    built = self.function.run(*arguments, grid=grid, warmup=True, **kernel.OPTIONS)
+    assert built.asm["cubin"] and built.metadata.shared <= 48 * 1024
+    assert 0 < grid[0] < 2**31 and 0 < grid[1] < 2**16
+    compiled[built.hash] = built
 
 
 def examples():
@@ -59,9 +61,32 @@ def every_op():
         dl2c.compile(spec, backend="triton").c.value_and_grad(**data, **shared)
 
 
+def large_samples():
+    """On meta tensors, a kernel gets the layout that it would get on a GPU."""
+    for declaration, formula, shape in LARGE_SAMPLES:
+        c = rule(declaration, formula, "triton")
+        c.value_and_grad(v=torch.empty(shape, device="meta"))
+    spread_text.LARGE = kernel.FEW_TRIPS = 0
+    data, shared = terms.inputs()
+    formula = "M[many] * x[many, None] = 0, max(S, 0) <= norm2(big), sum(x[mask]) = argmax(M)"
+    rule(terms.DECLARATIONS, formula, "triton").value_and_grad(**data, **shared)
+    assert all("spread" in built.name for built in compiled.values())
+
+
+def launches():
+    c, flat = rule("input v: real[T]", "v % 6.2831855 <= 1", "triton"), torch.rand(99)
+    for start, batch, length in [(0, 16, 4), (1, 1, 1), (2, 3, 16), (4, 5, 7)]:
+        c(v=flat[start : start + batch * length].view(batch, length))
+    (built,) = compiled.values()  # for every size and address
+    # A GPU's own remainder is a division and a product, which is far off for 1e9 % 6.2831855.
+    assert "fmodf" in built.asm["ttir"] and not re.search(r"\bfrem\b", built.asm["llir"])
+
+
 if __name__ == "__main__":
+    triton.runtime.driver.set_active(H100)
     kernel.Kernel.launch = build
     tiers.check_triton_runs = lambda device: None
-    run.disagreement = lambda *given: None
-    {"examples": examples, "logics": logics, "every_op": every_op}[sys.argv[1]]()
+    internals.is_plain = lambda x: x.numel() > 0
+    run.disagreement = lambda *given: None  # nothing ran
+    globals()[sys.argv[1]]()
     print(len(compiled))

@@ -11,13 +11,16 @@ import torch
 import dl2c
 from dl2c import compiler
 from dl2c.diagnostics import Source
-from dl2c_runtime.stages import kernel, tiers
+from dl2c_runtime.stages import kernel
 from helpers import EXAMPLES, identity
 
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize(("part", "least"), [("examples", 18), ("logics", 8), ("every_op", 9)])
+@pytest.mark.parametrize(
+    ("part", "least"),
+    [("examples", 18), ("logics", 8), ("every_op", 9), ("large_samples", 6), ("launches", 1)],
+)
 def test_kernels_compile_for_sm_90(part, least):
     environment = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py"), part]
@@ -55,13 +58,3 @@ def test_a_finite_forall_is_never_unrolled(launches):
 def test_a_strided_input_is_read_correctly(launches):
     c = dl2c.compile("input v: real[3] constraint c: v[1] <= 0", backend="triton").c
     assert c(v=torch.arange(6.0).view(3, 2).T).loss.tolist() == [2, 3] and launches
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_auto_takes_the_kernel_once_it_has_paid(launches, monkeypatch):
-    c, v = dl2c.compile("input v: real[3] constraint c: v <= 0").c, torch.randn(4, 3)
-    first = c(v=v).loss
-    assert not launches
-    monkeypatch.setattr(tiers, "TRITON_PRICE", 0)
-    torch.testing.assert_close(c(v=v).loss, first)
-    assert launches

@@ -92,11 +92,12 @@ class Statements:
         return self._blocks[-1][1]
 
     @contextmanager
-    def block(self, header: str) -> Iterator[None]:
-        self.emit(header)
+    def block(self, header: str) -> Iterator[list[str]]:
+        """Gives the lines of the header, which may be changed later."""
+        lines = self.emit(header)
         start, self._depth, self.memo = len(self._blocks), self._depth + 1, self.memo.new_child()
-        yield
-        if not any(lines for _, lines in self._blocks[start:]):
+        yield lines
+        if not any(inner for _, inner in self._blocks[start:]):
             self.emit("pass")
         self._depth, self.memo = self._depth - 1, self.memo.parents
 

@@ -21,22 +21,10 @@ from dl2c.ir.node import Node
 from dl2c.ir.sizes import Shape
 from dl2c.ir.types import INT, REAL, WIDE, DType
 
-_SMALL = 4096
 _SHORT_SUM = 32  # longer ones are added up in float64
 _FROM_DATA = frozenset({"data"})  # as a mask, it has the index kept within its buffer
 _CHEAP = (ops.add, ops.sub, ops.mul, ops.neg, ops.abs_, ops.where, ops.cast, ops.relu)
 _CHEAP_FLAGS = (*ops.COMPARISONS.values(), ops.both, ops.either, ops.invert)
-
-
-def suits_loops(nodes: Sequence[Node]) -> bool:
-    """Torch is faster at a large matrix product, and at work that all the samples share."""
-    products = [sizes.count(x.args[1].shape[-2:]) for x in nodes if x.op is ops.matmul]
-    shared = [
-        sizes.count(x.shape) for x in nodes if x.args and x.op not in ops.VIEWS and not x.batched
-    ]
-    shared = [n for n in shared if sizes.is_static(n)]
-    shared += [sizes.count(x.shape) for x in nodes if x.op is ops.weight]
-    return all(sizes.at_most(count, _SMALL) for count in products + shared)
 
 
 class LoopWriter(Statements):

@@ -1,17 +1,20 @@
 """Writes one stage: its torch functions, its kernels, and the record that ties them together."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from dl2c.backend import function, triton_text
+from dl2c.backend import function, spread_text, triton_text
 from dl2c.backend.lanes import TooLong
-from dl2c.backend.layout import Code, call, definition, items
-from dl2c.backend.loop_text import LoopWriter, suits_loops
+from dl2c.backend.layout import Code, call, definition, items, prefixed
+from dl2c.backend.loop_text import LoopWriter
 from dl2c.backend.names import Namer
 from dl2c.backend.plan import Stage
 from dl2c.backend.scatters import as_gathers
+from dl2c.backend.spread_text import SpreadWriter
 from dl2c.backend.tidy import tidy
 from dl2c.backend.torch_text import TorchWriter, is_table
+from dl2c.backend.triton_text import KernelWriter
 from dl2c.diagnostics import Source
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.derivatives import gradients, seed_of_ones
@@ -24,7 +27,9 @@ _TABLE_DTYPES = {
     REAL: "torch.float64",
     WIDE: "torch.float64",
 }
-LOCAL_NAMES = {"batch", "dtype", "device", *triton_text.NAMES}
+LOCAL_NAMES = {"batch", "dtype", "device", *triton_text.NAMES, *spread_text.NAMES}
+_KERNEL_NAMES = {KernelWriter: "kernel", SpreadWriter: "spread", LoopWriter: "loops"}
+_SMALL = 4096  # elements of a matrix, or of shared work, that a kernel still takes
 
 
 @dataclass
@@ -189,23 +194,43 @@ class StageWriter:
         sources = [x for x in self._sources if x.batched]
         found = [gradient for gradient in self._gradients(seeds, sources) if gradient]
         fused = tidy([*self._results, *found])
+        if not _suits_kernels(function.body(fused)):
+            return {}
         roots = graph.merged(function.expanded(as_gathers(fused), triton_text.is_native))
         if not all(triton_text.is_native(node.op) for node in function.body(roots)):
             return {}
-        has_loops = "simd" in kinds and suits_loops(function.body(fused))
         return {
-            "kernel": self._kernel(roots, sources, True) if "triton" in kinds else None,
-            "loops": self._kernel(roots, sources, False) if has_loops else None,
+            "kernel": self._triton(roots, sources) if "triton" in kinds else None,
+            "loops": self._kernel(roots, sources, LoopWriter) if "simd" in kinds else None,
         }
 
-    def _kernel(self, roots: list[Node], sources: list[Node], in_triton: bool) -> Code | None:
+    def _triton(self, roots: list[Node], sources: list[Node]) -> Code | None:
+        counts = list(dict.fromkeys(sizes.count(x.shape) for x in function.body(roots)))
+        varying = [n for n in counts if not sizes.is_static(n)]
+        most = max(filter(sizes.is_static, counts), default=1)
+        is_large = varying or most > spread_text.LARGE
+        return self._kernel(
+            roots,
+            sources,
+            KernelWriter,
+            extents=of_sizes([most, *varying], self._scope([], [])[2]),
+            spread=self._kernel(roots, sources, SpreadWriter) if is_large else None,
+        )
+
+    def _kernel(
+        self,
+        roots: list[Node],
+        sources: list[Node],
+        kind: type[KernelWriter | LoopWriter],
+        **fields: Code | None,
+    ) -> Code | None:
         nodes = function.body(roots)
         tables = list(dict.fromkeys(self._module.table(node) for node in nodes if is_table(node)))
         namer, given, size_names = self._scope(nodes, tables)
         values = [namer.fresh(key) for key in self._stage.results]
         flags = [namer.fresh(f"want_{given[x]}".upper()) for x in sources]
         targets = values + [namer.fresh(f"d_{given[x]}") for x in sources]
-        writer = (triton_text.KernelWriter if in_triton else LoopWriter)(namer, given, size_names)
+        writer = kind(namer, given, size_names)
         parts = function.sections(roots[: len(values)], roots[len(values) :])
         try:
             lines = writer.statements(parts, dict(zip(targets, roots, strict=True)), flags)
@@ -216,19 +241,48 @@ class StageWriter:
         parameters = [given[x] for x in [*self._operands, *self._seeds * bool(is_seeded)]]
         parameters += [*tables, *targets, *(f"scratch_{dtype}" for dtype in writer.scratch)]
         parameters += [*size_names.values(), *writer.constants([*flags, "REAL"])]
-        name = self._module.namer.fresh(f"{self._name}_{'kernel' if in_triton else 'loops'}")
+        name = self._module.namer.fresh(f"{self._name}_{_KERNEL_NAMES[kind]}")
         self._module.functions.append(definition(name, parameters, lines))
 
+        if isinstance(writer, SpreadWriter):
+            fields["phases"] = items(writer.phases)
+        if isinstance(writer, KernelWriter):
+            fields = {"width": str(writer.width), "trips": _trips(writer, size_names), **fields}
         scratch = [Type(dtype, (count,)) for dtype, count in writer.scratch.items()]
         buffers = [*(x.type for x in self._results), *scratch]
         return call(
-            "rt.Kernel" if in_triton else "rt.Loops",
+            "rt.Loops" if kind is LoopWriter else "rt.Kernel",
             name,
             tables=items(tables, raw=True) or None,
             dtypes=items([str(type.dtype) for type in buffers]),
             shapes=of_sizes([type.shape for type in buffers], size_names),
-            width=str(writer.width) if in_triton else None,
+            **fields,
         )
+
+
+def _suits_kernels(nodes: Sequence[Node]) -> bool:
+    """Torch is faster at a large matrix product, and at work that all the samples share."""
+    products = [sizes.count(x.args[1].shape[-2:]) for x in nodes if x.op is ops.matmul]
+    shared = [
+        sizes.count(x.shape) for x in nodes if x.args and x.op not in ops.VIEWS and not x.batched
+    ]
+    shared = [n for n in shared if sizes.is_static(n)]
+    shared += [sizes.count(x.shape) for x in nodes if x.op is ops.weight]
+    return all(sizes.at_most(count, _SMALL) for count in products + shared)
+
+
+def _trips(writer: KernelWriter, size_names: Mapping[str, str]) -> Code:
+    """A lambda from sizes to the trips of each outermost loop, and of the loop inside it."""
+
+    def text(count: sizes.Size, step: int) -> str:
+        if sizes.is_static(count):
+            return str(-(-count // step))
+        length = sizes.text(count, size_names.__getitem__)
+        return length if step == 1 else f"({length} // {step} + 1)"
+
+    nests = Counter(tuple(text(*loop) for loop in (*nest, (1, 1))[:2]) for nest in writer.nests)
+    pairs = [f"({f'{n} * ' * (n > 1)}{outer}, {inner})" for (outer, inner), n in nests.items()]
+    return prefixed(of_sizes([], size_names).removesuffix("[]"), items(pairs, raw=True))
 
 
 def largest(counts: Sequence[sizes.Size]) -> list[sizes.Size]:

@@ -6,7 +6,7 @@ and is read in the order it was written; otherwise it goes through scratch memor
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 from dl2c.backend.function import Section
@@ -22,6 +22,7 @@ TILE = 1024  # elements of one sample that a program holds at once
 _ASSUMED_LENGTH = 128  # of an axis whose size changes between calls
 _LIVE = "live"
 NAMES = {"row", _LIVE, "batch", "REAL", "ROWS", "tl", "tm", *(f"scratch_{d}" for d in DType)}
+Loop = tuple[Size, int]  # its elements, and how many of them one trip takes
 
 
 def is_native(op: Op) -> bool:
@@ -33,7 +34,7 @@ def is_native(op: Op) -> bool:
 
 
 @dataclass
-class _Realised:
+class Realised:
     register: Lane | None = None
     flat: Coordinate = 0  # which element each lane of the register holds
     spill: list[str] = field(default_factory=list)  # where a store can still be added
@@ -48,7 +49,9 @@ class KernelWriter(Statements):
     ) -> None:
         super().__init__(namer, size_names)
         self._given = given
-        self._realised: dict[Node, _Realised] = {}
+        self._realised: dict[Node, Realised] = {}
+        self._open: tuple[Loop, ...] = ()
+        self.nests: list[tuple[Loop, ...]] = []  # each innermost loop, after those that it lies in
 
     def constants(self, names: list[str]) -> list[str]:
         return ["batch", *(f"{name}: tl.constexpr" for name in (*names, "ROWS"))]
@@ -63,9 +66,7 @@ class KernelWriter(Statements):
                 if node.op.combine or node.op is ops.scatter_add or node in realise:
                     self._realise(node)
             for pointer, node in own:
-                with self._over(sizes.count(node.shape)) as flat:
-                    value = self.read(node, self.unflatten(flat, node.shape))
-                    self.emit(self._store(self._row(pointer, node), flat, value))
+                self._fill(pointer, node)
         return [
             "row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]",
             f"{_LIVE} = row < batch",
@@ -116,6 +117,14 @@ class KernelWriter(Statements):
         address = start if flat == 0 else f"{start} + {text_of(flat)}"
         return f"tl.store({address}, {value.text}, {_all(masks_of(flat) | {_LIVE})})"
 
+    def _fill(self, pointer: str, node: Node) -> None:
+        with self._nest(sizes.count(node.shape)) as flat:
+            value = self.read(node, self.unflatten(flat, node.shape))
+            self.emit(self._store(self._row(pointer, node), flat, value))
+
+    def _barrier(self) -> None:
+        self.emit("tl.debug_barrier()")
+
     def _allocate(self, node: Node) -> str:
         offset = self.scratch.get(node.dtype, 0)
         self.scratch[node.dtype] = sizes.normal(offset + sizes.count(node.shape))
@@ -139,38 +148,68 @@ class KernelWriter(Statements):
 
     # Loop nests
 
+    def _nest(
+        self, count: Size, width: int | None = None, waits: bool = False
+    ) -> AbstractContextManager[Coordinate]:
+        """An outermost loop. If it `waits`, all that the last one stored is in memory first."""
+        if waits:
+            self._barrier()
+        return self._over(count, width or tile_width(count, TILE), 1)
+
     @contextmanager
-    def _over(self, count: Size, width: int | None = None, axis: int = 1) -> Iterator[Coordinate]:
-        """Runs the block for each of `count` elements, laid along tile axis `axis`."""
+    def _over(
+        self, count: Size, width: int, axis: int, share: tuple[str, int] | None = None
+    ) -> Iterator[Coordinate]:
+        """Runs the block for each of `count` elements, laid along tile axis `axis`.
+
+        With `share`, which is a part's number and the count of parts, it takes that part's tiles.
+        """
         if count == 1:
             yield 0
             return
-        width = width or _width(count, TILE)
-        self.width = max(self.width, width)
-        steps = f"tl.arange(0, {width})[None, {':, None' if axis == 1 else 'None, :'}]"
-        lanes, length = self.hoisted(steps, "xr"[axis - 1]), text_of(self.size(count))
+        length = text_of(self.size(count))
         if axis == 1 and sizes.is_static(count) and count <= width:
+            lanes = self._lanes(width, axis)
             yield Lane(lanes, frozenset({self.hoisted(f"{lanes} < {length}", "in")}))
             return
         start = self.namer.numbered("start")
-        with self.block(f"for {start} in tl.range(0, {length}, {width}):"):
-            index = self.let(f"{start} + {lanes}")
-            yield Lane(index.text, frozenset({self.let(f"{index.text} < {length}").text}))
+        first, step = (f"{share[0]} * {width}", share[1] * width) if share else ("0", width)
+        loop = f"for {start} in tl.range({first}, {length}, {step}):"
+        with self.block(loop), self._counted(count, step):
+            yield self._lanes_from(start, count, width, axis)
+
+    @contextmanager
+    def _counted(self, count: Size, step: int) -> Iterator[None]:
+        around, self._open = self._open, (*self._open, (count, step))
+        written = len(self.nests)
+        yield
+        self.nests += [self._open] * (written == len(self.nests))
+        self._open = around
+
+    def _lanes(self, width: int, axis: int) -> str:
+        self.width = max(self.width, width)
+        steps = f"tl.arange(0, {width})[None, {':, None' if axis == 1 else 'None, :'}]"
+        return self.hoisted(steps, "xr"[axis - 1])
+
+    def _lanes_from(self, start: str, count: Size, width: int, axis: int) -> Lane:
+        index = self.let(f"{start} + {self._lanes(width, axis)}")
+        inside = self.let(f"{index.text} < {text_of(self.size(count))}")
+        return Lane(index.text, frozenset({inside.text}))
 
     def _realise(self, node: Node) -> None:
         if 0 in node.shape:
             return
         if node.op is ops.scatter_add:
-            self._realised[node] = _Realised(address=self._scatter(node))
+            self._realised[node] = Realised(address=self._scatter(node))
             return
         count = sizes.count(node.shape)
         fits = sizes.is_static(count) and count <= TILE
-        width = _width(count, TILE if fits or not node.op.combine else 64)
-        kept = _Realised(address=None if fits else self._allocate(node))
-        with self._over(count, width) as flat:
+        width = tile_width(count, TILE if fits or not node.op.combine else 64)
+        kept = Realised(address=None if fits else self._allocate(node))
+        with self._nest(count, width) as flat:
             position = self.unflatten(flat, node.shape)
             value = (
-                self._reduce(node, position, width)
+                self._reduce(node, position, width, max(4, TILE // width))
                 if node.op.combine
                 else self.read(node, position)
             )
@@ -179,17 +218,24 @@ class KernelWriter(Statements):
         if fits:
             kept.register, kept.flat, kept.spill = value, flat, self.emit()
         else:
-            self.emit("tl.debug_barrier()")
+            self._barrier()
         self._realised[node] = kept
 
-    def _reduce(self, node: Node, position: Position, outer: int) -> Lane:
+    def _reduce(
+        self,
+        node: Node,
+        position: Position,
+        outer: int,
+        widest: int,
+        share: tuple[str, int] | None = None,
+    ) -> Lane:
         (x,), axes, combine = node.args, node["axes"], node.op.combine
         assert combine
         shape = tuple(x.shape[axis] for axis in axes)
         count = sizes.count(shape)
         neutral = self.literal(combine.neutral, node.dtype)
         axis = 1 if sizes.count(node.shape) == 1 else 2
-        width = _width(count, max(4, TILE // outer))
+        width = tile_width(count, widest)
         self.width = max(self.width, outer * width)
 
         total = None
@@ -197,7 +243,7 @@ class KernelWriter(Statements):
             total = self.namer.numbered("total")
             tile = (width, 1) if axis == 1 else (outer, width)
             self.emit(f"{total} = tl.broadcast_to({neutral.text}, (ROWS, {tile[0]}, {tile[1]}))")
-        with self._over(count, width, axis) as flat:
+        with self._over(count, width, axis, share) as flat:
             kept, reduced = iter(position), iter(self.unflatten(flat, shape))
             value = self.read(x, tuple(next(reduced if a in axes else kept) for a in range(x.rank)))
             part = self.let(f"tl.where({_all(masks_of(flat))}, {{0}}, {{1}})", value, neutral)
@@ -208,10 +254,9 @@ class KernelWriter(Statements):
 
     def _scatter(self, node: Node) -> str:
         (values, index), axis, address = node.args, node["axis"], self._allocate(node)
-        with self._over(sizes.count(node.shape)) as flat:
+        with self._nest(sizes.count(node.shape)) as flat:
             self.emit(self._store(address, flat, self.literal(0, node.dtype)))
-        self.emit("tl.debug_barrier()")
-        with self._over(sizes.count(values.shape)) as flat:
+        with self._nest(sizes.count(values.shape), waits=True) as flat:
             position = self.unflatten(flat, values.shape)
             place = self.let("{0}.to(tl.int32)", self.read(index, (position[axis],)))
             target = self.flatten(ops.put(position, axis, place), node.shape)
@@ -220,7 +265,7 @@ class KernelWriter(Statements):
             # The interpreter's atomics misread a value that is only broadcast to the tile.
             value = self.let(f"tl.where({mask}, {{0}}, 0.0)", self.read(values, position))
             self.emit(f'tl.atomic_add({pointer}, {value.text}, {mask}, sem="relaxed")')
-        self.emit("tl.debug_barrier()")
+        self._barrier()
         return address
 
 
@@ -228,7 +273,7 @@ def _all(masks: frozenset[str]) -> str:
     return " & ".join(sorted(masks))
 
 
-def _width(count: Size, most: int) -> int:
+def tile_width(count: Size, most: int) -> int:
     length = count if sizes.is_static(count) else _ASSUMED_LENGTH * 2
     return min(most, 1 << max(0, length - 1).bit_length())
 

@@ -1,21 +1,27 @@
 """Decides whether a kernel's results are those of the torch code, but for rounding.
 
 No fixed tolerance can tell: rounding may flip a verdict at a tie, and a difference of large sums
-magnifies it. So where the results differ, the torch code runs again on operands that are moved by
-a few units in the last place. A difference counts only if the torch code itself stays put.
+magnifies it. So where the results differ, the torch code runs again in float64, and with other
+rounding errors. A difference counts only if it is much larger than any among those runs.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from dl2c_runtime.env import rows, widened
 from dl2c_runtime.stages.precision import has_float64
 
 Results = Sequence[Tensor | None]
+Rerun = Callable[[list[Tensor], bool], Results]  # from operands, and whether they are float64
 _TOLERANCE = 1e-4  # relative to the largest element of the sample
-_NUDGES = 24
+_RERUNS, _ULPS, _MARGIN = 24, 4, 4
+_LOGS_OF_SUMS = {"log_softmax", "logsumexp"}  # their error does not shrink with their result
+_ROUNDED = {"add", "sub", "rsub", "mul", "div", "pow", "sqrt", "exp", "log", "sigmoid", "tanh"}
+_ROUNDED |= {"sum", "nansum", "cumsum", "softmax", "matmul", "linalg_vector_norm", *_LOGS_OF_SUMS}
 
 
 def disagreement(
@@ -23,55 +29,80 @@ def disagreement(
     found: Results,
     expected: Results,
     operands: Sequence[Tensor],
-    rerun: Callable[[list[Tensor], bool], Results],
+    rerun: Rerun,
 ) -> str | None:
-    """Names a result that is wrong. `rerun` takes operands, and whether they are all float64."""
-    differing = {
-        index: wrong
+    """Names a result that is wrong, if there is one."""
+    gaps = {
+        index: gap
         for index, (x, truth) in enumerate(zip(found, expected, strict=True))
-        if x is not None and truth is not None and (wrong := _differs(x, truth, _TOLERANCE)).any()
+        if x is not None and truth is not None and (gap := _gap(x, truth, _TOLERANCE)).any()
     }
-    if not differing:
+    if not gaps:
         return None
-    unstable = {index: torch.zeros_like(wrong) for index, wrong in differing.items()}
-    for nudged in _nudged(operands):
-        other = rerun(*nudged)
-        for index, wrong in list(differing.items()):
-            unstable[index] |= _differs(other[index], expected[index], _TOLERANCE / 4)
-            # A few nudges miss some of the ties, so each tie that they find excuses one more.
-            if (wrong & ~unstable[index]).sum() <= unstable[index].sum():
-                del differing[index]
-        if not differing:
+    noises = {index: torch.zeros_like(gap) for index, gap in gaps.items()}
+    for other in _rounded_otherwise(operands, rerun):
+        for index, gap in list(gaps.items()):
+            noise = noises[index].maximum(_MARGIN * _gap(other[index], expected[index], 0))
+            noises[index], unexplained = noise, gap[gap > noise]
+            # A few runs miss some ties, so each sample that varies as much excuses one more.
+            if not len(unexplained) or len(unexplained) <= (noise >= unexplained.max()).sum():
+                del gaps[index]
+        if not gaps:
             return None
-    index, wrong = next(iter(differing.items()))
-    return f"{names[index]} differs for {int(wrong.sum())} of {len(wrong)} samples"
+    index, gap = next(iter(gaps.items()))
+    return f"{names[index]} differs for {int((gap > noises[index]).sum())} of {len(gap)} samples"
 
 
-def _differs(x: Tensor | None, truth: Tensor | None, tolerance: float) -> Tensor:
-    """Whether some element differs, for each sample."""
+def _gap(x: Tensor | None, truth: Tensor | None, tolerance: float) -> Tensor:
+    """For each sample, the largest difference beyond the tolerance. A wrong NaN is infinite."""
     assert x is not None and truth is not None
     x, truth = rows(x.to(truth.dtype)), rows(truth)
     if not truth.is_floating_point() or not truth.numel():
-        return (x != truth).any(1)
-    scale = truth.abs().nan_to_num(0, 0).amax(1, keepdim=True)
+        return (x != truth).any(1).float()
+    is_same = (x == truth) | (x.isnan() & truth.isnan())
+    gap = (x - truth).abs_().nan_to_num_(torch.inf, torch.inf).masked_fill_(is_same, 0).amax(1)
+    scale = truth.abs().nan_to_num_(0, 0).amax(1)
     # A GPU may flush subnormal numbers to zero.
-    is_close = (x - truth).abs() <= tolerance * scale + torch.finfo(truth.dtype).tiny
-    return ~(is_close | (x == truth) | (x.isnan() & truth.isnan())).all(1)
+    return (gap - tolerance * scale - torch.finfo(truth.dtype).tiny).relu()
 
 
-def _nudged(operands: Sequence[Tensor]) -> Iterator[tuple[list[Tensor], bool]]:
+def _rounded_otherwise(operands: Sequence[Tensor], rerun: Rerun) -> Iterator[Results]:
     device = operands[0].device
-    if has_float64(device):
-        yield [x.double() if x.is_floating_point() else x for x in operands], True
-    generator = torch.Generator(device).manual_seed(0)  # the user's random numbers stay as they are
+    noisy = _Noisy(torch.Generator(device).manual_seed(0))  # the user's own draws stay as they are
+    for index in range(_RERUNS):
+        given = [noisy.nudged(widened(x)) for x in operands]
+        noisy.makes_ties = index % 3 == 2
+        with noisy:
+            results = rerun(given, False)
+        yield results
+        if index == 1 and has_float64(device):  # not first, since it takes twice the memory
+            yield rerun([x.double() if x.is_floating_point() else x for x in operands], True)
 
-    def nudge(x: Tensor) -> Tensor:
-        # Errors of their own cancel in a long sum, so the elements also share one.
-        own, shared = (
-            torch.randn(shape, generator=generator, dtype=x.dtype, device=device)
-            for shape in (x.shape, ())
-        )
-        return x * (1 + 4 * torch.finfo(x.dtype).eps * (own + shared))
 
-    for _ in range(_NUDGES):
-        yield [nudge(widened(x)) if x.is_floating_point() else x for x in operands], False
+class _Noisy(TorchFunctionMode):
+    """Moves the result of each operation that rounds by a few units in the last place."""
+
+    makes_ties = False  # of numbers that are nearly equal, which noise would seldom do
+
+    def __init__(self, generator: torch.Generator) -> None:
+        super().__init__()
+        self._generator = generator
+
+    def __torch_function__(
+        self, function: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name = function.__name__.strip("_")
+        is_tested = name in ("sub", "rsub", "eq", "ne") and isinstance(args[0], Tensor)
+        if self.makes_ties and is_tested and args[0].is_floating_point():
+            a, b = args
+            near = 4 * _ULPS * torch.finfo(a.dtype).eps * a.abs()
+            args = torch.where((a - b).abs() < near, b, a), b
+        result = function(*args, **(kwargs or {}))
+        return self.nudged(result, name in _LOGS_OF_SUMS) if name in _ROUNDED else result
+
+    def nudged(self, x: Tensor, is_log: bool = False) -> Tensor:
+        if not x.is_floating_point() or x.is_meta:
+            return x
+        draws = torch.randn(x.shape, generator=self._generator, dtype=x.dtype, device=x.device)
+        error = draws.mul_(_ULPS * torch.finfo(x.dtype).eps)
+        return x * (1 + error) + error * is_log

@@ -1,7 +1,7 @@
 """Functions of one element that both kinds of kernel use, in terms of each one's primitives."""
 
 # mypy: disable-error-code="no-untyped-def, name-defined"
-# Triton reads annotations as kernel types, and `bound` supplies tl, INF and divide.
+# Triton reads annotations as kernel types, and `bound` supplies tl, INF, divide and fmod.
 # ruff: noqa: F821
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ def sign(x):
 
 def remainder(a, b):
     """With the sign of the divisor, as in Python."""
-    rest = a % b
+    rest = fmod(a, b)
     return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
 
 

@@ -58,7 +58,11 @@ def choose(run: "Run", is_uniform: bool) -> Choice:
         return None, _WATCHED
     if not is_uniform:
         return None, _MIXED
-    choice = _on_cpu(run) if device == CPU and backend != "triton" else _on_gpu(run)
+    choice: Choice = None, _NO_KERNEL
+    if backend != "triton" and device == CPU:
+        choice = _on_cpu(run)
+    elif backend == "triton" or (backend == "auto" and device.type == "cuda"):
+        choice = _in_triton(run)
     if kernel := choice[0]:
         if kernel.path.failure and backend == "auto":
             return None, Tier("torch", kernel.path.failure)
@@ -86,10 +90,15 @@ def _on_cpu(run: "Run") -> Choice:
     return loops, _SIMD
 
 
-def _on_gpu(run: "Run") -> Choice:
+def _in_triton(run: "Run") -> Choice:
     kernel, is_auto = run.stage.kernel, run.backend == "auto"
-    if not kernel or run.backend == "simd" or (is_auto and run.device.type != "cuda"):
+    if not kernel:
         return None, _NO_KERNEL
+    layout = kernel.layout(run)
+    if not layout.fits:
+        return None, _TOO_LARGE
+    if is_auto and not layout.wins:
+        return None, _TOO_FEW
     if is_auto and not has_triton():
         return None, Tier("torch", "Triton is not installed")
     if is_auto and (wait := _wait(run, TRITON_PRICE, _DEVICE_CALL)):

@@ -5,11 +5,13 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from dl2c_runtime.stages import element_math
 
 # NaN is written INF - INF: Triton rejects a global that does not equal itself.
 INF = tl.constexpr(float("inf"))
+IS_EMULATED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 
 @triton.jit
@@ -52,6 +54,17 @@ def divide(a, b):
     else:
         quotient = a / b
     return quotient
+
+
+@triton.jit
+def fmod(a, b):
+    # On a GPU, `%` of reals is a - trunc(a / b) * b, which is far off for a large quotient.
+    # The interpreter has no libdevice, and its `%` is exact.
+    if a.dtype.is_floating() and not IS_EMULATED:  # noqa: SIM108
+        rest = libdevice.fmod(a, b)
+    else:
+        rest = a % b
+    return rest
 
 
 @triton.jit

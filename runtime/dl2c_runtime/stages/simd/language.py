@@ -55,6 +55,9 @@ class Language:
     def divide(self, a: Value, b: Value) -> Value:
         return a / b
 
+    def fmod(self, a: Value, b: Operand) -> Value:
+        return a % b
+
     def power(self, a: Value, b: Value) -> Value:
         return self._code.intrinsic("pow", a, b)
 

@@ -41,7 +41,7 @@ class Program:
                 return first
             return Pointer(first.cast("inttoptr", "ptr"), language.fields[next(places)])
 
-        own = ("maximum", "minimum", "divide", "sqrt", "power")
+        own = ("maximum", "minimum", "divide", "fmod", "sqrt", "power")
         primitives = {name: getattr(language, name) for name in own}
         functions = element_math.bound({"tl": language, "INF": float("inf"), **primitives})
         real = DOUBLE if dtype is torch.float64 else FLOAT
