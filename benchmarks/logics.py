@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 import dl2c
 from benchmarks.losses import through_autograd
-from benchmarks.timing import DEVICE, ON_GPU, report
+from benchmarks.timing import DEVICE, report
 
 LOGICS = ["dl2", "dl2(or = min)", "product", "s_product", "godel", "s_godel", "lukasiewicz", "qll"]
 HIERARCHY = """
@@ -32,14 +32,16 @@ def logics(batch: int) -> None:
             name: through_autograd(lambda rule=rule: rule(**given).loss, list(given.values()))
             for name, rule in rules.items()
         }
-        report(f"A hierarchy under {logic}, batch {batch:,}", jobs, 5, 3 * ON_GPU)
+        kernels = {"auto": rules["auto"].plan.stages[-1]}
+        report(f"A hierarchy under {logic}, batch {batch:,}", jobs, 5, stages=kernels)
 
 
 def augment(batch: int) -> None:
     with DEVICE:
         x, capital = torch.randn(batch, 30, 32), torch.rand(batch, 30) < 0.2
         plain, augmented, outside = nn.Linear(32, 9), nn.Linear(32, 9), torch.eye(9)[0]
-    dl2c.compile(AUGMENT).names.attach(augmented, capital=capital)
+    names = dl2c.compile(AUGMENT).names
+    names.attach(augmented, capital=capital)
 
     def by_hand() -> Tensor:
         return plain(x) - 3 * capital[..., None] * outside
@@ -48,7 +50,8 @@ def augment(batch: int) -> None:
         "by hand": through_autograd(by_hand, []),
         "dl2c": through_autograd(lambda: augmented(x), []),
     }
-    report(f"A linear tagger with one `augment`, batch {batch:,}", jobs, 5, 3 * ON_GPU)
+    kernels = {"dl2c": names.edits[0].addend.stages[-1]}
+    report(f"A linear tagger with one `augment`, batch {batch:,}", jobs, 5, stages=kernels)
 
 
 def main() -> None:

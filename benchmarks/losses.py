@@ -8,6 +8,7 @@ from torch import Tensor
 
 from benchmarks.cases import CASES, Case
 from benchmarks.timing import DEVICE, ON_GPU, RATIOS, Job, report
+from dl2c_runtime.stages.stage import Stage
 
 BATCHES = 128, 262_144 if ON_GPU else 50_000
 PEER = "by hand, torch.compile" if ON_GPU else "by hand, eager"
@@ -22,7 +23,8 @@ def through_autograd(loss: Callable[[], Tensor], leaves: Sequence[Tensor]) -> Jo
     return job
 
 
-def jobs(case: Case, with_all: bool = False) -> dict[str, Job]:
+def jobs(case: Case, with_all: bool = False) -> tuple[dict[str, Job], Stage]:
+    """The jobs, and the stage that gives dl2c's loss."""
     leaves = [x.clone().requires_grad_() for x in case.outputs]
     bindings, rule, eager = case.bindings(*leaves), case.rule(), case.rule(backend="torch")
     with torch.no_grad():
@@ -41,7 +43,7 @@ def jobs(case: Case, with_all: bool = False) -> dict[str, Job]:
         found["dl2c, backend torch"] = through_autograd(lambda: eager(**bindings).loss, leaves)
         found["dl2c, value_and_grad"] = lambda: rule.value_and_grad(**bindings)
         found["copying the input"] = leaves[0].detach().clone
-    return found
+    return found, rule.plan.stages[-1]
 
 
 def main() -> None:
@@ -51,6 +53,8 @@ def main() -> None:
             with DEVICE:
                 case = build(batch)
             title = f"Loss and gradient: {name}, outputs {list(case.outputs[0].shape)}"
-            ratios[name] = report(title, jobs(case, name == "groups"), warm=3 * ON_GPU)["dl2c"]
+            found, stage = jobs(case, name == "groups")
+            kernels = {job: stage for job in ("dl2c", "dl2c, value_and_grad") if job in found}
+            ratios[name] = report(title, found, stages=kernels)["dl2c"]
         mean = statistics.geometric_mean(ratios.values())
         print(f"\nGeometric mean at batch {batch:,}: {mean:.2f}x")

@@ -5,7 +5,7 @@ import torch
 import dl2c
 from benchmarks import adversary, losses
 from benchmarks.cases import CASES
-from benchmarks.timing import DEVICE, EXAMPLES, held_megabytes, peak_megabytes, seconds
+from benchmarks.timing import DEVICE, EXAMPLES, held_megabytes, last_tier, peak_megabytes, seconds
 
 
 def peaks() -> None:
@@ -14,7 +14,8 @@ def peaks() -> None:
     for name, build in CASES.items():
         with DEVICE:
             case = build(losses.BATCHES[1])
-        jobs = losses.jobs(case)
+        jobs, stage = losses.jobs(case)
+        last_tier(jobs["dl2c"], stage)
         pairs[name] = _peaks(jobs["by hand, eager"], jobs["dl2c"])
     jobs = adversary.attacks(adversary.paper_cnn(), [1, 28, 28], 3)
     pairs["PGD on the CNN"] = _peaks(jobs["torchattacks"], jobs["dl2c"])
@@ -48,7 +49,9 @@ def overlap() -> None:
         given |= {"B": torch.arange(1, 121, 2), "I": torch.arange(2, 121, 2)}
     job = losses.through_autograd(lambda: rule(SRL=logits, **given).loss, [logits])
     print("\nThe overlap rule on 32 sentences of 100 tokens, 8 verbs and 60 roles")
-    print(f"  {peak_megabytes(job):.0f} MB; {seconds(job):.1f} s")
+    print(
+        f"  {peak_megabytes(job):.0f} MB; {seconds(job):.1f} s, as {rule.plan.stages[-1].tier.name}"
+    )
 
 
 def main() -> None:

@@ -9,6 +9,9 @@ from pathlib import Path
 
 import torch
 
+from dl2c_runtime.stages import tiers
+from dl2c_runtime.stages.stage import Stage
+
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 ON_GPU = DEVICE.type == "cuda"
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -28,28 +31,49 @@ def seconds(job: Job, calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def last_tier(job: Job, stage: Stage) -> str:
+    """Repeats the job until `auto` has chosen for good what runs `stage`, and names that.
+
+    On a GPU, it must be the Triton kernel: no figure for torch code may pass as the kernel's.
+    """
+    job()
+    while stage.tier is tiers.UNPAID:
+        job()
+    assert not ON_GPU or stage.tier.name == "triton", stage.tier
+    return stage.tier.name
+
+
 def race(
-    jobs: Mapping[str, Job], rounds: int = 9, warm: float = 0
+    jobs: Mapping[str, Job],
+    rounds: int = 9,
+    warm: float = 0,
+    stages: Mapping[str, Stage] | None = None,
 ) -> dict[str, tuple[float, float]]:
     """Each job's first call and its median. Jobs take turns, so that drift hits them alike.
 
-    Each runs for `warm` seconds first, for `auto` to reach its last tier on a GPU.
+    Each runs for `warm` seconds first. `stages` names the jobs that are meant to time a kernel.
     """
     first = {name: seconds(job) for name, job in jobs.items()}
+    timed = {name: last_tier(jobs[name], stage) for name, stage in (stages or {}).items()}
     for job in jobs.values():
         spent = 0.0
         while spent < warm:
             spent += min(seconds(job), warm / 20)  # a compile is no warming up
     calls = {name: max(1, int(0.05 / seconds(job))) for name, job in jobs.items()}
     laps = [{name: seconds(job, calls[name]) for name, job in jobs.items()} for _ in range(rounds)]
+    assert timed == {name: stage.tier.name for name, stage in (stages or {}).items()}
     return {name: (first[name], statistics.median(lap[name] for lap in laps)) for name in jobs}
 
 
 def report(
-    title: str, jobs: Mapping[str, Job], rounds: int = 9, warm: float = 0
+    title: str,
+    jobs: Mapping[str, Job],
+    rounds: int = 9,
+    warm: float = 0,
+    stages: Mapping[str, Stage] | None = None,
 ) -> dict[str, float]:
     """Prints and returns the speed-ups against the first job."""
-    results = race(jobs, rounds, warm)
+    results = race(jobs, rounds, warm, stages)
     base_first, base = next(iter(results.values()))
     print(
         f"\n{title}\n  {'':<30}{'median':>13}{'speed-up':>10}{'first call':>12}{'even after':>14}"
@@ -62,6 +86,8 @@ def report(
             f"  {name:<30}{median * 1e3:>10.3f} ms{base / median:>9.2f}x{first:>10.2f} s{even:>14}",
             flush=True,
         )
+    for name, stage in (stages or {}).items():
+        print(f"  {name} ran as {stage.tier.name}: {stage.tier.reason}")
     return {name: base / median for name, (_, median) in results.items()}
 
 

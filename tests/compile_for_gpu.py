@@ -68,7 +68,7 @@ def large_samples():
         c.value_and_grad(v=torch.empty(shape, device="meta"))
     spread_text.LARGE = kernel.FEW_TRIPS = 0
     data, shared = terms.inputs()
-    formula = "M[many] * x[many, None] = 0, max(S, 0) <= norm2(big), sum(x[mask]) = argmax(M)"
+    formula = "M[many] * x[many, None] = 0, max(S, axis=0) <= norm2(big), sum(x[mask]) = argmax(M)"
     rule(terms.DECLARATIONS, formula, "triton").value_and_grad(**data, **shared)
     assert all("spread" in built.name for built in compiled.values())
 
@@ -86,7 +86,7 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(H100)
     kernel.Kernel.launch = build
     tiers.check_triton_runs = lambda device: None
-    internals.is_plain = lambda x: x.numel() > 0
+    internals.are_plain = lambda tensors, device: all(x.numel() for x in tensors)
     run.disagreement = lambda *given: None  # nothing ran
     globals()[sys.argv[1]]()
     print(len(compiled))

@@ -57,7 +57,7 @@ def test_transforms_and_tracers_are_noticed():
         note(x)
     with internals.TorchDispatchMode():
         seen.append((internals.is_transformed(), internals.is_observed()))
-    assert seen == [(False, False), (True, False), (True, False), (False, True)]
+    assert seen == [(False, False), (True, True), (True, True), (False, True)]
 
 
 @pytest.mark.parametrize("name", ["lazy zeros", "a part of lazy zeros", "a lazy negation"])

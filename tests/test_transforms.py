@@ -10,7 +10,7 @@ from helpers import rule
 
 DECLARATIONS = "model N -> logits[3] input x: real[4] param w: real[4] const C = [3, 0, 0, 1]"
 RULES = [
-    ("dl2", "N(x * x + w).p[0] <= 0.01, norm2(x[C] * w) <= 0.1 or max(x) < -9"),
+    ("dl2", "N(x * x + w).p[0] <= 0.01, norm2(x[C] * w) <= 0.1 or max(N(x)) < -9"),
     ("product", "N(x).p[0] -> N(tanh(x[::-1] * w)).p[1]"),
 ]
 

@@ -20,6 +20,7 @@ Rerun = Callable[[list[Tensor], bool], Results]  # from operands, and whether th
 _TOLERANCE = 1e-4  # relative to the largest element of the sample
 _RERUNS, _ULPS, _MARGIN = 24, 4, 4
 _LOGS_OF_SUMS = {"log_softmax", "logsumexp"}  # their error does not shrink with their result
+_COMPARING = {"sub", "rsub", "eq", "ne", "lt", "le", "gt", "ge"}
 _ROUNDED = {"add", "sub", "rsub", "mul", "div", "pow", "sqrt", "exp", "log", "sigmoid", "tanh"}
 _ROUNDED |= {"sum", "nansum", "cumsum", "softmax", "matmul", "linalg_vector_norm", *_LOGS_OF_SUMS}
 
@@ -92,7 +93,7 @@ class _Noisy(TorchFunctionMode):
         self, function: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         name = function.__name__.strip("_")
-        is_tested = name in ("sub", "rsub", "eq", "ne") and isinstance(args[0], Tensor)
+        is_tested = name in _COMPARING and isinstance(args[0], Tensor)
         if self.makes_ties and is_tested and args[0].is_floating_point():
             a, b = args
             near = 4 * _ULPS * torch.finfo(a.dtype).eps * a.abs()

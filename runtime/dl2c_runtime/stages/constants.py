@@ -39,8 +39,7 @@ def scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A tensor with no axes, which must never be written to."""
     # A graph gets its own, since it may be replayed after the cache has dropped a shared one.
     is_recorded = internals.is_observed() or (device != CPU and is_capturing(device))
-    make = _filled if is_recorded or internals.is_functorch_active() else _shared
-    return make(value, dtype, device)
+    return (_filled if is_recorded else shared_scalar)(value, dtype, device)
 
 
 def _filled(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -51,4 +50,4 @@ def _filled(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.full((), value, dtype=dtype, device=device)
 
 
-_shared = lru_cache(maxsize=256)(_filled)
+shared_scalar = lru_cache(maxsize=256)(_filled)  # for a call that nothing records

@@ -1,5 +1,8 @@
 """Every use that the stages make of torch's private names. `tests/test_internals.py` pins them."""
 
+from collections.abc import Callable, Iterable
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -20,29 +23,40 @@ def is_transformed() -> bool:
 
 
 def is_observed() -> bool:
-    """Whether a tracer or a dispatch mode watches each operation. It cannot see into a kernel."""
+    """Whether a transform, a tracer or a dispatch mode watches each operation."""
     return (
-        _dispatch_modes() > 0
+        is_functorch_active()
+        or forward_ad._current_level >= 0
+        or _dispatch_modes() > 0
         or _is_jit_tracing()
         # `torch.export` and `make_fx(pre_dispatch=True)` keep their modes elsewhere.
         or (_function_modes() and torch._ops._len_torch_dispatch_stack_pre_dispatch() > 0)
     )
 
 
-def is_plain(x: Tensor) -> bool:
-    """Whether the tensor has elements, and they lie in memory just as torch would report them.
+def are_plain(tensors: Iterable[Tensor], device: torch.device) -> bool:
+    """Whether each has elements, which lie in the device's memory just as torch reports them.
 
     That rules out subclasses, sparse and batched tensors, and zeros or negations that are lazy.
     """
     try:
-        return (
-            type(x) in _ORDINARY_TYPES
-            and not x._is_zerotensor()
-            and not x.is_neg()
-            and x.data_ptr() > 0
-        )
+        for x in tensors:
+            if type(x) not in _ORDINARY_TYPES or x._is_zerotensor() or x.is_neg():
+                return False
+            if not x.data_ptr() or x.device != device:
+                return False
     except RuntimeError:  # it has no storage
         return False
+    return True
+
+
+def is_plain(x: Tensor) -> bool:
+    return are_plain([x], x.device)
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` for plain tensors, without the Python that looks for a transform."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def is_lazy(x: Tensor) -> bool:

@@ -126,10 +126,10 @@ class Kernel:
             kernel, rows, programs, samples, trips, fits, trips <= 4 * max(even, FEW_TRIPS)
         )
 
-    def variant(self, run: "Run", flags: Sequence[bool]) -> tuple[Any, ...]:
+    def variant(self, run: "Run", wanted: Sequence[bool]) -> tuple[Any, ...]:
         """What the machine code is built for."""
         layout, dtypes = self.layout(run), [x.dtype for x in run.operands]
-        return layout.kernel is self, layout.rows, run.device, run.dtype, *flags, *dtypes
+        return layout.kernel is self, layout.rows, run.device, run.dtype, *wanted, *dtypes
 
     def __call__(
         self,

@@ -40,9 +40,9 @@ class Loops:
         self._tables = Tables(self.tables)
         self._programs: dict[tuple[Any, ...], Any] = {}
 
-    def variant(self, run: "Run", flags: Sequence[bool]) -> tuple[Any, ...]:
+    def variant(self, run: "Run", wanted: Sequence[bool]) -> tuple[Any, ...]:
         """What the machine code is built for."""
-        return run.dtype, *flags
+        return run.dtype, *wanted
 
     def __call__(
         self,
@@ -62,22 +62,27 @@ class Loops:
         ]
         given = [x if x is None else widened(x).contiguous() for x in (*run.operands, *seeds)]
         tensors = [*given, *self._tables.on(dtype, CPU), *outputs, *gradients]
-        program = self._programs.get(variant) or self._build(variant, tensors, len(sizes))
+        program = self._programs.get(variant) or self._build(variant, tensors, len(sizes), wanted)
         _launch(program, tensors, sizes, batch, run.footprint)
         return outputs, gradients
 
-    def _build(self, variant: tuple[Any, ...], tensors: Sequence[Tensor | None], sizes: int) -> Any:
+    def _build(
+        self,
+        variant: tuple[Any, ...],
+        tensors: Sequence[Tensor | None],
+        sizes: int,
+        wanted: Sequence[Tensor | None],
+    ) -> Any:
         def kernel(tl: Any, tm: Any, *arguments: Any) -> None:
             FunctionType(self.source.__code__, {"tl": tl, "tm": tm})(*arguments)
 
-        dtype, *flags = variant
         with BUILDING:
             from dl2c_runtime.stages.simd import machine  # llvmlite is slow to import
 
             if variant not in self._programs:
                 roles: list[Any] = [None if x is None else machine.Pointer for x in tensors]
-                roles += [*[int] * sizes, *flags]
-                self._programs[variant] = machine.Program(kernel, dtype, roles)
+                roles += [*[int] * sizes, *[x is not None for x in wanted]]
+                self._programs[variant] = machine.Program(kernel, variant[0], roles)
         return self._programs[variant]
 
 
@@ -89,12 +94,9 @@ def launch(
 
 
 def _in_memory(x: Tensor) -> Tensor:
-    if not internals.is_plain(x) and x.numel():
-        x = x.clone() if internals.is_lazy(x) else x  # a kernel only ever reads such a tensor
-        if not internals.is_plain(x):
-            raise ValueError("a CPU kernel needs tensors whose elements lie in plain memory")
-    if not (x.is_cpu and x.is_contiguous()):
-        raise ValueError("a CPU kernel needs contiguous tensors on the CPU")
+    x = x.clone() if internals.is_lazy(x) else x  # a kernel only ever reads such a tensor
+    if x.numel() and not (internals.are_plain([x], CPU) and x.is_contiguous()):
+        raise ValueError("a CPU kernel needs contiguous tensors in the host's plain memory")
     return x
 
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from dl2c_runtime.env import BATCH, FIXED_DTYPES, Env
+from dl2c_runtime.env import BATCH, CPU, FIXED_DTYPES, Env
 from dl2c_runtime.stages import internals, tiers
 from dl2c_runtime.stages.agreement import disagreement
-from dl2c_runtime.stages.constants import is_capturing, scalar
+from dl2c_runtime.stages.constants import is_capturing, scalar, shared_scalar
 
 if TYPE_CHECKING:
     from dl2c_runtime.stages.stage import Stage
@@ -39,12 +39,15 @@ class Run:
         dtypes = {x.dtype for x in operands if x.is_floating_point()}
         is_double = torch.float64 in (dtypes or _fallback_dtypes(stage, env))
         self.dtype = torch.float64 if is_double else torch.float32
+        is_observed = internals.is_observed()
+        self.is_transformed = is_observed and internals.is_transformed()
         for key, kind in stage.params:
             value, dtype = env[key], FIXED_DTYPES.get(kind, self.dtype)
             if isinstance(value, Tensor):
                 operands.append(value.to(self.device, dtype, non_blocking=value.is_cpu))
             else:
-                operands.append(scalar(value, dtype, self.device))
+                make = scalar if is_observed or self.device != CPU else shared_scalar
+                operands.append(make(value, dtype, self.device))
         try:
             self.sizes = [self.batch if name == BATCH else env[name] for name in stage.sizes]
         except KeyError as name:
@@ -52,8 +55,7 @@ class Run:
                 f"size {name} is needed before any binding or model gives it"
             ) from None
         self.footprint = max(stage.footprint(*self.sizes)) if stage.footprint else 0
-        self.is_transformed = internals.is_transformed()
-        self.kernel, stage.tier = tiers.choose(self, not is_double or len(dtypes) <= 1)
+        self.kernel, stage.tier = tiers.choose(self, is_observed, is_double and len(dtypes) > 1)
 
     def on(self, operands: Sequence[Tensor]) -> "Run":
         """The same call as torch code, with other operands."""
@@ -65,8 +67,7 @@ class Run:
         return [self.operands[index].requires_grad for index in self.stage.differentiable]
 
     def wants_shared(self, wanted: Sequence[bool]) -> bool:
-        slots = self.stage.shared_slots
-        return bool(slots) and True in [wanted[slot] for slot in slots]
+        return any(map(wanted.__getitem__, self.stage.shared_slots))
 
     def values(self) -> Sequence[Tensor]:
         stage = self.stage
@@ -86,7 +87,7 @@ class Run:
         if self.kernel:
             if eager or stage.is_loss != (seeds is None) or self.wants_shared(wanted):
                 self.kernel, stage.tier = None, tiers.NOT_IN_KERNEL
-            elif seeds and (internals.is_observed() or not all(map(internals.is_plain, seeds))):
+            elif seeds and (internals.is_observed() or not internals.are_plain(seeds, self.device)):
                 self.kernel, stage.tier = None, tiers.NOT_PLAIN
             else:
                 return self._launch(wanted, seeds)
@@ -104,30 +105,22 @@ class Run:
 
     def scaled(self, gradient: Tensor, factor: Tensor) -> Tensor:
         """In place if a kernel wrote the gradient, which then shares memory with nothing."""
-        in_place = self.kernel and internals.is_plain(factor)
+        in_place = self.kernel and internals.are_plain([factor], self.device)
         return gradient.mul_(factor) if in_place else gradient * factor
 
     def _launch(
-        self, wanted: Sequence[bool], seeds: Sequence[Tensor] | None
+        self, wanted: Sequence[bool], seeds: Sequence[Tensor] | None, is_on_trial: bool = False
     ) -> tuple[Sequence[Tensor], Gradients]:
         stage, kernel = self.stage, self.kernel
         assert kernel
-        flags = [wanted[slot] for slot in stage.own_slots] if stage.shared_slots else wanted
-        variant = kernel.variant(self, flags)
-        if variant not in kernel.path.trusted:
+        variant = kernel.variant(self, wanted)
+        if variant not in kernel.path.trusted and not is_on_trial:
             return self._first_launch(variant, wanted, seeds)
-        return self._in_kernel(variant, wanted, seeds)
-
-    def _in_kernel(
-        self, variant: Any, wanted: Sequence[bool], seeds: Sequence[Tensor] | None
-    ) -> tuple[Sequence[Tensor], Gradients]:
-        stage = self.stage
-        assert self.kernel
         sources = [
             self.operands[stage.differentiable[slot]] if wanted[slot] else None
             for slot in stage.own_slots
         ]
-        results, gradients = self.kernel(self, variant, seeds or stage.no_seeds, sources)
+        results, gradients = kernel(self, variant, seeds or stage.no_seeds, sources)
         for slot in stage.shared_slots:
             gradients.insert(slot, None)
         return results, gradients
@@ -140,7 +133,7 @@ class Run:
         assert kernel
 
         def in_kernel() -> list[Any]:
-            results, gradients = self._in_kernel(variant, wanted, seeds)
+            results, gradients = self._launch(wanted, seeds, is_on_trial=True)
             return [*results, *gradients]
 
         def in_torch(tensors: Sequence[Tensor], is_double: bool = False) -> list[Any]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dl2c_runtime.env import BATCH, Env, per_sample
-from dl2c_runtime.stages import tiers
+from dl2c_runtime.stages import internals, tiers
 from dl2c_runtime.stages.constants import Tables
 from dl2c_runtime.stages.kernel import Kernel
 from dl2c_runtime.stages.loops import Loops
@@ -62,7 +62,8 @@ class Stage:
             results = Transformed.apply(run, *run.operands)
         else:
             wanted = run.wanted() if torch.is_grad_enabled() else ()
-            results = _Fused.apply(run, wanted, *run.operands) if any(wanted) else run.values()
+            apply = _apply_directly if run.kernel else _Fused.apply
+            results = apply(run, wanted, *run.operands) if any(wanted) else run.values()
         env.update(zip(self.outputs, results, strict=True))
 
     def value_and_grad(self, env: Env) -> list[tuple[Tensor, Tensor]]:
@@ -109,3 +110,6 @@ class _Fused(torch.autograd.Function):
             found = run.with_gradients(ctx.wanted, reals, eager=again)[1]
             run.operands = []
         return None, None, *run.for_each_operand(found)
+
+
+_apply_directly = internals.direct_apply(_Fused)

@@ -32,6 +32,7 @@ QUICK_BUILD = 33_000  # bytes of a CPU kernel's bytecode that build in about hal
 _SMALL_SAMPLE, _LARGEST_SAMPLE = 2**12, 2**22
 
 NOT_RUN = Tier("torch", "the stage has not run yet")
+UNPAID = Tier("torch", "torch code has not yet done as much work as the kernel's build costs")
 NOT_PLAIN = Tier("torch", "a tensor is empty, is not plain memory, or is on another device")
 NOT_IN_KERNEL = Tier("torch", "no kernel gives the gradient that was asked for")
 UNCHECKED = Tier("torch", "a kernel's first launch cannot be checked during a graph's capture")
@@ -42,21 +43,20 @@ _WATCHED = Tier("torch", "a transform or a tracer cannot see into a kernel")
 _MIXED = Tier("torch", "the operands mix float64 with another precision")
 _TOO_LARGE = Tier("torch", "a sample is too large for the kernel")
 _TOO_FEW = Tier("torch", "these few large samples would leave most of the device idle")
-_UNPAID = Tier("torch", "torch code has not yet done as much work as the kernel's build costs")
 _DETERMINISTIC = Tier("torch", "a deterministic run never changes over to a kernel")
 
 Choice = tuple[Kernel | Loops | None, Tier]
 
 
-def choose(run: "Run", is_uniform: bool) -> Choice:
+def choose(run: "Run", is_observed: bool, is_mixed: bool) -> Choice:
     backend, device = run.backend, run.device
     if backend == "triton":
         check_triton_runs(device)
     elif backend in _ASKED:
         return None, _ASKED[backend]
-    if run.is_transformed or internals.is_observed():
+    if is_observed:
         return None, _WATCHED
-    if not is_uniform:
+    if is_mixed:
         return None, _MIXED
     choice: Choice = None, _NO_KERNEL
     if backend != "triton" and device == CPU:
@@ -66,11 +66,8 @@ def choose(run: "Run", is_uniform: bool) -> Choice:
     if kernel := choice[0]:
         if kernel.path.failure and backend == "auto":
             return None, Tier("torch", kernel.path.failure)
-        if not (run.batch and run.operands):
+        if not (run.batch and run.operands and internals.are_plain(run.operands, device)):
             return None, NOT_PLAIN
-        for operand in run.operands:
-            if not internals.is_plain(operand) or operand.device != device:
-                return None, NOT_PLAIN
     return choice
 
 
@@ -113,4 +110,4 @@ def _wait(run: "Run", price: float, elements: int) -> Tier | None:
     if run.stage.work >= price:
         return None
     run.stage.work += 1 + run.batch * run.footprint / elements
-    return _UNPAID
+    return UNPAID
