@@ -59,7 +59,8 @@ def test_a_term_in_a_spread_kernel(text, always_spread, grids):
 @pytest.mark.parametrize("length", ["T", 4200])
 def test_long_reductions_are_taken_in_parts(length, always_spread):
     seen, v = [], torch.randn(2, 3, 4200, dtype=torch.float64, requires_grad=True)
-    term = "max(v, axis=1) * sum(v * v, 1) + min(v) + sum(max(v, axis=0)) + real(forall t in v: t > -3.5)"
+    term = "max(v, axis=1) * sum(v * v, 1) + min(v) + sum(max(v, axis=0))"
+    term += " + real(forall t in v: t > -3.5)"
     c = compiled(f"model Probe -> real input v: real[3, {length}]", f"Probe({term}) <= 0")
     c(Probe=lambda x: seen.append(x) or x[:, 0], v=v)
     rest = v.amin((1, 2)) + v.amax(1).sum(1) + (v > -3.5).all((1, 2))

@@ -1,7 +1,6 @@
 """Every use that the stages make of torch's private names. `tests/test_internals.py` pins them."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -52,11 +51,6 @@ def are_plain(tensors: Iterable[Tensor], device: torch.device) -> bool:
 
 def is_plain(x: Tensor) -> bool:
     return are_plain([x], x.device)
-
-
-def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` for plain tensors, without the Python that looks for a transform."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def is_lazy(x: Tensor) -> bool:

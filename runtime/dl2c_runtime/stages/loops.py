@@ -61,7 +61,8 @@ class Loops:
             x if x is None else torch.empty(*x.shape, dtype=dtype, device=CPU) for x in wanted
         ]
         given = [x if x is None else widened(x).contiguous() for x in (*run.operands, *seeds)]
-        tensors = [*given, *self._tables.on(dtype, CPU), *outputs, *gradients]
+        tables = self._tables.on(dtype, CPU) if self.tables else ()
+        tensors = [*given, *tables, *outputs, *gradients]
         program = self._programs.get(variant) or self._build(variant, tensors, len(sizes), wanted)
         _launch(program, tensors, sizes, batch, run.footprint)
         return outputs, gradients

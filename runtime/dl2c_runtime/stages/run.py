@@ -48,14 +48,21 @@ class Run:
             else:
                 make = scalar if is_observed or self.device != CPU else shared_scalar
                 operands.append(make(value, dtype, self.device))
+        self.sizes: list[int] = []
+        self.footprint = stage.fixed_footprint
+        if stage.sizes:
+            self._measure(env)
+        self.kernel, stage.tier = tiers.choose(self, is_observed, is_double and len(dtypes) > 1)
+
+    def _measure(self, env: Env) -> None:
         try:
-            self.sizes = [self.batch if name == BATCH else env[name] for name in stage.sizes]
+            self.sizes = [self.batch if name == BATCH else env[name] for name in self.stage.sizes]
         except KeyError as name:
             raise ValueError(
                 f"size {name} is needed before any binding or model gives it"
             ) from None
-        self.footprint = max(stage.footprint(*self.sizes)) if stage.footprint else 0
-        self.kernel, stage.tier = tiers.choose(self, is_observed, is_double and len(dtypes) > 1)
+        if self.stage.footprint:
+            self.footprint = max(self.stage.footprint(*self.sizes))
 
     def on(self, operands: Sequence[Tensor]) -> "Run":
         """The same call as torch code, with other operands."""
@@ -67,7 +74,7 @@ class Run:
         return [self.operands[index].requires_grad for index in self.stage.differentiable]
 
     def wants_shared(self, wanted: Sequence[bool]) -> bool:
-        return any(map(wanted.__getitem__, self.stage.shared_slots))
+        return any(wanted[slot] for slot in self.stage.shared_slots)
 
     def values(self) -> Sequence[Tensor]:
         stage = self.stage
@@ -85,7 +92,8 @@ class Run:
         stage = self.stage
         assert stage.gradient
         if self.kernel:
-            if eager or stage.is_loss != (seeds is None) or self.wants_shared(wanted):
+            is_shared = stage.shared_slots and self.wants_shared(wanted)
+            if eager or stage.is_loss != (seeds is None) or is_shared:
                 self.kernel, stage.tier = None, tiers.NOT_IN_KERNEL
             elif seeds and (internals.is_observed() or not internals.are_plain(seeds, self.device)):
                 self.kernel, stage.tier = None, tiers.NOT_PLAIN

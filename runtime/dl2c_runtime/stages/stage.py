@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dl2c_runtime.env import BATCH, Env, per_sample
-from dl2c_runtime.stages import internals, tiers
+from dl2c_runtime.stages import tiers
 from dl2c_runtime.stages.constants import Tables
 from dl2c_runtime.stages.kernel import Kernel
 from dl2c_runtime.stages.loops import Loops
@@ -51,6 +51,7 @@ class Stage:
         fused = kernel or loops
         reals = fused.dtypes[: len(outputs)].count("real") if fused else 0
         self.no_seeds = [None] * (reals if self.own_slots and not is_loss else 0)
+        self.fixed_footprint = max(footprint()) if footprint and not sizes else 0
         self.tier = tiers.NOT_RUN
         self.work = 0.0  # that torch code has done while `auto` waits to build a kernel
 
@@ -62,8 +63,7 @@ class Stage:
             results = Transformed.apply(run, *run.operands)
         else:
             wanted = run.wanted() if torch.is_grad_enabled() else ()
-            apply = _apply_directly if run.kernel else _Fused.apply
-            results = apply(run, wanted, *run.operands) if any(wanted) else run.values()
+            results = _Fused.apply(run, wanted, *run.operands) if any(wanted) else run.values()
         env.update(zip(self.outputs, results, strict=True))
 
     def value_and_grad(self, env: Env) -> list[tuple[Tensor, Tensor]]:
@@ -84,7 +84,7 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, run: Run, wanted: list[bool], *operands: Tensor) -> tuple[Tensor, ...]:
-        if run.stage.is_loss and not run.wants_shared(wanted):
+        if run.stage.is_loss and not (run.stage.shared_slots and run.wants_shared(wanted)):
             results, ctx.gradients = run.with_gradients(wanted)
         else:
             results, ctx.gradients = run.values(), None
@@ -110,6 +110,3 @@ class _Fused(torch.autograd.Function):
             found = run.with_gradients(ctx.wanted, reals, eager=again)[1]
             run.operands = []
         return None, None, *run.for_each_operand(found)
-
-
-_apply_directly = internals.direct_apply(_Fused)
