@@ -149,6 +149,17 @@ def test_a_fast_path_is_trusted_for_a_variant_until_one_fails():
     assert not path.trusted
 
 
+def test_a_check_that_runs_out_of_memory_is_made_again(monkeypatch):
+    def fail(*given):
+        raise torch.OutOfMemoryError
+
+    c, x = dl2c.compile(SPEC).c, torch.zeros(400_000, 3, requires_grad=True)
+    with monkeypatch.context() as patch, warnings.catch_warnings(action="error"):
+        patch.setattr(loops.Loops, "__call__", fail)
+        assert c(x=x).satisfied.all() and c.plan.stages[0].tier.name == "torch"
+    assert c(x=x).satisfied.all() and c.plan.stages[0].tier.name == "simd"
+
+
 class RefusingFloat64(TorchDispatchMode):
     """As Apple's devices do. Only a copy from the host may read a float64 tensor."""
 

@@ -53,12 +53,15 @@ class FastPath:
             return expected
         try:
             found = fast()
+            problem = compare(found, expected)
         except (MemoryError, torch.OutOfMemoryError):
-            raise  # it says nothing about the code
+            if required:
+                raise
+            return expected  # it says nothing about the code, so a later call tries again
         except Exception as error:
             self.give_up(f"failed with {type(error).__name__}: {error}", required=required)
             return expected
-        if problem := compare(found, expected):
+        if problem:
             self.give_up(f"disagrees with the torch code: {problem}", required=required)
             return expected
         if not self.failure:

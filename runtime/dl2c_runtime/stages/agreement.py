@@ -19,8 +19,11 @@ Results = Sequence[Tensor | None]
 Rerun = Callable[[list[Tensor], bool], Results]  # from operands, and whether they are float64
 _TOLERANCE = 1e-4  # relative to the largest element of the sample
 _RERUNS, _ULPS, _MARGIN = 24, 4, 4
+_SLICE = 2**20  # elements that are compared at once, so that the check needs little memory
 _LOGS_OF_SUMS = {"log_softmax", "logsumexp"}  # their error does not shrink with their result
-_COMPARING = {"sub", "rsub", "eq", "ne", "lt", "le", "gt", "ge"}
+_COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+# In turn, the operations to which nearly equal numbers are equal. Noise would seldom make a tie.
+_TYING = frozenset[str](), _COMPARISONS | {"sub", "rsub"}, frozenset[str](), _COMPARISONS
 _ROUNDED = {"add", "sub", "rsub", "mul", "div", "pow", "sqrt", "exp", "log", "sigmoid", "tanh"}
 _ROUNDED |= {"sum", "nansum", "cumsum", "softmax", "matmul", "linalg_vector_norm", *_LOGS_OF_SUMS}
 
@@ -57,6 +60,9 @@ def disagreement(
 def _gap(x: Tensor | None, truth: Tensor | None, tolerance: float) -> Tensor:
     """For each sample, the largest difference beyond the tolerance. A wrong NaN is infinite."""
     assert x is not None and truth is not None
+    if len(truth) > 1 and truth.numel() > _SLICE:
+        halves = zip(x.chunk(2), truth.chunk(2), strict=True)
+        return torch.cat([_gap(*half, tolerance) for half in halves])
     x, truth = rows(x.to(truth.dtype)), rows(truth)
     if not truth.is_floating_point() or not truth.numel():
         return (x != truth).any(1).float()
@@ -72,7 +78,7 @@ def _rounded_otherwise(operands: Sequence[Tensor], rerun: Rerun) -> Iterator[Res
     noisy = _Noisy(torch.Generator(device).manual_seed(0))  # the user's own draws stay as they are
     for index in range(_RERUNS):
         given = [noisy.nudged(widened(x)) for x in operands]
-        noisy.makes_ties = index % 3 == 2
+        noisy.tying = _TYING[index % len(_TYING)]
         with noisy:
             results = rerun(given, False)
         yield results
@@ -83,7 +89,7 @@ def _rounded_otherwise(operands: Sequence[Tensor], rerun: Rerun) -> Iterator[Res
 class _Noisy(TorchFunctionMode):
     """Moves the result of each operation that rounds by a few units in the last place."""
 
-    makes_ties = False  # of numbers that are nearly equal, which noise would seldom do
+    tying = frozenset[str]()
 
     def __init__(self, generator: torch.Generator) -> None:
         super().__init__()
@@ -93,8 +99,7 @@ class _Noisy(TorchFunctionMode):
         self, function: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         name = function.__name__.strip("_")
-        is_tested = name in _COMPARING and isinstance(args[0], Tensor)
-        if self.makes_ties and is_tested and args[0].is_floating_point():
+        if name in self.tying and isinstance(args[0], Tensor) and args[0].is_floating_point():
             a, b = args
             near = 4 * _ULPS * torch.finfo(a.dtype).eps * a.abs()
             args = torch.where((a - b).abs() < near, b, a), b

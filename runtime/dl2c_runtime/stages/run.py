@@ -165,8 +165,9 @@ class Run:
             required=self.backend != "auto",
             compare=lambda fast, plain: disagreement(names, fast, plain, given, in_torch),
         )
-        if kernel.path.failure:
-            self.kernel, stage.tier = None, tiers.Tier("torch", kernel.path.failure)
+        if variant not in kernel.path.trusted:
+            reason = kernel.path.failure or "there was no memory to check the kernel"
+            self.kernel, stage.tier = None, tiers.Tier("torch", reason)
         return found[:count], found[count:]
 
 
