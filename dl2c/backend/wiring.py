@@ -241,6 +241,7 @@ class RuleWriter:
                     within=items(_limits(variable, keys), raw=True) or None,
                     anchor=_anchor(variable),
                     update=None if steps is None else self._plan(steps),
+                    passed_to=items(variable.destinations(self._nodes)) or None,
                 )
             )
         return call(

@@ -64,7 +64,7 @@ def query(
             write_file(result, b"unknown\n", _VERDICT)
         if is_property:  # a large one takes seconds, which are no part of the search
             vnnlib.read_property(source)
-        white = pixel_max or outline.white or 1
+        white = pixel_max or _white(outline)
         folder = OutputFolder(output, inputs) if output else None
         if folder:  # before the search, as far as the names are known
             bound = {pair.partition("=")[0] for pair in bind}
@@ -105,15 +105,24 @@ def query(
     raise SystemExit(INTERRUPTED if interrupted else 0 if answer.found else NOT_FOUND)
 
 
-def _names(shapes: Mapping[str, Sequence[int]]) -> Iterator[str]:
-    """Yields the files that a reader would take for these unknowns, found or not."""
+def _white(outline: Any) -> int:
+    """The value of a white pixel: 255 if that bounds an unknown image, and otherwise 1."""
+    shapes = [outline.shapes.get(name) for name in outline.in_bytes]  # None if a size has a name
+    return 255 if any(shape is None or _is_image(shape) for shape in shapes) else 1
+
+
+def _is_image(shape: Sequence[int]) -> bool:
     import torch
 
     from dl2c.cli import images
 
+    return images.is_image(torch.empty(shape, device="meta"))
+
+
+def _names(shapes: Mapping[str, Sequence[int]]) -> Iterator[str]:
+    """Yields the files that a reader would take for these unknowns, found or not."""
     for name, shape in shapes.items():
-        is_image = images.is_image(torch.empty(shape, device="meta"))
-        for suffix in (".npy", ".png", ".compared.png") if is_image else (".npy",):
+        for suffix in (".npy", ".png", ".compared.png") if _is_image(shape) else (".npy",):
             yield from (name + suffix, _CLOSEST + name + suffix)
 
 

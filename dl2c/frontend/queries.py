@@ -75,30 +75,51 @@ class Outline(NamedTuple):
     """What can be read off a query before anything is bound."""
 
     shapes: dict[str, tuple[int, ...]]  # of each variable and declaration, where all are numbers
-    upper_ends: set[float]  # of intervals
-
-    @property
-    def white(self) -> float | None:
-        """The value of a white pixel, if the spec shows that it counts in bytes."""
-        return 255 if 255 in self.upper_ends else None
+    in_bytes: frozenset[str]  # the unknowns with two axes or more that have 255 as an upper bound
 
 
 def outline(statements: list[Any]) -> Outline:
-    ends = {
-        number(last.children[0])
+    unknowns = {
+        str(tree.children[1])
+        for statement in statements
+        if statement.data == "find"
+        for tree in statement.children[0].find_data("searched")
+        if len(tree.children[2].children) > 1
+    }
+    in_bytes = {
+        str(name)
         for statement in statements
         for tree in statement.iter_subtrees()
-        if tree.data in ("interval", "searched") and (bound := tree.children[-1])
-        if bound.data == "list"
-        for last in bound.children[1:]
-        if last.data == "number"
+        for name, end in _upper_bounds(tree)
+        if name in unknowns and end.data == "number" and number(end.children[0]) == 255
     }
     shapes = {
         str(name): tuple(int(size.children[0]) for size in sizes.children)
         for name, sizes in _shaped_names(statements)
         if sizes and all(x.data == "number" and x.children[0].isdigit() for x in sizes.children)
     }
-    return Outline(shapes, ends)
+    return Outline(shapes, frozenset(in_bytes))
+
+
+def _upper_bounds(tree: Any) -> Iterator[tuple[str | None, Any]]:
+    """Each name that this interval or comparison bounds from above, with the bound."""
+    if tree.data in ("interval", "searched") and (bound := tree.children[-1]):
+        name = tree.children[1] if tree.data == "searched" else _picked_from(tree.children[0])
+        if bound.data == "list":
+            yield from ((name, end) for end in bound.children[1:])
+    elif tree.data == "comparison":
+        items = tree.children
+        for left, relation, right in zip(items[::2], items[1::2], items[2::2], strict=False):
+            if relation in ("<", "<=", "≤"):
+                yield _picked_from(left), right
+            elif relation in (">", ">=", "≥"):
+                yield _picked_from(right), left
+
+
+def _picked_from(term: Any) -> str | None:
+    while term.data == "index":
+        term = term.children[0]
+    return term.children[0] if term.data == "name" else None
 
 
 def _shaped_names(statements: list[Any]) -> Iterator[tuple[str, Any]]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, Self
 
 from dl2c.diagnostics import Source, Span
+from dl2c.ir import ops
 from dl2c.ir.node import Node
 from dl2c.ir.sizes import Size
 from dl2c.ir.types import Type
@@ -64,6 +65,23 @@ class Variable(_Holder):
         for place, limit in enumerate(self.limits):
             parts |= {self.part_name(place, name): limit[name] for name in limit.names}
         return {name: node for name, node in parts.items() if node}
+
+    def destinations(self, nodes: Sequence[Node]) -> list[tuple[str, int, int]]:
+        """The calls that get it unchanged: each model, the position, and its count of arguments."""
+
+        def is_in(node: Node) -> bool:
+            if node.op is ops.variable:
+                return node["key"] == self.node["key"]
+            if node.op is ops.concat:
+                return any(map(is_in, node.args))
+            # A part of it says nothing of the rest, unless computed elements complete it.
+            is_completed = node.op is ops.take and node.args[0].op is ops.concat
+            keeps = is_completed or node.op in (ops.view, ops.reshape, ops.expand, ops.cast)
+            return keeps and is_in(node.args[0])
+
+        calls = [node for node in nodes if node.op is ops.call]
+        places = ((x["model"], i, len(x.args), arg) for x in calls for i, arg in enumerate(x.args))
+        return sorted({(model, i, count) for model, i, count, arg in places if is_in(arg)})
 
     def part_name(self, place: int, name: str) -> str:
         """The name in `domain` of a part of the limit at `place`."""

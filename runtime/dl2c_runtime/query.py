@@ -4,7 +4,7 @@ import copy
 import numbers
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dl2c_runtime.env import BATCH, CPU, Env, seeded
 from dl2c_runtime.exported import Exported, Origin
+from dl2c_runtime.models.calls import Call, input_dtypes
 from dl2c_runtime.models.isolation import isolated, local_model
 from dl2c_runtime.models.placement import moved, placement
 from dl2c_runtime.models.probe import Probe, as_binding
@@ -212,7 +213,7 @@ class Query(_Runnable):
             return checked[0].found
 
         assert env.dtype
-        dtypes = [variable.precision(env.dtype) for variable in self._search.variables]
+        dtypes = [variable.precision(env.dtype, env) for variable in self._search.variables]
         generator = seeded(options.seed, env.device)
         models = {name: env[name] for name in self._signature.models}
         problem, _ = self._search.problem(env, models, dtypes, generator, folds=False)
@@ -251,8 +252,21 @@ class Query(_Runnable):
         self._answer(env)
         failed = (~env["#holds"][0]).nonzero()[:, 0].tolist()
         failures = [Failure(self._conjuncts[i], env["#amounts"][0, i].item()) for i in failed]
+        failures += self._misfits(env)
         count = len(self._variables)
         tensors = [env[f"#value{index}"][0] for index in range(count + self._returned)]
         found = dict(zip(self._variables, tensors, strict=False))
         status = "not_found" if failures else "found"
         return Answer(status, found, tuple(tensors[count:]), failures, _point=values)
+
+    def _misfits(self, env: Env) -> Iterator[Failure]:
+        """A model that takes integers would see another point, if it were given other numbers."""
+        variables = self._search.variables if self._search else ()
+        searched = {place for variable in variables for place in variable.passed_to}
+        for call in (step for step in self._answer.steps if isinstance(step, Call)):
+            count = len(call.arguments)
+            for place, dtype in enumerate(input_dtypes(env[call.model], count) or ()):
+                if (call.model, place, count) in searched and not dtype.is_floating_point:
+                    x = env[call.arguments[place]]
+                    if gap := float((x.to(dtype).to(x.dtype) != x).sum()):
+                        yield Failure(f"input {place} of {call.model} holds {dtype} values", gap)

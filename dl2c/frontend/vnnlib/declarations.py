@@ -31,6 +31,20 @@ class Tensor:
     shape: Index
     start: int
     onnx_name: str | None = None
+    is_initialized: bool = False  # the model has its own value for this input
+
+    @property
+    def is_whole(self) -> bool:
+        return "int" in self.kind
+
+    @property
+    def whole_range(self) -> tuple[int, int]:
+        count = 2 ** int(self.kind.partition("int")[2])
+        return (0, count - 1) if self.kind[0] == "u" else (-count // 2, count // 2 - 1)
+
+    @property
+    def is_searched(self) -> bool:
+        return self.role == "input" and not self.is_initialized
 
     @property
     def size(self) -> int:
@@ -104,7 +118,7 @@ class Declarations:
                 expected = ", ".join([*_ROLES, "equal-to"])
                 raise Misread(f"expected {expected} or isomorphic-to", form.start, position)
         inputs = network.with_role("input")
-        if not (inputs and network.with_role("output")):
+        if not (any(x.is_searched for x in inputs) and network.with_role("output")):
             raise Misread("a network needs an input and an output", form.start, 1)
         for tensor in inputs if len(inputs) > 1 else ():
             if tensor.onnx_name is not None:
@@ -119,6 +133,9 @@ class Declarations:
         tensor = self.tensors.get(name) if self.version == 2 else None
         if tensor is None:
             raise Misread(f"{quoted(word)} is not declared", form.start, item)
+        if tensor.is_initialized:
+            message = f"`{name}` is `initialized`, so only the model knows its value"
+            raise Misread(message, form.start, item, "leave that word out to search it")
         if len(index) != len(tensor.shape) or any(map(int.__ge__, index, tensor.shape)):
             message = f"{quoted(word)} is no element of `{name}`, of shape {list(tensor.shape)}"
             raise Misread(message, form.start, item)
@@ -130,6 +147,8 @@ class Declarations:
 
     def _tensor(self, form: Form) -> Tensor:
         name, role = _name(form), _ROLES[form[0]]
+        if is_initialized := role == "input" and "initialized" in form[3:]:
+            del form[form.index("initialized", 3)]
         has_shape = len(form) > 2 and type(form[2]) is str and form[2].endswith("]")
         if not has_shape or len(form) not in ((4,) if role == "hidden" else (3, 4)):
             onnx_name = ' "ONNX name"' * (role == "hidden")
@@ -139,10 +158,11 @@ class Declarations:
         if len(self.tensors) >= MAX_TENSORS:
             raise Misread(f"there are more than {MAX_TENSORS} tensors", form.start)
         kind, shape = _indexed(form, 2)
-        if kind.lower() not in _FLOATS and (role == "input" or not _INTEGERS.fullmatch(kind)):
-            hint = f"use one of {', '.join(_FLOATS)}"
+        if kind.lower() not in _FLOATS and not _INTEGERS.fullmatch(kind):
+            hint = f"use one of {', '.join(_FLOATS)}, or an integer type such as uint8 or int64"
             raise Misread(f"{role}s of type {quoted(kind)} are not supported", form.start, 2, hint)
         tensor = Tensor(name, role, kind, _checked(shape, form, 2), form.start)
+        tensor.is_initialized = is_initialized
         if len(form) == 4:
             tensor.onnx_name = _string(form, 3)
         self.tensors[name] = tensor

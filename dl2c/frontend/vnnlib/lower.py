@@ -14,6 +14,8 @@ from dl2c.ir.rule import ConstraintRule, Declaration, Part, QueryRule, Rule, Spe
 from dl2c.ir.types import BOOL, INT, REAL, Type
 
 CONSTRAINT = "safe"
+# Each step of a search reads every end of a `union` region, for each of its restarts.
+_MOST_UNION_ENDS = 2**14
 
 
 def lower_property(source: Source, bindings: Bindings | None = None) -> Spec:
@@ -50,21 +52,25 @@ def _model_names(read: Property, bindings: Bindings | None) -> dict[str, str]:
 
 
 def _query(point: Point, span: Span) -> Rule:
-    """Each restart searches one box of a union, which the variable `_region` chooses."""
-    parts = [*point.outer_bounds(), *point.conditions()]
-    asked = [*point.definitions, *(whole(part.holds) for part in parts)]
+    conditions = list(point.conditions())
+    parts = [*point.outer_bounds(as_checks=True), *conditions]
+    asked = [*point.definitions, *(whole(x.holds) for x in (*point.outer_bounds(), *conditions))]
     variables = point.variables
     if boxes := len(point.regions.union):
-        choice = ops.variable(key="_region*", type=Type(REAL, (1,), True))
-        row = ops.cast(ops.minimum(choice, boxes - 1), dtype=INT)
-        variables = [choice, *variables]
-        asked += [between(choice, *(ops.constant(end, REAL) for end in (0, boxes)))]
-        asked += map(whole, [*point.in_boxes(row), *point.in_conditions(row)])
-        # The answer is checked against the union as written, whichever box led to it.
-        every = ops.iota(size=boxes)
-        inside = [ops.all_(x, over=x.shape[1:]) for x in point.in_boxes(every)]
-        union = ops.any_(ops.and_(*inside, *point.in_conditions(every)), over=(boxes,))
+        over, own = (boxes,), point.in_conditions(ops.iota(size=boxes))
+        inside, checked = (
+            ops.and_(*(whole(x, 1) for x in point.in_boxes(as_checks=as_checks)))
+            for as_checks in (False, True)
+        )
+        union = ops.any_(ops.and_(checked, *own), over=over)
         parts.append(Part((point.label(*point.regions.union_at),), union, union))
+        tensor, *more = point.union_inputs
+        if more or boxes * tensor.size > _MOST_UNION_ENDS:
+            choice, chosen = _one_box(point, boxes)
+            variables, asked = [choice, *variables], asked + chosen
+        else:  # the region keeps a point in a box, so only that box's conditions should steer it
+            asked.append(ops.any_(inside, over=over))
+            asked += [ops.any_(ops.and_(ops.holds(ops.crisp(inside)), x), over=over) for x in own]
     inputs = [x for x in point.values if x.role == "input"]
     others = [x for x in point.values if x.role != "input"]
     body = ops.forall(ops.not_(_all_of(asked)), *variables)
@@ -80,6 +86,14 @@ def _query(point: Point, span: Span) -> Rule:
     )
 
 
+def _one_box(point: Point, boxes: int) -> tuple[Node, list[Node]]:
+    """A variable that chooses a box, for a union that is too large or too wide to be a region."""
+    choice = ops.variable(key="_box*", type=Type(REAL, (1,), True))
+    row = ops.cast(ops.minimum(choice, boxes - 1), dtype=INT)
+    in_range = between(choice, *(ops.constant(end, REAL) for end in (0, boxes)))
+    return choice, [in_range, *map(whole, [*point.in_boxes(row), *point.in_conditions(row)])]
+
+
 def _constraint(point: Point, span: Span) -> Rule:
     """It searches one point in each box of a union, and the loss counts them all."""
     lead = point.lead
@@ -87,7 +101,7 @@ def _constraint(point: Point, span: Span) -> Rule:
     unsafe = [whole(part.holds, len(lead)) for part in point.conditions()]
     if lead:
         every = ops.iota(size=lead[0])
-        domain += map(whole, point.in_boxes(every))
+        domain += map(whole, point.in_boxes())
         unsafe = [*unsafe, *point.in_conditions(every)]
         unsafe = [ops.any_(ops.and_(*unsafe), over=lead)] if unsafe else []
     body = ops.forall(ops.not_(_all_of([*domain, *unsafe])), *point.variables)

@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
+from functools import cached_property
 from itertools import groupby
 
 import numpy as np
 
 from dl2c.diagnostics import Source
 from dl2c.frontend.vnnlib import trees
+from dl2c.frontend.vnnlib.decimals import Ends, Floats, bounds
 from dl2c.frontend.vnnlib.declarations import Index, Network, Tensor
 from dl2c.frontend.vnnlib.reader import Property
-from dl2c.frontend.vnnlib.regions import Region, rounded_inward
+from dl2c.frontend.vnnlib.regions import Region
 from dl2c.frontend.vnnlib.syntax import span_at
 from dl2c.frontend.vnnlib.vectors import Patterns, Writer, runs_of
 from dl2c.ir import ops
@@ -34,18 +37,21 @@ class Point:
             lead,
         )
         self._patterns = Patterns(read.names)
-        inputs = [tensor for tensor in read.names.tensors.values() if tensor.role == "input"]
-        is_double = all(tensor.kind.lower() in ("float64", "double") for tensor in inputs)
-        self._precision = np.float64 if is_double else np.float32
+        inputs = [tensor for tensor in read.names.tensors.values() if tensor.is_searched]
         self.variables: list[Node] = []
         self.definitions: list[Node] = []
         self.values: dict[Tensor, Node] = {}  # flat
-        self._writer = Writer(self.values, lead, self._precision)
+        self._writer = Writer(self.values, lead)
 
         fixed = self._by_tensor(self.regions.fixed)
         # An input with elements that equalities fix is computed from a variable of its own.
         self._searched = {x: self._variable("_" * (x in fixed) + x.name, x) for x in inputs}
         self.values |= self._searched
+        for tensor in inputs:
+            if tensor.is_whole:
+                own = Ends(*((Decimal(end), 0) for end in tensor.whole_range))
+                low, high = (end.node() for end in bounds([own], ()))
+                self.definitions.append(between(self._searched[tensor], low, high))
         self.values |= {x: self._completed(x, elements) for x, elements in fixed.items()}
         for network in read.names.networks.values():
             self._call(network, models[network.model])
@@ -57,12 +63,10 @@ class Point:
         written = self._text[start : min(end, start + 10 * _LONGEST_LABEL)]
         return " ".join(re.sub(";.*", "", written).split())[:_LONGEST_LABEL]
 
-    def outer_bounds(self) -> Iterator[Part]:
-        for tensor, elements in self._by_tensor(self.regions.outer.box).items():
-            chosen, low, high = self._box(tensor, elements, [self.regions.outer])
-            inside = between(
-                chosen, ops.constant(low[0], REAL, "lower"), ops.constant(high[0], REAL, "upper")
-            )
+    def outer_bounds(self, as_checks: bool = False) -> Iterator[Part]:
+        """A check compares in each input's own precision, which a region cannot depend on."""
+        for tensor, (chosen, *ends) in self._outer_tables.items():
+            inside = between(chosen, *(end.node(chosen if as_checks else None) for end in ends))
             yield Part((f"the bounds on {tensor.name}",), inside, inside)
 
     def conditions(self) -> Iterator[Part]:
@@ -74,15 +78,15 @@ class Point:
                 holds = self._writer.each([patterned[i] for i in run])
             yield Part(tuple(self.label(*assertions[i][1:]) for i in run), holds, holds)
 
-    def in_boxes(self, rows: Node) -> Iterator[Node]:
-        """For each of the union's boxes at `rows`, whether each element is within its bounds."""
-        union = self.regions.union
-        for tensor, elements in self._by_tensor(union[0].box).items():
-            chosen, *ends = self._box(tensor, elements, union)
-            low, high = (
-                ops.take(ops.constant(end, REAL, name), rows, axis=0)
-                for end, name in zip(ends, ("lowers", "uppers"), strict=True)
-            )
+    @property
+    def union_inputs(self) -> list[Tensor]:
+        return list(self._by_tensor(self.regions.union[0].box))
+
+    def in_boxes(self, rows: Node | None = None, as_checks: bool = False) -> Iterator[Node]:
+        """For the union's boxes at `rows`, or for all, whether each element is within bounds."""
+        for chosen, *tables in self._union_tables:
+            ends = (table.node(chosen if as_checks else None) for table in tables)
+            low, high = (ops.take(end, rows, axis=0) if rows else end for end in ends)
             yield ops.compare(low, chosen, relation="<=")
             yield ops.compare(chosen, high, relation="<=")
 
@@ -107,9 +111,21 @@ class Point:
             cases.append(ops.and_(ops.holds(ops.eq(kind_at, kind)), holds) if runs[1:] else holds)
         return [ops.or_(*cases)]
 
+    @cached_property
+    def _outer_tables(self) -> dict[Tensor, tuple[Node, Floats, Floats]]:
+        outer = self.regions.outer
+        return {x: self._box(x, own, [outer], ()) for x, own in self._by_tensor(outer.box).items()}
+
+    @cached_property
+    def _union_tables(self) -> list[tuple[Node, Floats, Floats]]:
+        union = self.regions.union
+        by_tensor = self._by_tensor(union[0].box).items()
+        return [self._box(x, elements, union, (len(union),)) for x, elements in by_tensor]
+
     def _variable(self, name: str, tensor: Tensor) -> Node:
         type = Type(REAL, (*self.lead, *tensor.shape), True)
-        self.variables.append(ops.variable(key=f"{name}*", type=type))
+        kind = {"whole": True} if tensor.is_whole else {}
+        self.variables.append(ops.variable(key=f"{name}*", type=type, **kind))
         return ops.reshape(self.variables[-1], shape=(*self.lead, tensor.size))
 
     def _completed(self, tensor: Tensor, elements: Sequence[int]) -> Node:
@@ -135,28 +151,34 @@ class Point:
 
     def _call(self, network: Network, model: str) -> None:
         """A leading axis of 1 is the batch axis that the model was exported with."""
-        arguments = [
-            ops.reshape(self.values[x], shape=(*self.lead, *x.shape[_has_batch_axis(x) :]))
-            for x in network.with_role("input")
-        ]
-        call = ops.call(*arguments, model=model, lead=self.lead)
+        inputs = network.with_role("input")
+        given = {}
+        for x in filter(self.values.__contains__, inputs):
+            value = ops.reshape(self.values[x], shape=(*self.lead, *x.shape[_has_batch_axis(x) :]))
+            given[x] = ops.cast(value, dtype=INT) if x.is_whole else value
+        # An initialized input is passed as None, so any argument can hold its place.
+        arguments = [given.get(x) or next(iter(given.values())) for x in inputs]
+        absent = tuple("" if x in given else "-" for x in inputs)
+        keywords = {"keywords": absent} if any(absent) else {}
+        call = ops.call(*arguments, model=model, lead=self.lead, **keywords)
         outputs = network.with_role("output")
         for tensor in network.tensors:
             if tensor.role == "input":
                 continue
             layer = tensor.onnx_name if outputs != [tensor] else None
-            if layer is None and tensor is not outputs[0]:
+            # By its place, since the plain result of a classifier is its scores, not its label.
+            if layer is None and (len(outputs) > 1 or tensor.size == 1):
                 layer = f"[{outputs.index(tensor)}]"
             self.values[tensor] = ops.output(
                 call, layer=layer, attention=False, shape=(tensor.size,), flat=True
             )
 
     def _box(
-        self, tensor: Tensor, elements: Sequence[int], regions: Sequence[Region]
-    ) -> tuple[Node, np.ndarray, np.ndarray]:
-        """Those elements of the tensor, and their bounds with a row for each region."""
+        self, tensor: Tensor, elements: Sequence[int], regions: Sequence[Region], rows: Index
+    ) -> tuple[Node, Floats, Floats]:
+        """Those elements of the tensor, and their bounds, with the regions laid out as `rows`."""
         ends = [region.box[element] for region in regions for element in elements]
-        low, high = (x.reshape(len(regions), -1) for x in rounded_inward(ends, self._precision))
+        low, high = bounds(ends, (*rows, len(elements)))
         chosen, places = self._searched[tensor], self._places(elements)
         if places != list(range(len(places))) or len(places) != tensor.size:
             chosen = ops.take(chosen, ops.constant(places, INT, "bounded"), axis=len(self.lead))

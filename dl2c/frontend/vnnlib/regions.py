@@ -1,34 +1,19 @@
 """Sorts the assertions into boxes of inputs, equalities that fix an input, and the rest."""
 
 import itertools
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
-
-import numpy as np
 
 from dl2c.frontend.vnnlib import trees
+from dl2c.frontend.vnnlib.decimals import NUMBERS, Ends
 from dl2c.frontend.vnnlib.declarations import Declarations
 from dl2c.frontend.vnnlib.trees import Tree
 
 _SPARE_BOUNDS = 2**16  # that the table of a union may hold, whatever the size of its text
 _MOST_CROSSINGS = 256  # of the boxes of several unions
 _MOST_UNIONS = 8  # that are tried
-_LEAST_NORMAL = 2.0**-126
 
 Assertion = tuple[Tree, int, int]  # with the offsets of its command
-
-
-class Ends(NamedTuple):
-    low: float = -math.inf
-    high: float = math.inf
-    strict: bool = False  # an end came from `<`, so no nearby float can stand in for a point
-
-    def __and__(self, other: "Ends") -> "Ends":
-        return Ends(max(self.low, other.low), min(self.high, other.high), self[2] or other[2])
-
-
 ANYWHERE = Ends()
 
 
@@ -42,7 +27,7 @@ class Region:
 
     @property
     def is_empty(self) -> bool:
-        return any(ends.low > ends.high for ends in self.box.values())
+        return any(ends.is_empty for ends in self.box.values())
 
 
 class Regions:
@@ -53,6 +38,7 @@ class Regions:
 
     def __init__(self, names: Declarations, assertions: Sequence[Assertion]) -> None:
         self._is_input = [tensor.role == "input" for tensor, _ in names.elements]
+        self._is_whole = [tensor.is_whole for tensor, _ in names.elements]
         self.fixed = self._fixed_inputs([tree for tree, _, _ in assertions])
         self.outer, self.union = Region(), list[Region]()
         self.conditions: list[Assertion] = []
@@ -84,6 +70,8 @@ class Regions:
                 used = set(trees.elements_of(term))
                 if type(element) is not int or not used or element in used or element in needed:
                     continue
+                if self._is_whole[element] and not (type(term) is int and self._is_whole[term]):
+                    continue
                 if all(self._is_input[x] and x not in fixed for x in (element, *used)):
                     fixed[element] = term
                     needed |= used
@@ -95,19 +83,16 @@ class Regions:
         if tree[0] not in ("<=", "<", "="):
             return False
         relation, a, b = tree
-        element, number = (a, b) if type(b) is float else (b, a)
+        element, number = (a, b) if type(b) in NUMBERS else (b, a)
         element = _original(element, self.fixed)
-        if type(element) is not int or type(number) is not float:
+        if type(element) is not int or type(number) not in NUMBERS:
             return False
         if element in self.fixed or not self._is_input[element]:
             return False
-        strict, is_upper = relation == "<", type(b) is float
-        if strict:  # next to 0 comes a denormal, which a machine that flushes them reads as 0
-            inward = -1 if is_upper else 1
-            number = math.nextafter(number, inward * math.inf) if number else inward * _LEAST_NORMAL
-        low = -math.inf if is_upper and relation != "=" else number
-        high = number if is_upper or relation == "=" else math.inf
-        region.narrow(element, Ends(low, high, strict))
+        strict, is_upper = relation == "<", type(b) in NUMBERS
+        low = ANYWHERE.low if is_upper and relation != "=" else (number, +strict)
+        high = (number, -strict) if is_upper or relation == "=" else ANYWHERE.high
+        region.narrow(element, Ends(low, high))
         return True
 
     def _region(self, tree: Tree) -> Region:
@@ -171,19 +156,3 @@ def _merged(regions: Iterable[Region]) -> list[Region]:
         Region(dict(box), list(trees.conjuncts(trees.joined("or", parts))))
         for box, parts in alike.items()
     ]
-
-
-def rounded_down(values: np.ndarray, precision: type) -> np.ndarray:
-    """The largest floats of that precision that are not above the values."""
-    with np.errstate(over="ignore", under="ignore"):
-        nearest: np.ndarray = values.astype(precision)
-        below = np.nextafter(nearest, precision(-np.inf))
-    return np.where(nearest > values, below, nearest).astype(float)
-
-
-def rounded_inward(ends: Sequence[Ends], precision: type) -> tuple[np.ndarray, np.ndarray]:
-    """A closed interval that holds no float is kept, so a call rounds it to the nearest one."""
-    low, high, strict = np.array(ends, float).T
-    inner_low, inner_high = -rounded_down(-low, precision), rounded_down(high, precision)
-    lost = (inner_low > inner_high) & (low <= high) & (strict == 0)
-    return np.where(lost, low, inner_low), np.where(lost, high, inner_high)

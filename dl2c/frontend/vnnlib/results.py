@@ -1,6 +1,7 @@
 """The result file of VNN-COMP, the competition of neural network verifiers."""
 
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,12 @@ def result_file(source: Source, answer: Any, interrupted: bool = False) -> str:
     if not answer.found:
         gave_up = interrupted or answer.status == "unsatisfiable"
         return "unsat\n" if read.regions.outer.is_empty else "unknown\n" if gave_up else "timeout\n"
-    tensors = list(read.names.tensors.values())
+    tensors = [tensor for tensor in read.names.tensors.values() if not tensor.is_initialized]
     outputs = [tensor.name for tensor in tensors if tensor.role != "input"]
     found = answer.values | dict(zip(outputs, answer.returned, strict=True))
     lines = []
     for tensor in sorted(tensors, key=lambda x: x.name) if read.names.version == 1 else tensors:
-        numbers = _decimals(found[tensor.name].flatten().tolist(), "int" in tensor.kind)
+        numbers = _decimals(found[tensor.name].flatten().tolist(), tensor.is_whole)
         if read.names.version == 1:
             names = ("_".join(map(str, (tensor.name, *i))) for i in np.ndindex(tensor.shape))
             lines += [f"({name} {number})" for name, number in zip(names, numbers, strict=True)]
@@ -31,5 +32,6 @@ def result_file(source: Source, answer: Any, interrupted: bool = False) -> str:
 
 
 def _decimals(values: Sequence[float], are_whole: bool) -> list[str]:
-    """With enough digits for float64, and no exponent, which the grammar lacks."""
-    return [np.format_float_positional(x, trim="-" if are_whole else "0") for x in values]
+    """With every digit, since a shorter decimal could pass a bound, and with no exponent."""
+    texts = [f"{Decimal.from_float(x):f}" for x in values]
+    return [x if are_whole or not x.lstrip("-").isdigit() else f"{x}.0" for x in texts]

@@ -1,16 +1,19 @@
 """Terms and formulas as plain tuples, which are small enough to hold by the million.
 
-A term is a float, an int that numbers an element, or `(operator, *terms)`. A formula is
+A term is an exact number, an int that numbers an element, or `(operator, *terms)`. A formula is
 `(relation, term, term)` with one of < <= = !=, or `("and" | "or", *formulas)`. It has no `not`.
 """
 
-import math
 import operator
 import re
+import sys
 from collections.abc import Iterable, Iterator
+from decimal import Decimal
+from fractions import Fraction
 from itertools import pairwise
 from typing import Any, TypeAlias
 
+from dl2c.frontend.vnnlib.decimals import NUMBERS
 from dl2c.frontend.vnnlib.declarations import Declarations
 from dl2c.frontend.vnnlib.syntax import Form, Misread, quoted
 
@@ -18,7 +21,10 @@ Tree: TypeAlias = Any
 TRUE, FALSE = ("and",), ("or",)
 
 _NUMBER = re.compile(r"[-+]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]++)?")
+MAX_DIGITS = 2000  # of a number, of its exponent's value, and of either half of a fraction
+_LARGEST, _LONGEST = int(sys.float_info.max), 10**MAX_DIGITS
 _TESTS = {"<": operator.lt, "<=": operator.le, "=": operator.eq, "!=": operator.ne}
+_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 # How each is written, as a relation and whether its sides change places.
 _RELATIONS = {
     **{relation: (relation, False) for relation in _TESTS},
@@ -83,7 +89,7 @@ def elements_of(tree: Tree) -> Iterator[int]:
 
 
 def _comparison(relation: str, a: Tree, b: Tree) -> Tree:
-    if type(a) is type(b) is float:
+    if type(a) in NUMBERS and type(b) in NUMBERS:
         return TRUE if _TESTS[relation](a, b) else FALSE
     return relation, a, b
 
@@ -102,31 +108,54 @@ def _term(names: Declarations, outer: Form, item: int) -> Tree:
         if head not in ("+", "-", "*", "/") or len(operands) <= (head == "/"):
             hint = "a term is a number, an element, or +, -, * or / of terms"
             raise Misread(f"{quoted(head)} gives no supported term here", form.start, 0, hint)
-        value = _arithmetic(head, [_term(names, form, index) for index in operands])
+        terms = [_term(names, form, index) for index in operands]
     elif form in names.numbers:
         return names.numbers[form]
-    else:
-        value = float(form) if _NUMBER.fullmatch(form) else names.element(outer, item)
-    if type(value) is float and not math.isfinite(value):
-        raise Misread("this is not a finite number", outer.start, item)
-    return value
+    elif not _NUMBER.fullmatch(form):
+        return names.element(outer, item)
+    try:
+        return _literal(form) if type(form) is str else _arithmetic(head, terms)
+    except (ZeroDivisionError, OverflowError):
+        raise Misread("this is not a finite number", outer.start, item) from None
+    except ArithmeticError:
+        raise Misread(f"this takes more than {MAX_DIGITS:,} digits", outer.start, item) from None
+
+
+def _literal(word: str) -> Decimal:
+    number = Decimal(word)
+    if number.adjusted() >= sys.float_info.max_10_exp and number.copy_abs() > _LARGEST:
+        raise OverflowError
+    if len(word) > MAX_DIGITS or abs(number.adjusted()) > MAX_DIGITS:
+        raise ArithmeticError
+    return number
+
+
+def _folded(head: str, numbers: list[Tree]) -> Fraction:
+    result, *rest = map(Fraction, numbers)
+    for number in rest:
+        result = _OPERATORS[head](result, number)
+        if max(abs(result.numerator), result.denominator) > _LONGEST:
+            raise ArithmeticError
+    if abs(result) > _LARGEST:
+        raise OverflowError
+    return result
 
 
 def _arithmetic(head: str, terms: list[Tree]) -> Tree:
     first, *rest = terms
     if head == "-" and not rest:
-        return -first if type(first) is float else ("neg", first)
+        if type(first) is Decimal:
+            return first.copy_negate()  # `-` would round it
+        return -first if type(first) is Fraction else ("neg", first)
     if not rest:
         return first
+    if all(type(term) in NUMBERS for term in terms):
+        return _folded(head, terms)
     if head in "-/":
         second = _arithmetic("+" if head == "-" else "*", rest)
-        if head == "/" and type(second) is float and second == 0:
-            return math.nan
-        if type(first) is type(second) is float:
-            return first - second if head == "-" else first / second
+        if head == "/" and type(second) in NUMBERS and second == 0:
+            raise ZeroDivisionError
         return head, first, second
-    if all(type(term) is float for term in terms):
-        return sum(terms) if head == "+" else math.prod(terms)
     if head == "*":  # in halves, so that a long product is not a deep one
         half = len(terms) // 2
         return head, _arithmetic(head, terms[:half]), _arithmetic(head, terms[half:])

@@ -3,21 +3,23 @@
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dl2c.diagnostics import Fault
+from dl2c.frontend.vnnlib.decimals import NUMBERS, constants
 from dl2c.frontend.vnnlib.declarations import Declarations, Index, Tensor
-from dl2c.frontend.vnnlib.regions import rounded_down
 from dl2c.frontend.vnnlib.trees import Tree
 from dl2c.ir import ops
 from dl2c.ir.node import Node
-from dl2c.ir.types import BOOL, INT, REAL
+from dl2c.ir.types import BOOL, INT
 
 MAX_PARTS = 5_000  # of a property, after those that are alike are gathered
 
 _ARITHMETIC = {"neg": ops.neg, "-": ops.sub, "*": ops.mul, "/": ops.div}
+# The direction in which a number is rounded, on the left of a relation and on its right.
+_SIDES = {"<=": (1, -1), "<": (-1, 1), "=": (0, 0)}
 _UNORDERED = ("and", "or", "+")
 
 
@@ -26,7 +28,7 @@ class Patterned(NamedTuple):
 
     pattern: int
     head: str | Tensor | None  # an operator, the tensor of an element, or None for a number
-    body: "float | list[list[Patterned]]"  # a place, a number, or runs of operands that are alike
+    body: Any  # a place, a number, or runs of operands that are alike
 
 
 class Patterns:
@@ -35,7 +37,7 @@ class Patterns:
         self._known: dict[Hashable, int] = {}
 
     def of(self, tree: Tree) -> Patterned:
-        if type(tree) is float:
+        if type(tree) in NUMBERS:
             return Patterned(self._number(None), None, tree)
         if type(tree) is int:
             tensor, index = self._elements[tree]
@@ -66,7 +68,6 @@ class Writer:
 
     values: Mapping[Tensor, Node]  # each of shape (*lead, size)
     lead: Index
-    precision: type
     parts: int = 0
 
     def each(self, trees: Sequence[Patterned]) -> Node:
@@ -78,29 +79,27 @@ class Writer:
         """For each entry of `rows`, the tree at that position."""
         return self._node(trees, (len(trees),), rows)
 
-    def _node(
-        self, trees: Sequence[Patterned], shape: Index, rows: Node | None, inward: int = 0
-    ) -> Node:
-        """The trees fill `shape`. A number is rounded in the direction of `inward`."""
+    def _node(self, trees: Sequence[Patterned], shape: Index, rows: Node | None) -> Node:
+        """The trees fill `shape`."""
         self.parts += 1
         if self.parts > MAX_PARTS:
             hint = "parts that differ only in numbers and indices count once"
             raise Fault(f"the property has more than {MAX_PARTS:,} parts", hint)
         head, runs = trees[0].head, trees[0].body
         if not isinstance(runs, list):
-            table = np.array([tree.body for tree in trees]).reshape(shape)
+            leaves = [tree.body for tree in trees]
             if isinstance(head, Tensor):
-                return self._elements(head, _at(ops.constant(table, INT, "places"), rows))
-            if inward:
-                table = -inward * rounded_down(-inward * table, self.precision)
-            return _at(ops.constant(table, REAL, "numbers"), rows)
+                places = ops.constant(np.reshape(leaves, shape), INT, "places")
+                return self._elements(head, _at(places, rows))
+            return _at(constants(leaves, shape, 0).node(), rows)
+        if head in _SIDES and any(run[0].head is None for run in runs):
+            return self._bound(trees, shape, rows)
 
         operands = []
         for position, run in enumerate(runs):
-            members = [part for tree in trees for part in tree.body[position]]  # type: ignore[index]
+            members = [part for tree in trees for part in tree.body[position]]
             over = (len(run),) * (len(run) > 1)
-            side = (1, -1)[position] if head in ("<", "<=") else 0
-            operand = self._node(members, shape + over, rows, side)
+            operand = self._node(members, shape + over, rows)
             operands.append(_reduced(head, operand, over) if over else operand)
         if head == "+":
             return reduce(ops.add, operands)
@@ -111,6 +110,22 @@ class Writer:
         if not operands:
             return ops.holds(ops.constant(np.full((1,) * len(shape), head == "and"), BOOL))
         return (ops.and_ if head == "and" else ops.or_)(*operands)
+
+    def _bound(self, trees: Sequence[Patterned], shape: Index, rows: Node | None) -> Node:
+        """Compares terms with numbers, each rounded so that the verdict on a float is exact."""
+        relation, side = str(trees[0].head), int(trees[0].body[1][0].head is None)
+        numbers, terms = ([tree.body[i][0] for tree in trees] for i in (side, 1 - side))
+        term, source = self._node(terms, shape, rows), terms[0].head
+        is_output = isinstance(source, Tensor) and source.role != "input"
+
+        def compared(relation: str, side: int) -> Node:
+            floats = constants([x.body for x in numbers], shape, _SIDES[relation][side])
+            number = _at(floats.node(term if is_output else None), rows)
+            return ops.compare(*((term, number) if side else (number, term)), relation=relation)
+
+        if relation == "=" and is_output:
+            return ops.and_(compared("<=", 0), compared("<=", 1))
+        return compared(relation, side)
 
     def _elements(self, tensor: Tensor, places: Node) -> Node:
         if self.lead:  # each point reads its own row

@@ -19,6 +19,7 @@ from dl2c_runtime.models.layers import (
     declared_result,
     describe,
     field,
+    is_label_and_scores,
     missing,
     named_weight,
     tensor_in,
@@ -55,7 +56,8 @@ class Call:
     ) -> None:
         """`lead` counts the quantifier axes after the batch axis. The model sees them as batch.
 
-        The last arguments are passed by name, one for each of the `keywords`.
+        The last arguments are passed by name, one for each of the `keywords`. The keyword "" passes
+        its argument by position, and "-" passes None in its place.
         """
         self.keywords = keywords
         self.model, self.arguments, self.outputs, self.lead = model, arguments, outputs, lead
@@ -114,6 +116,10 @@ class Call:
 
         with watching(model, self._sites, keep):
             result = self._result(model, arguments)
+        if is_label_and_scores(result):  # its graph names values alike, but `.label` is the result
+            for site in (x.site for x in self.outputs if x.by_attribute):
+                if site.layer in result._fields:
+                    found[site] = originals[site] = getattr(result, site.layer or "")
         self.check_attributes(result, originals)
         for site in self._sites:
             if site.place:
@@ -177,8 +183,10 @@ class Weight:
 def called(model: Any, arguments: Sequence[Any], keywords: Sequence[str]) -> Any:
     """Returns the model's result, with the last arguments passed under these names."""
     first = len(arguments) - len(keywords)
+    pairs = list(zip([""] * first + list(keywords), arguments, strict=True))
+    placed = [None if key else x for key, x in pairs if key in ("", "-")]
     try:
-        return model(*arguments[:first], **dict(zip(keywords, arguments[first:], strict=True)))
+        return model(*placed, **{key: x for key, x in pairs if key not in ("", "-")})
     except RuntimeError as error:
         # An embedding wants integers as they are, and a dense layer wants them as reals.
         if not (re.search(r"(?i)\blong", str(error)) and any(map(_is_whole, arguments))):
@@ -197,8 +205,17 @@ def first_weight(model: Any) -> Tensor | None:
     return next((weight for weight in model.parameters() if weight.is_floating_point()), None)
 
 
+def input_dtypes(model: Any, arguments: int) -> Sequence[torch.dtype] | None:
+    """The types to which a model casts that many arguments, if it says, as an ONNX model does."""
+    return model.dl2c_input_dtypes(arguments) if _casts(model) else None
+
+
+def _casts(model: Any) -> bool:
+    return hasattr(type(model), "dl2c_input_dtypes")
+
+
 def _in_precision_of(model: Any, value: Tensor) -> Tensor:
-    weight = first_weight(model) if value.is_floating_point() else None
+    weight = first_weight(model) if value.is_floating_point() and not _casts(model) else None
     return value if weight is None else value.to(weight.dtype)
 
 

@@ -60,7 +60,8 @@ def watching(model: Any, sites: Iterable[Site], visit: Visit, edits: bool = Fals
 
     A visit that only reads sees a site after those that edit it.
     """
-    known, hooks = submodules(model), ExitStack()
+    sites = [site for site in sites if not site.module.startswith("[")]  # items of the result
+    known, hooks = submodules(model) if sites else {}, ExitStack()
     for site in sites:
         module = known.get(site.module)
         if module is not None and (edits or not site.place):
@@ -93,7 +94,7 @@ class _Hook:
             return None
         if site.place:
             return _with_tensor(result, value + addend, site.layer or "", site.place[0])
-        return _with_tensor(result, value + addend)
+        return _with_tensor(result, value + addend, _main_field(result))
 
     def on_entry(self, *_: Any) -> None:
         self._active.enter_context(FirstSoftmax(lambda scores: self._visit(self._site, scores)))
@@ -105,6 +106,8 @@ class _Hook:
 def field(result: Any, name: str) -> Any:
     if isinstance(result, tuple | list) and name.startswith("["):  # as in `[1]`
         return next((x for place, x in enumerate(result) if name == f"[{place}]"), None)
+    if name == "[0]":  # a lone result is the first
+        return result
     if isinstance(result, Mapping):
         return result.get(name)
     return None if isinstance(result, Tensor) else getattr(result, name, None)
@@ -126,8 +129,8 @@ def declared_result(model: str, result: Any, site: Site) -> Any:
 
 
 def tensor_in(result: Any, label: str) -> Tensor:
-    """The result itself, its `logits`, or its first item."""
-    found = result if isinstance(result, Tensor) else field(result, "logits")
+    """The result itself, its `logits`, the scores beside a label, or its first item."""
+    found = result if isinstance(result, Tensor) else field(result, _main_field(result))
     if found is None and isinstance(result, tuple) and result:
         found = result[0]
     if not isinstance(found, Tensor):
@@ -135,7 +138,16 @@ def tensor_in(result: Any, label: str) -> Tensor:
     return found
 
 
-def _with_tensor(result: Any, value: Tensor, name: str = "logits", position: int = 0) -> Any:
+def is_label_and_scores(result: Any) -> bool:
+    """Whether it is the pair that a classical ONNX classifier gives."""
+    return isinstance(result, tuple) and getattr(result, "_fields", ()) == ("label", "scores")
+
+
+def _main_field(result: Any) -> str:
+    return "scores" if is_label_and_scores(result) else "logits"
+
+
+def _with_tensor(result: Any, value: Tensor, name: str, position: int = 0) -> Any:
     """`result`, with `value` under that name or at that position."""
     if isinstance(result, Tensor):
         return value

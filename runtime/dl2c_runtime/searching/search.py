@@ -60,7 +60,7 @@ class Search:
         return Problem(space, state), full[self.open] if self.open else None
 
     def precisions(self, env: Env, signature: Signature) -> list[torch.dtype]:
-        """For each variable, that of an input of its shape, or else of the models or any input."""
+        """For each variable, what its models say, or that of an input of its shape, or any."""
         inputs = (env[name] for name in signature.inputs)
         reals = [x for x in inputs if isinstance(x, Tensor) and x.is_floating_point()]
 
@@ -69,7 +69,7 @@ class Search:
             dtype = alike[0].dtype if alike else placement(env[x] for x in signature.models)[1]
             return dtype or (reals[0].dtype if reals else torch.float32)
 
-        return [variable.precision(precision(variable)) for variable in self.variables]
+        return [variable.precision(precision(variable), env) for variable in self.variables]
 
 
 def search_device(env: Env, signature: Signature) -> torch.device:

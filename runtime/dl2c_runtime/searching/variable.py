@@ -4,13 +4,17 @@ import importlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from dl2c_runtime.env import Env, rows
+from dl2c_runtime.models.calls import input_dtypes
 from dl2c_runtime.plan import Plan
 from dl2c_runtime.regions.box import Box, rounded_inward
+from dl2c_runtime.regions.integers import Integers
 from dl2c_runtime.regions.region import Region, Restriction
+from dl2c_runtime.stages.precision import has_float64
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class Variable:
     anchor: str | None = None  # the input that the region surrounds
     start: str | None = None  # in a query; minus infinity where no start is given
     update: Plan | None = None  # recomputes the parts that depend on other variables
+    # Where it goes unchanged: a model, the argument's position, and the number of arguments.
+    passed_to: Sequence[tuple[str, int, int]] = ()
 
     @property
     def key(self) -> str:
@@ -51,9 +57,25 @@ class Variable:
     def sample_shape(self, env: Env) -> list[int]:
         return self.shape(*[env[size] for size in self.sizes])
 
-    def precision(self, usual: torch.dtype) -> torch.dtype:
-        """Half precision has too few whole numbers."""
-        return usual if self.kind == "real" else torch.promote_types(usual, torch.float32)
+    def precision(self, usual: torch.dtype, env: Env) -> torch.dtype:
+        """The narrowest that its models take, if they all say. Whole numbers are held as reals."""
+        types = self.input_dtypes(env)
+        if types and None not in types:
+            usual = min((_holder(x, env) for x in types if x), key=lambda x: x.itemsize)
+        is_real = self.kind == "real" and not self._whole_ranges(env)
+        return usual if is_real else torch.promote_types(usual, torch.float32)
+
+    def input_dtypes(self, models: Mapping[str, Any]) -> list[torch.dtype | None]:
+        """For each place in `passed_to`, the type that the model takes there, if it says."""
+        told = ((input_dtypes(models.get(name), n), place) for name, place, n in self.passed_to)
+        return [types[place] if types else None for types, place in told]
+
+    def _whole_ranges(self, env: Env) -> list[tuple[int, int]]:
+        return [
+            (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+            for dtype in self.input_dtypes(env)
+            if dtype and not dtype.is_floating_point
+        ]
 
     def region(self, env: Env, dtype: torch.dtype) -> Region:
         """Its region for points of that precision. It also notes in `env` if that is inhabited."""
@@ -66,6 +88,22 @@ class Variable:
         shape = env.batch, *self.sample_shape(env)
         box = Box(*(rows(end.expand(shape)) for end in rounded_inward(lower, upper, dtype)))
         anchor = rows(env[self.anchor]).to(dtype) if self.anchor else None
-        region = Region.of(box, tuple(own.build(box, env) for own in self.within), anchor)
+        ranges = self._whole_ranges(env)
+        for ends in ranges:
+            least, most = torch.tensor(ends, dtype=torch.float64, device="cpu")
+            own = rounded_inward(least, most, dtype)
+            box = Box(box.lower.clamp(min=own.lower.item()), box.upper.clamp(max=own.upper.item()))
+        restrictions = [own.build(box, env) for own in self.within]
+        if ranges and self.kind == "real":
+            every = torch.ones((), dtype=torch.bool, device=env.device).expand_as(box.lower)
+            restrictions.append(Integers(every))
+        region = Region.of(box, tuple(restrictions), anchor)
         env[self.inhabited_key] = region.inhabited()
         return region
+
+
+def _holder(dtype: torch.dtype, env: Env) -> torch.dtype:
+    """The float type in which a search holds values of that type."""
+    if dtype.is_floating_point:
+        return dtype
+    return torch.float64 if dtype.itemsize > 2 and has_float64(env.device) else torch.float32

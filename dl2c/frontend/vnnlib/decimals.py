@@ -1,0 +1,93 @@
+"""Exact numbers, and the constants that stand for them in the precision of a call."""
+
+import math
+from collections.abc import Sequence
+from decimal import Decimal
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from dl2c.ir import ops
+from dl2c.ir.node import Node
+from dl2c.ir.types import REAL
+
+# A literal stays a decimal, which is quick to read. Arithmetic on literals gives a fraction.
+Number = Decimal | Fraction
+NUMBERS = (Decimal, Fraction)
+# A number, and the side on which an open end lies: 1 for just above it, -1 for just below, or 0.
+End = tuple[Number, int]
+
+_LEAST_NORMAL = 2.0**-126
+
+
+class Ends(NamedTuple):
+    low: End = Decimal("-inf"), 0
+    high: End = Decimal("inf"), 0
+
+    def __and__(self, other: "Ends") -> "Ends":
+        return Ends(max(self.low, other.low), min(self.high, other.high))
+
+    @property
+    def is_empty(self) -> bool:
+        return self.low > self.high
+
+
+class Floats(NamedTuple):
+    """The same numbers, rounded for each of the two precisions that a call can have."""
+
+    singles: np.ndarray
+    doubles: np.ndarray
+    name: str
+
+    def node(self, like: Node | None = None) -> Node:
+        """Those for the precision of `like`, or else of the call, which holds them exactly."""
+        singles, doubles = (ops.constant(x, REAL, self.name) for x in (self.singles, self.doubles))
+        if np.array_equal(self.singles, self.doubles):
+            return doubles
+        probe = ops.rounded(ops.constant(1 + 2.0**-40, REAL))
+        return ops.where(ops.eq(ops.like(probe, like) if like else probe, 1), singles, doubles)
+
+
+def bounds(ends: Sequence[Ends], shape: tuple[int, ...]) -> tuple[Floats, Floats]:
+    """The floats between the ends. If a closed interval holds none, the nearest one stands in."""
+    low = np.array([_double(*own.low, inward=1) for own in ends])
+    high = np.array([_double(*own.high, inward=-1) for own in ends])
+    is_closed = np.array([not (own.low[1] or own.high[1]) for own in ends])
+    for place in np.flatnonzero(is_closed & (low > high)).tolist():
+        if not ends[place].is_empty:
+            low[place] = high[place] = float(ends[place].low[0])
+    singles = np.where(is_closed, _singles(low, high), (_single(low, 1), _single(high, -1)))
+    return (
+        Floats(singles[0].reshape(shape), low.reshape(shape), "lower"),
+        Floats(singles[1].reshape(shape), high.reshape(shape), "upper"),
+    )
+
+
+def constants(numbers: Sequence[Number], shape: tuple[int, ...], direction: int) -> Floats:
+    """The numbers, rounded up for a `direction` of 1, down for -1, and to the nearest for 0."""
+    doubles = np.array([_double(number, 0, direction) for number in numbers]).reshape(shape)
+    return Floats(_single(doubles, direction) if direction else doubles, doubles, "numbers")
+
+
+def _double(number: Number, side: int, inward: int) -> float:
+    nearest = float(number)
+    if side and not nearest:  # next to 0 comes a denormal, which some machines read as 0
+        return inward * _LEAST_NORMAL
+    exact = Decimal.from_float(nearest)
+    is_outside = bool(side) if exact == number else (exact < number) == (inward > 0)
+    return math.nextafter(nearest, inward * math.inf) if inward and is_outside else nearest
+
+
+def _singles(low: np.ndarray, high: np.ndarray) -> list[np.ndarray]:
+    import torch  # here, so that a spec is checked without waiting for it
+
+    from dl2c_runtime.regions.box import rounded_inward
+
+    lower, upper = (torch.tensor(x, device="cpu") for x in (low, high))
+    return [end.double().numpy() for end in rounded_inward(lower, upper, torch.float32)]
+
+
+def _single(doubles: np.ndarray, direction: int) -> np.ndarray:
+    far = np.full_like(doubles, direction * math.inf)
+    return _singles(doubles, far)[0] if direction > 0 else _singles(far, doubles)[1]
