@@ -86,6 +86,17 @@ def test_a_spec_searches_whole_numbers_in_the_range_of_the_type(net, region):
         assert answer.values["z"].tolist() == [255, 0]
 
 
+@pytest.mark.parametrize("norm", [1, 2])
+def test_whole_numbers_in_a_ball_match_an_enumeration(net, norm):
+    spec = f"""model N -> real[2] input x: real[2]
+        constraint c: forall z[2]: norm{norm}(z - x) <= 1.3 -> sum(N(z)) <= 6.5"""
+    steps = torch.arange(0, 5, 0.5)
+    x, grid = torch.cartesian_prod(steps, steps), torch.cartesian_prod(*[torch.arange(8.0)] * 2)
+    broken = ((torch.cdist(x, grid, norm) <= 1.3) & (grid.sum(1) > 6.5)).any(1)
+    c = dl2c.compile(spec, backend="torch").c.options(seed=0, restarts=8)
+    assert c(N=net(copier("uint8")), x=x).satisfied.tolist() == (~broken).tolist()
+
+
 def test_declared_integers_beside_floats_and_initializers(net):
     model = net("""n (float[1, 2] x, float[2] w = {2, 3}, int64[1, 2] k, float[2] b = {9, 9})
         => (float[1, 2] y) { c = Cast<to = 1>(k)  s = Add(x, c)  p = Mul(s, w)  y = Add(p, b) }""")

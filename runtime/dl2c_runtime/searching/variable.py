@@ -11,9 +11,11 @@ import torch
 from dl2c_runtime.env import Env, rows
 from dl2c_runtime.models.calls import input_dtypes
 from dl2c_runtime.plan import Plan
+from dl2c_runtime.regions.ball import Ball
 from dl2c_runtime.regions.box import Box, rounded_inward
 from dl2c_runtime.regions.integers import Integers
 from dl2c_runtime.regions.region import Region, Restriction
+from dl2c_runtime.regions.whole_ball import WholeBall
 from dl2c_runtime.stages.precision import has_float64
 
 
@@ -95,11 +97,17 @@ class Variable:
             box = Box(box.lower.clamp(min=own.lower.item()), box.upper.clamp(max=own.upper.item()))
         restrictions = [own.build(box, env) for own in self.within]
         if ranges and self.kind == "real":
-            every = torch.ones((), dtype=torch.bool, device=env.device).expand_as(box.lower)
-            restrictions.append(Integers(every))
+            restrictions = _with_whole_numbers(restrictions, box)
         region = Region.of(box, tuple(restrictions), anchor)
         env[self.inhabited_key] = region.inhabited()
         return region
+
+
+def _with_whole_numbers(restrictions: list[Restriction], box: Box) -> list[Restriction]:
+    every = box.lower.new_ones((), dtype=torch.bool).expand_as(box.lower)
+    if len(restrictions) == 1 and isinstance(ball := restrictions[0], Ball):
+        return [WholeBall(every, ball.centre, ball.radius, ball.norm)]
+    return [*restrictions, Integers(every)]
 
 
 def _holder(dtype: torch.dtype, env: Env) -> torch.dtype:
