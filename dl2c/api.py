@@ -114,6 +114,11 @@ def _build(source: Source, doubts: list[Diagnostic] | None = None, **settings: A
         code = compiler.to_python(source, compiler.Settings(**settings), doubts)
     except SpecError as error:
         raise error.with_traceback(None) from None  # the compiler's frames tell users nothing
+    return imported(code)
+
+
+def imported(code: str) -> ModuleType:
+    """Runs the text of a generated module."""
     name = f"dl2c_spec_{hashlib.sha256(code.encode()).hexdigest()[:16]}"
     module = ModuleType(name)
     module.__file__ = f"<{name}>.py"

@@ -60,6 +60,8 @@ class Settings:
     bindings: Bindings | None = None  # for a query; with them, nothing else is compiled
     overrides: bool = False  # `logic` serves every constraint
     edition: int = EDITION  # of the language; only stored specs are in an earlier one
+    only: str | None = None  # the name of the one rule to compile
+    decodes: bool = False  # under `semantic`, as `decode` needs it
 
     def __post_init__(self) -> None:
         if self.backend not in BACKENDS:
@@ -94,7 +96,7 @@ PASSES: dict[str, Pass] = {
     "frontend": lambda rule, _: rule,
     "desugar": _on_graph(desugar),
     "nnf": _on_graph(nnf),
-    "roll-up": lambda rule, _: roll_up(rule),
+    "roll-up": lambda rule, logic: rule if logic.counts else roll_up(rule),
     "extract-domains": _extract,
     "expand-linf": _on_graph(expand_linf),
     "lower-logic": _lower,
@@ -119,7 +121,7 @@ def read(path: Path) -> Source:
 
 
 @contextmanager
-def _room() -> Iterator[None]:
+def deep_recursion() -> Iterator[None]:
     """For the deepest nesting that the frontend accepts, and with no pauses to collect cycles."""
     limit, was_collecting = sys.getrecursionlimit(), gc.isenabled()
     sys.setrecursionlimit(max(limit, 10_000))
@@ -132,7 +134,7 @@ def _room() -> Iterator[None]:
             gc.enable()
 
 
-@_room()
+@deep_recursion()
 def optimise(
     source: Source,
     settings: Settings = DEFAULTS,
@@ -147,6 +149,10 @@ def optimise(
     spec = lower_spec(reader, RESERVED_NAMES, settings.bindings, settings.dialect)
     rules, faults = [], []
     for rule in spec.rules:
+        if settings.only not in (None, rule.name):
+            continue
+        if settings.decodes and isinstance(rule, ConstraintRule):
+            rule = replace(rule, decodes=True)
         try:
             logic = _logic_of(rule, default, settings.overrides)
             for name, run in PASSES.items():
@@ -154,7 +160,7 @@ def optimise(
                 if name == "frontend" or rule.roots != before.roots:
                     verify(rule)
                 if name == "extract-domains" and warnings is not None:
-                    warnings += lint(rule)
+                    warnings += lint(rule, logic)
                 if name == until:
                     break
             rules.append(rule)
@@ -176,11 +182,15 @@ def to_ir(source: Source, settings: Settings = DEFAULTS, until: str = "cse") -> 
     return "\n".join(show(rule) for rule in optimise(source, settings, until).rules)
 
 
-@_room()
+@deep_recursion()
 def to_python(
     source: Source, settings: Settings = DEFAULTS, warnings: list[Diagnostic] | None = None
 ) -> str:
-    spec = optimise(source, settings, warnings=warnings)
+    return module_text(optimise(source, settings, warnings=warnings), settings)
+
+
+@deep_recursion()
+def module_text(spec: Spec, settings: Settings) -> str:
     stored: dict[str, str | int | None] = {
         "backend": settings.backend,
         "logic": settings.logic,
@@ -188,10 +198,11 @@ def to_python(
         "edition": settings.edition,
     }
     stored |= {"overrides": True} if settings.overrides else {}
+    stored |= {"only": settings.only} if settings.only else {}
     try:
         return write_module(spec, stored)
     except Fault as fault:  # derivatives can pass a limit that the rule itself keeps
-        raise SpecError(source, [fault.diagnostic]) from None
+        raise SpecError(spec.source, [fault.diagnostic]) from None
 
 
 def query_outline(source: Source) -> Outline:

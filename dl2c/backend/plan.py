@@ -29,7 +29,7 @@ class Stage:
     gradient: str
 
 
-Step = Stage | Node  # a node is a model call, a weight or a measure
+Step = Stage | Node  # a node is a model call, a weight, a measure or a count
 
 
 @dataclass(frozen=True)
@@ -223,12 +223,14 @@ class Planner:
                 steps += [node] * (node.op is ops.measure)
             elif node.op is ops.weight:
                 steps.append(node)
-            elif node.op is ops.call:
+            elif node.op in (ops.call, ops.counted):
                 computed = [x for x in node.args if not ops.is_given(x) and x not in ready]
                 ready.update(computed)
                 if computed:
                     results = {self.argument_key(x): x for x in computed}
-                    steps.append(Stage(f"{node['model']}_arguments", results, upstream))
+                    steps.append(
+                        Stage(f"{node.attrs.get('model', 'count')}_arguments", results, upstream)
+                    )
                 steps.append(node)
         results = {
             key: node

@@ -177,6 +177,13 @@ class RuleWriter:
             return StageWriter(self._module, name, step, self._planner.key).record(wants_kernel)
         if step.op is ops.measure:
             return call("rt.Measure", items(self._planner.key(step)), items(step["name"]))
+        if step.op is ops.counted:
+            keys = [
+                self._planner.key(x) if x.op is ops.param else self._planner.argument_key(x)
+                for x in step.args
+            ]
+            key = self._planner.key(step)
+            return call("rt.Count", items(self._rule.name), items(keys), items(key), "__origin__")
         if step.op is ops.weight:
             return call(
                 "rt.Weight", items(step["model"]), self._output(step, step["path"], step.shape)

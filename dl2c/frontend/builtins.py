@@ -173,7 +173,10 @@ def _class(x: Value) -> Value:
         raise Fault(f"`class` needs a vector of scores, but this is a scalar {x.dtype}")
     if x.kind != "real" and x.shape[-1:] in ((), (1,)):
         x = _two_classes(unmasked(x, "given to `class`") if x.rank else _reshape(x, of_size(1)))
-    return replace(_argmax(x, of_size(-1)), scores=as_real(x))
+    label = _argmax(x, of_size(-1))
+    if x.dtype is REAL:
+        label = replace(label, node=ops.argmax(x.node, **label.node.attrs, kind=x.kind))
+    return replace(label, scores=as_real(x))
 
 
 def _two_classes(x: Value) -> Value:

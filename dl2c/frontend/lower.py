@@ -134,6 +134,7 @@ def _rule(
     common |= {"name": unicodedata.normalize("NFKC", str(name)), "span": span_of(name)}
     if statement.data == "augment":
         return AugmentRule(body=root, strength=_strength(context, setting, root), **common)
+    common["kinds"] = {name: own.kind for name, own in declarations.bindings.items()}
     return ConstraintRule(body=root, parts=parts, logic=setting and logic_choice(setting), **common)
 
 

@@ -185,6 +185,8 @@ class ConstraintRule(CheckedRule):
     """After lowering, its body is its loss."""
 
     logic: LogicChoice | None = None
+    kinds: Mapping[str, str] = field(default_factory=dict)  # of each model and input
+    decodes: bool = False  # it is compiled for `decode`, and its loss is never run
     part_order: tuple[int, ...] = ()  # where each written rule is among the parts, if any has moved
 
 

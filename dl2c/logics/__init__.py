@@ -13,6 +13,7 @@ from dl2c.logics.margin import AIM, MARGIN
 from dl2c.logics.product import product, s_product
 from dl2c.logics.qll import SIGNED, qll
 from dl2c.logics.record import Logic
+from dl2c.logics.semantic import semantic
 
 __all__ = [
     "AIM",
@@ -28,7 +29,8 @@ __all__ = [
 ]
 
 LOGICS: dict[str, Callable[..., Logic]] = {
-    build.__name__: build for build in (dl2, product, s_product, godel, s_godel, lukasiewicz, qll)
+    build.__name__: build
+    for build in (dl2, product, s_product, godel, s_godel, lukasiewicz, qll, semantic)
 }
 DEFAULT = LogicChoice("dl2")
 

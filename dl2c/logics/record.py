@@ -31,6 +31,7 @@ class Logic:
     loss: Callable[[Node], Node] = lambda degree: degree
     sums_outermost: bool = False  # the loss is a sum over the outermost conjunction
     expands_linf: bool = True
+    counts: bool = False  # the loss is -log P(formula), which no degree of a part can give
 
     # Without these, a comparison of integers is a flag, and the others are spelled out.
     # A comparison of integers that are fixed by the data is a flag under every logic.

@@ -9,8 +9,10 @@ import numpy as np
 from dl2c.diagnostics import Diagnostic
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
-from dl2c.ir.rule import AugmentRule, CheckedRule, QueryRule, Rule, Variable
+from dl2c.ir.rule import AugmentRule, CheckedRule, ConstraintRule, QueryRule, Rule, Variable
 from dl2c.ir.types import BOOL, REAL, TRUTH
+from dl2c.logics import Logic
+from dl2c.passes.lower_labels import labelled
 
 _ANYTHING = (-math.inf, math.inf)
 _RANGES = {
@@ -22,7 +24,7 @@ _RANGES = {
 }
 
 
-def lint(rule: Rule) -> Iterator[Diagnostic]:
+def lint(rule: Rule, logic: Logic) -> Iterator[Diagnostic]:
     def warning(message: str, hint: str, node: Node | None = None) -> Diagnostic:
         return Diagnostic(message, (node and node.span) or rule.span, hint, "warning")
 
@@ -47,6 +49,12 @@ def lint(rule: Rule) -> Iterator[Diagnostic]:
             "compare real outputs, or write `class(v) = c` or `count(...)`"
         )
         sloped = _sloped(rule.body)
+        if logic.counts and isinstance(rule, ConstraintRule):
+            sloped = labelled(rule.body, rule.kinds)
+            hint = (
+                "under `semantic`, only `class` and probabilities used as formulas have one; "
+                "put comparisons of real terms in a constraint with another logic"
+            )
         if rule.body not in sloped:
             yield warning(f"`{rule.name}` gives no gradient", hint)
             return

@@ -1,5 +1,6 @@
 """Replaces every formula with numbers: the loss, the verdicts, and each search's margin."""
 
+import math
 from dataclasses import replace
 from functools import reduce
 
@@ -11,15 +12,20 @@ from dl2c.logics import AIM, MARGIN, Logic
 from dl2c.logics.margin import after_condition
 from dl2c.logics.record import guarded
 from dl2c.passes.degrees import Degrees, lower_nested, verdict
+from dl2c.passes.lower_labels import counted
 from dl2c.regions.whole_numbers import with_slopes
 
 
 def lower_logic(rule: ConstraintRule, logic: Logic) -> ConstraintRule:
     searches = tuple(_prepared(search, rule.body) for search in rule.searches)
-    rule = replace(rule, searches=searches).transform(lambda roots: lower_nested(roots, logic))
+    rule = replace(rule, searches=searches)
+    if logic.counts:
+        rule = rule.transform(graph.merged)  # equal scores are one draw
+        rule = replace(rule, body=_semantic_loss(rule), satisfied=ops.crisp(rule.body))
+    rule = rule.transform(lambda roots: lower_nested(roots, logic))
     with located(rule.body.span):
-        loss = _loss(rule.body, logic)
-        satisfied = ops.eq(loss, 0) if logic.exact else verdict(rule.body)
+        loss = rule.body if logic.counts else _loss(rule.body, logic)
+        satisfied = rule.satisfied or (ops.eq(loss, 0) if logic.exact else verdict(rule.body))
         return replace(
             rule,
             body=_per_sample(loss),
@@ -65,6 +71,15 @@ def _with_margins(search: Search) -> Search:
 
 def _per_sample(node: Node) -> Node:
     return ops.broadcast_to(node, node.shape, batched=True)
+
+
+def _semantic_loss(rule: ConstraintRule) -> Node:
+    with located(rule.body.span):
+        loss, may_be_unknown = counted(rule.body, rule.kinds, rule.decodes)
+        if may_be_unknown:
+            is_known = ops.either(ops.crisp(rule.body), ops.crisp(ops.not_(rule.body)))
+            loss = ops.where(is_known, loss, math.nan)
+        return ops.limit(loss, 0, ops.HUGE)
 
 
 def _loss(formula: Node, logic: Logic) -> Node:

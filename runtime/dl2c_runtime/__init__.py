@@ -8,7 +8,7 @@ in, and they change with `FORMAT`.
 from dl2c_runtime.augmentation import Attachment, Augmentation, Edit
 from dl2c_runtime.constraint import Constraint, EmptyDomainWarning
 from dl2c_runtime.models.calls import Call, Output, Weight
-from dl2c_runtime.plan import Measure, Plan
+from dl2c_runtime.plan import Count, Measure, Plan
 from dl2c_runtime.query import Answer, LateQuery, Query
 from dl2c_runtime.result import Result
 from dl2c_runtime.searching.search import Search
@@ -30,6 +30,7 @@ __all__ = [
     "AutoWeight",
     "Call",
     "Constraint",
+    "Count",
     "Edit",
     "EmptyDomainWarning",
     "Input",

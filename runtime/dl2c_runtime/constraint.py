@@ -13,7 +13,7 @@ from torch import Tensor
 from dl2c_runtime.env import FIXED_DTYPES, Env, is_free_to_read
 from dl2c_runtime.exported import Exported, Origin
 from dl2c_runtime.extras import require
-from dl2c_runtime.plan import Plan
+from dl2c_runtime.plan import Count, Plan
 from dl2c_runtime.result import LazyVerdicts, Result
 from dl2c_runtime.searching.refuting import Budget, add_witnesses
 from dl2c_runtime.searching.search import Search, search_device
@@ -86,7 +86,7 @@ class Constraint(Exported):
 
     def using(self, logic: str) -> "Constraint":
         """This constraint compiled under another logic, whichever one its spec names."""
-        other = self.origin()(logic=logic, overrides=True)[self.name]
+        other = self.origin()(logic=logic, overrides=True, only=self.name)[self.name]
         return other.options(**asdict(self._options))
 
     def decode(self, /, **bindings: Any) -> Any:
@@ -110,6 +110,8 @@ class Constraint(Exported):
     @property
     def function(self) -> Callable[..., tuple[Tensor, ...]]:
         """The pure function from model outputs, inputs and params to `(loss, satisfied)`."""
+        if any(isinstance(step, Count) for step in self.plan.steps):
+            raise TypeError(f"{self.name} uses `semantic`, whose loss is not one pure function")
         return self.plan.stages[-1].function.eager
 
     def __repr__(self) -> str:

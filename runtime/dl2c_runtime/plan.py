@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dl2c_runtime.env import Env
+from dl2c_runtime.exported import Origin
 from dl2c_runtime.stages.stage import Stage
 
 
@@ -19,6 +21,19 @@ class Measure:
 
     def __call__(self, env: Env) -> None:
         env[self.size] = int(env[self.key].max().clamp(min=0)) if env[self.key].numel() else 0
+
+
+class Count:
+    """The semantic loss. The code that counts is dl2c's, and is loaded on the first call."""
+
+    def __init__(self, rule: str, operands: Sequence[str], key: str, origin: Origin) -> None:
+        self._rule, self.operands, self._key, self._origin = rule, operands, key, origin
+        self._counter: Callable[[Env, list[Any]], Tensor] | None = None
+
+    def __call__(self, env: Env) -> None:
+        if not self._counter:
+            self._counter = self._origin()(extension=("decoding.loss", self._rule))[self._rule]
+        env[self._key] = self._counter(env, [env[key] for key in self.operands])
 
 
 class Plan:

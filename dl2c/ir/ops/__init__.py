@@ -2,6 +2,7 @@
 
 from dl2c.ir.ops.elementwise import *  # noqa: F403
 from dl2c.ir.ops.formula import *  # noqa: F403
+from dl2c.ir.ops.labels import *  # noqa: F403
 from dl2c.ir.ops.leaves import *  # noqa: F403
 from dl2c.ir.ops.movement import *  # noqa: F403
 from dl2c.ir.ops.reduction import *  # noqa: F403

@@ -87,6 +87,8 @@ call = Op("call", lambda *args, model, lead, keywords=(): Type(ANY, (), True))
 output = Op("output", lambda call, shape, **_: Type(REAL, call["lead"] + shape, True))
 # Computed by a stage of its own, so that the stages that read it can still be one kernel.
 stored = Op("stored", lambda x: x.type)
+# -log P(formula), of a `LabelFormula`. It is a step between two stages, as a model call is.
+counted = Op("counted", lambda *operands, formula: Type(REAL, (), True))
 
 BINDINGS = (input_, param, weight, variable, local)
 
@@ -98,4 +100,4 @@ def is_result(node: Node) -> bool:
 
 def is_given(node: Node) -> bool:
     """Whether a fused function receives `node`, as opposed to computing it."""
-    return node.op in BINDINGS or node.op in (output, stored)
+    return node.op in BINDINGS or node.op in (output, stored, counted)

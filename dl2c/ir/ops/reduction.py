@@ -160,15 +160,16 @@ def positions(rank: int, axis: int, length: sizes.Size) -> Node:
     return view(iota(size=length), axes=put([None] * rank, axis, 0)[axis:])
 
 
-def _expand_argmax(x: Node, axis: int) -> Node:
+def _expand_argmax(x: Node, axis: int, **_: Any) -> Node:
     index = positions(x.rank, axis, x.shape[axis])
     last = size(size=sizes.normal(x.shape[axis] - 1))
     return min_(where(eq(x, along(max_, x, axis)), index, last), axes=(axis,))
 
 
+# As `class`, it has the `kind` of its scores.
 argmax = Op(
     "argmax",
-    lambda x, axis: reduced_type(x, (axis,))._replace(dtype=INT),
+    lambda x, axis, **_: reduced_type(x, (axis,))._replace(dtype=INT),
     torch=lambda node: f"{{0}}.argmax({node['axis'] - node.args[0].rank})",
     expand=_expand_argmax,
 )

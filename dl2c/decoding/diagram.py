@@ -1,0 +1,148 @@
+"""Compiles a formula to a reduced, ordered decision diagram.
+
+It takes one variable at a time. A state is the set of conjuncts that earlier variables have begun
+and left open, so a chain has the same few states however long it is. Equal states are one node,
+and a last pass from the end merges those that only looked different.
+"""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from dl2c.decoding.algebra import Algebra
+from dl2c.decoding.ordering import Anchors, orders
+from dl2c.decoding.terms import Expression, Term, TooLarge, Variable
+
+FALSE, TRUE = 0, 1
+# Work is counted, not timed, so that a rule is too large on every machine or on none.
+# Each unit takes about a fifth of a microsecond.
+_WORK_FOR_A_VARIABLE = 10_000
+_GOOD_ENOUGH = 400  # edges for each label, below which no other order is tried
+
+State = frozenset[Term]
+Edges = tuple[tuple[int, int], ...]  # each child, with the values that lead to it as bits
+
+
+class Diagram(NamedTuple):
+    """Nodes count from 2, and each comes after its children. No edge leads to `FALSE`."""
+
+    nodes: list[tuple[Variable, Edges]]
+    root: int
+
+    @property
+    def edges(self) -> int:
+        return sum(len(edges) for _, edges in self.nodes)
+
+
+class Compiler:
+    """Remembers the layers that it has built, which a sequence of another length shares."""
+
+    def __init__(self, algebra: Algebra) -> None:
+        self._algebra, self._anchors = algebra, Anchors(algebra)
+        self._layers: dict[object, tuple[tuple[State, ...], list[Edges]]] = {}
+
+    def compiled(self, formula: Expression, work: int) -> Diagram:
+        """The smallest diagram of a few orders. Raises `TooLarge` if none fits in that much work."""
+        if isinstance(formula, Term):
+            parts = [self._anchors.anchored(part) for part in formula.conjuncts]
+            formula = self._algebra.junction(True, parts)
+        if not isinstance(formula, Term):
+            return Diagram([], int(formula))
+        labels = sum(not variable.reading for variable in formula.support)
+        best: Diagram | None = None
+        candidates = orders(formula)
+        tried: list[list[Variable]] = []
+        # A bad order is given up early, before any order gets the whole allowance.
+        for allowance in (work // 16, work // 2):
+            for order in tried[:2] or candidates:
+                tried += [order] * (order not in tried)
+                try:
+                    found = self._in_order(formula, order, allowance)
+                except TooLarge:
+                    continue
+                best = found if best is None or found.edges < best.edges else best
+                if best.edges <= _GOOD_ENOUGH * labels:
+                    break
+            if best:
+                return best
+        raise TooLarge
+
+    def _in_order(self, formula: Term, order: list[Variable], allowance: int) -> Diagram:
+        algebra = self._algebra
+        rank = {variable: place for place, variable in enumerate(order)}
+        entering = defaultdict(list)
+        for conjunct in formula.conjuncts:
+            entering[min(map(rank.__getitem__, conjunct.support))].append(conjunct)
+        states: tuple[State, ...] = (frozenset(),)
+        layers, limit = [], algebra.work + allowance
+        for place, variable in enumerate(order):
+            # The allowance grows along the way, so a long chain fits where a wide formula does not.
+            limit += _WORK_FOR_A_VARIABLE + 40 * len(entering[place])
+            key = states, variable, algebra.junction(True, entering[place])
+            if key not in self._layers:
+                self._layers[key] = self._layer(*key, limit)
+            states, rows = self._layers[key]
+            layers.append(rows)
+        return _reduced(order, layers, len(states))
+
+    def _layer(
+        self, states: tuple[State, ...], variable: Variable, entering: Expression, limit: int
+    ) -> tuple[tuple[State, ...], list[Edges]]:
+        """The states after the variable, and the edges from each state before it."""
+        algebra = self._algebra
+        if entering is False:
+            return (), [()] * len(states)
+        touched = {x for x in frozenset().union(*states) if variable in x.support}
+        new = [entering] if isinstance(entering, Term) else []
+        branches = {}
+        for term in (*touched, *new):
+            branches[term] = algebra.branches(term, variable)
+            if algebra.work > limit:
+                raise TooLarge
+        outcomes: dict[State, list[tuple[State, int]]] = {}
+        following: dict[State, int] = {}
+        rows = []
+        for state in states:
+            read = state & touched
+            if read not in outcomes:
+                outcomes[read] = self._outcomes([branches[x] for x in (*read, *new)], variable.size)
+            rest, row = state - read, defaultdict[int, int](int)
+            for remainder, mask in outcomes[read]:
+                row[following.setdefault(rest | remainder, len(following))] |= mask
+            rows.append(tuple(row.items()))
+            algebra.work += 8 + len(row) * (6 + len(state) // 3)
+            if algebra.work > limit:
+                raise TooLarge
+        return tuple(following), rows
+
+    def _outcomes(
+        self, branches: list[tuple[Expression, ...]], size: int
+    ) -> list[tuple[State, int]]:
+        """What can remain of some conjuncts, each with the values that leave it."""
+        masks = defaultdict[tuple[Expression, ...], int](int)
+        for value, column in enumerate(zip(*branches, strict=True) if branches else [()] * size):
+            if False not in column:
+                masks[column] |= 1 << value
+        self._algebra.work += size * (2 + len(branches)) // 4
+        remainders = (
+            (self._algebra.junction(True, column), mask) for column, mask in masks.items()
+        )
+        return [(frozenset() if x is True else x.conjuncts, mask) for x, mask in remainders if x]
+
+
+def _reduced(order: list[Variable], layers: list[list[Edges]], ends: int) -> Diagram:
+    numbers: dict[tuple[Variable, Edges], int] = {}
+    below = [TRUE] * ends
+    for variable, rows in zip(order[::-1], layers[::-1], strict=True):
+        everything, here = (1 << variable.size) - 1, []
+        for row in rows:
+            merged: dict[int, int] = {}
+            for state, mask in row:
+                if child := below[state]:
+                    merged[child] = merged.get(child, 0) | mask
+            edges = tuple(sorted(merged.items()))
+            if not edges or edges[0][1] == everything:
+                here.append(edges[0][0] if edges else FALSE)
+            else:
+                here.append(numbers.setdefault((variable, edges), len(numbers) + 2))
+        below = here
+    return Diagram(list(numbers), below[0])

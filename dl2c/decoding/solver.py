@@ -1,0 +1,177 @@
+"""Decodes one sample at a time with HiGHS, where a circuit would be too large.
+
+A formula of modest size is handed over whole. Of a larger one, only the conjuncts that a labelling
+has been seen to break are, until the best labelling breaks none. Either way, the answer is checked
+against the formula itself, so no tolerance of the solver can let a broken rule through.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import optimize, sparse
+from torch import Tensor
+
+from dl2c.decoding.grounding import Grounder
+from dl2c.decoding.linear_form import ONE, LinearForm, Row
+from dl2c.decoding.problem import Digits, Problem, as_array
+from dl2c.decoding.terms import Expression, Term, TooLarge, Variable
+
+_MOST_CONJUNCTS = 5_000  # that are handed over at once
+_NEW_IN_A_ROUND = 500
+_SLACK = 1e-9
+
+
+class Solver:
+    def __init__(self, problem: Problem) -> None:
+        self._bounds = problem.circuit.tables.label_starts.numpy()
+        self._starts = dict(zip(problem.labels, self._bounds.tolist(), strict=False))
+        formula = problem.formula
+        conjuncts = formula.conjuncts if isinstance(formula, Term) else frozenset()
+        self._is_whole = 0 < len(conjuncts) <= _MOST_CONJUNCTS
+        conjuncts = conjuncts if self._is_whole else frozenset()
+        self._with_data = [x for x in conjuncts if any(v.reading for v in x.support)]
+        self._variables = list({v for x in self._with_data for v in x.support if v.reading})
+        self._readings = sorted({v.reading for v in self._variables if v.reading})
+        self._digits = Digits(self._readings)
+
+        form = LinearForm(problem.algebra, self._starts)
+        rows: list[Row] = []
+        for variable, start in self._starts.items():
+            for sign in (1, -1):  # each label has exactly one value
+                rows.append(dict.fromkeys(range(start, start + variable.size), sign) | {ONE: -sign})
+        rows += _rows(form, conjuncts.difference(self._with_data))
+        self._common = _matrix([*rows, *form.definitions], form.columns)
+
+    def best(
+        self, problem: Problem, operands: Sequence[Any], scores: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        costs, labels = (as_array(x) for x in problem.sweeps(scores.device).costs(scores))
+        digits = self._digits(operands, scores).tolist()
+        data = {place: as_array(operands[place]) for place in problem.owner.data}
+        satisfied = np.zeros(len(scores), bool)
+        for sample, own in enumerate(costs):
+            read = dict(zip(self._readings, digits[sample], strict=True))
+            known = {v: read[v.reading] for v in self._variables if v.reading}
+            fixed = {p: x[sample, ...] if problem.owner.data[p] else x for p, x in data.items()}
+            found = self._solved(problem, own, labels[sample], fixed, known)
+            if found is not None:
+                labels[sample], satisfied[sample] = found, True
+        return torch.from_numpy(labels).to(scores.device), torch.from_numpy(satisfied).to(
+            scores.device
+        )
+
+    def _solved(
+        self,
+        problem: Problem,
+        costs: np.ndarray,
+        labels: np.ndarray,
+        operands: dict[int, np.ndarray],
+        known: dict[Variable, int],
+    ) -> np.ndarray | None:
+        algebra, nodes, root = problem.algebra, problem.owner.nodes, problem.owner.formula.root
+        form = LinearForm(algebra, self._starts)
+        form.columns = self._common[0].shape[1]
+        rows: list[Row] = []
+        added: set[Expression] = set()
+        is_first, symbolic = True, None
+        while True:
+            chosen = dict(zip(problem.labels, labels.tolist(), strict=True))
+            concrete = Grounder(algebra, problem.draws, problem.lengths, operands, chosen)
+            concrete.measure(nodes, concrete)
+            if concrete.truth(root):
+                return labels
+            if is_first and self._is_whole:
+                rows += _rows(form, [algebra.given(x, known) for x in self._with_data])
+            else:
+                if symbolic is None or problem.owner.is_shortlisted:
+                    symbolic = Grounder(algebra, problem.draws, problem.lengths, operands)
+                    symbolic.measure(nodes, concrete)
+                failures = islice(concrete.failures(root), _NEW_IN_A_ROUND)
+                broken = {symbolic.truth(*failure).item() for failure in failures}
+                rows += _rows(form, broken - added)
+                # Tolerances may let a labelling pass a conjunct that it breaks, so it is ruled out.
+                for conjunct in broken & added or broken - {False}:
+                    support = conjunct.support if isinstance(conjunct, Term) else chosen
+                    same = {self._starts[v] + chosen[v]: -1.0 for v in support}
+                    rows.append(same | {ONE: len(same) - 1})
+                added |= broken
+            is_first = False
+            own = _matrix([*rows, *form.definitions], form.columns)
+            columns = _cheapest(self._common, own, costs)
+            if columns is None:
+                return None
+            labels = np.flatnonzero(columns[: len(costs)]) - self._bounds[:-1]
+
+
+def _rows(form: LinearForm, formulas: Iterable[Expression]) -> list[Row]:
+    try:
+        return [row for formula in formulas if formula is not True for row in form.rows(formula)]
+    except TooLarge:
+        raise ValueError(
+            "one comparison in this rule depends on too many labels, in a way that is not linear, "
+            "to be decoded exactly; state it as several smaller ones"
+        ) from None
+
+
+def _matrix(rows: Sequence[Row], columns: int) -> tuple[Any, np.ndarray]:
+    """Returns A and b for A x >= b."""
+    entries = [(i, j, w) for i, row in enumerate(rows) for j, w in row.items() if j != ONE and w]
+    i, j, weights = np.array(entries, float).reshape(-1, 3).T
+    matrix = sparse.csr_array(
+        (weights, (i.astype(np.int32), j.astype(np.int32))), (len(rows), columns)
+    )
+    return matrix, -np.array([row.get(ONE, 0) for row in rows], float)
+
+
+def _cheapest(
+    common: tuple[Any, np.ndarray], own: tuple[Any, np.ndarray], costs: np.ndarray
+) -> np.ndarray | None:
+    """The best columns of 0 and 1, or None if there are none."""
+    first, width = common[0], own[0].shape[1]
+    first = sparse.csr_array((first.data, first.indices, first.indptr), (first.shape[0], width))
+    matrix, least = sparse.vstack([first, own[0]], "csr"), np.concatenate([common[1], own[1]])
+    propagated = _propagated(matrix, least)
+    if propagated is None:
+        return None
+    values, is_free = propagated
+    if not is_free.any():
+        return values
+    rest, least = matrix[:, is_free], least - matrix @ values
+    binds = rest.minimum(0) @ np.ones(rest.shape[1]) < least
+    found = optimize.milp(
+        # HiGHS stops within an absolute gap of 1e-6, which this makes 1e-9 of a logit.
+        1e3 * np.pad(costs, (0, width - len(costs)))[is_free],
+        constraints=optimize.LinearConstraint(rest[binds], least[binds]),
+        integrality=1,
+        bounds=(0, 1),
+        options={"mip_rel_gap": 0},
+    )
+    if found.status == 2:
+        return None
+    if not found.success:
+        raise RuntimeError(f"the solver failed to decode a sample: {found.message}")
+    values[is_free] = found.x.round()
+    return values
+
+
+def _propagated(matrix: Any, least: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """Fixes each column whose other value would break a row. Returns the ones, and what is free."""
+    low, high = np.zeros(matrix.shape[1]), np.ones(matrix.shape[1])
+    rows = np.repeat(np.arange(len(least)), np.diff(matrix.indptr))
+    columns, weights, count = matrix.indices, matrix.data, len(least)
+    slack = np.bincount(rows, np.maximum(weights, 0), count) - least + _SLACK
+    while (slack >= 0).all():
+        forced = np.abs(weights) > slack[rows]
+        if not forced.any():
+            return low, low < high
+        low[columns[forced & (weights > 0)]], high[columns[forced & (weights < 0)]] = 1, 0
+        if (low > high).any():
+            break
+        settled = (low == high)[columns]
+        lost = np.maximum(weights[settled], 0) - weights[settled] * low[columns[settled]]
+        slack -= np.bincount(rows[settled], lost, count)
+        rows, columns, weights = rows[~settled], columns[~settled], weights[~settled]
+    return None

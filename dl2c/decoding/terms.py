@@ -1,0 +1,170 @@
+"""Expressions over variables that have finitely many values.
+
+A constant is a plain Python number or bool. Equal terms are one object, which `Algebra` sees to.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import count
+from typing import Any, NamedTuple, TypeAlias
+
+_serials = count()
+
+
+class TooLarge(Exception):
+    """The formula needs more work than its limit allows."""
+
+
+class NeedsData(Exception):
+    """The shape of the formula depends on these operands, so samples that differ need their own."""
+
+    def __init__(self, *places: int) -> None:
+        self.places = places
+
+
+class Reading(NamedTuple):
+    """A flag or a digit of the data: `clip(element - shift, 0, limit) // unit % size`."""
+
+    operand: int
+    element: int
+    shift: int = 0
+    limit: int = 1
+    unit: int = 1
+    size: int = 2
+
+
+@dataclass(eq=False)
+class Variable:
+    """A label, or else a reading, which is known for each sample."""
+
+    size: int
+    position: tuple[int, ...]  # in its tensor
+    row: tuple[int, ...] = ()  # of a label: the element that scores each value
+    reading: Reading | None = None
+    anchor: "Variable | None" = None  # of a reading: the label after which it is looked at
+    serial: int = field(default_factory=_serials.__next__)
+
+
+class Term:
+    is_formula = False
+    low: float = -math.inf
+    high: float = math.inf
+    parts: tuple["Expression", ...] = ()
+
+    @cached_property
+    def support(self) -> frozenset[Variable]:
+        return frozenset().union(*[x.support for x in self.parts if isinstance(x, Term)])
+
+    @cached_property
+    def conjuncts(self) -> frozenset["Term"]:
+        return frozenset([self])
+
+
+Expression: TypeAlias = Any  # a Term, a number or a bool
+
+
+class Formula(Term):
+    is_formula, low, high = True, 0, 1
+
+
+class Among(Formula):
+    """The variable's value is one of the bits of `mask`."""
+
+    def __init__(self, variable: Variable, mask: int) -> None:
+        self.variable, self.mask, self.support = variable, mask, frozenset([variable])
+
+    @cached_property
+    def values(self) -> tuple[bool, ...]:
+        return tuple([bit == "1" for bit in f"{self.mask:0{self.variable.size}b}"[::-1]])
+
+
+class Junction(Formula):
+    def __init__(self, is_and: bool, parts: frozenset[Term]) -> None:
+        self.is_and, self.parts = is_and, tuple(parts)
+        if is_and:
+            self.conjuncts = parts
+
+
+class Comparison(Formula):
+    def __init__(self, relation: str, body: Term, limit: float) -> None:
+        self.relation, self.body, self.limit, self.parts = relation, body, limit, (body,)
+        self.support = body.support
+
+
+class Lookup(Term):
+    """A number for each value of one variable."""
+
+    def __init__(self, variable: Variable, values: tuple[float, ...]) -> None:
+        self.variable, self.values, self.support = variable, values, frozenset([variable])
+        self.low, self.high = min(values), max(values)
+
+
+class Datum(Term):
+    """An integer of the data. A comparison replaces it with readings of its digits."""
+
+    def __init__(self, operand: int, element: int, position: tuple[int, ...]) -> None:
+        self.operand, self.element, self.position = operand, element, position
+
+
+class Sum(Term):
+    def __init__(
+        self, parts: tuple[Term, ...], weights: tuple[float, ...], constant: float
+    ) -> None:
+        self.parts, self.weights, self.constant = parts, weights, constant
+        ends = [(w * x.low, w * x.high) for x, w in zip(parts, weights, strict=True)]
+        self.low, self.high = constant + sum(map(min, ends)), constant + sum(map(max, ends))
+
+
+class Choice(Term):
+    """The first part says which of the others it is."""
+
+    def __init__(self, parts: tuple[Expression, ...]) -> None:
+        self.parts = parts
+        ends = [end for part in parts[1:] for end in bounds(part)]
+        self.low, self.high = min(ends), max(ends)
+
+
+class Applied(Term):
+    """Any other function of numbers."""
+
+    def __init__(self, function: Callable[..., Any], parts: tuple[Expression, ...]) -> None:
+        self.function, self.parts = function, parts
+
+
+def bounds(x: Expression) -> tuple[float, float]:
+    return (x.low, x.high) if isinstance(x, Term) else (x, x)
+
+
+def addends(x: Expression) -> tuple[list[tuple[Term, float]], float]:
+    """The terms of a sum with their weights, and its constant."""
+    if isinstance(x, Sum):
+        return list(zip(x.parts, x.weights, strict=True)), x.constant
+    return ([(x, 1)], 0) if isinstance(x, Term) else ([], x)
+
+
+def is_whole(x: Expression) -> bool:
+    """Whether it is surely an integer."""
+    if isinstance(x, Lookup):
+        return all(map(is_whole, x.values))
+    if isinstance(x, Sum):
+        return all(map(is_whole, (*x.parts, *x.weights, x.constant)))
+    if isinstance(x, Applied):
+        return x.function.__name__ in (
+            "remainder",
+            "multiply",
+            "maximum",
+            "minimum",
+            "absolute",
+        ) and all(map(is_whole, x.parts))
+    if isinstance(x, Term):
+        return not isinstance(x, Choice) or all(map(is_whole, x.parts))
+    return isinstance(x, int) or x.is_integer()
+
+
+def step_of(x: Term) -> int:
+    """The greatest integer that divides every difference between the values of a lookup."""
+    if isinstance(x, Lookup) and is_whole(x):
+        return math.gcd(*(int(value - x.low) for value in x.values))
+    return 1
