@@ -1,5 +1,6 @@
 """The semantic loss and `decode`, against an enumeration of every labelling."""
 
+# ruff: noqa: E501
 import itertools
 import math
 import random

@@ -89,7 +89,7 @@ class Algebra:
                 merged = self.among(part.variable, mask)
                 if not isinstance(merged, Term):
                     return merged
-                kept.add(part := merged)  # type: ignore[assignment]
+                kept.add(part := merged)
             tests[part.variable] = part
         if len(kept) < 2:
             return kept.pop() if kept else is_and
@@ -198,7 +198,9 @@ class Algebra:
             return np.asarray(function(*parts)).item()
         _refuse_data(terms)
         if variable := _only_variable(terms):
-            columns = [np.array(x.values) + 0 if isinstance(x, Term) else x for x in parts]
+            columns = [
+                np.array(x.values) + 0 if isinstance(x, Lookup | Among) else x for x in parts
+            ]
             return self.lookup(variable, function(*columns).tolist())
         term = self.made(Applied, function, parts)
         term.low, term.high = _range_of(function, [bounds(x) for x in parts])

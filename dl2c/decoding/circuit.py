@@ -41,8 +41,9 @@ class Circuit:
         self, diagram: Diagram, labels: Sequence[Variable], columns: Mapping[Variable, list[int]]
     ) -> None:
         self.readings: list[Reading] = sorted({v.reading for v, _ in diagram.nodes if v.reading})
-        starts = list(accumulate((x.size for x in [*labels, *self.readings]), initial=0))
-        first = dict(zip([*labels, *self.readings], starts, strict=False))
+        slotted: list[Variable | Reading] = [*labels, *self.readings]
+        starts = list(accumulate((x.size for x in slotted), initial=0))
+        first = dict(zip(slotted, starts, strict=False))
         places = {variable: place for place, variable in enumerate(labels)}
         sets: dict[tuple[int, int], int] = {}
         edge_sets, children, node_starts, heights = [], [], [0, 0, 0], [0, 0]

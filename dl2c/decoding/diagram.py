@@ -41,7 +41,7 @@ class Compiler:
         self._layers: dict[object, tuple[tuple[State, ...], list[Edges]]] = {}
 
     def compiled(self, formula: Expression, work: int) -> Diagram:
-        """The smallest diagram of a few orders. Raises `TooLarge` if none fits in that much work."""
+        """The smallest diagram of a few orders. Raises `TooLarge` if none fits in the work."""
         if isinstance(formula, Term):
             parts = [self._anchors.anchored(part) for part in formula.conjuncts]
             formula = self._algebra.junction(True, parts)

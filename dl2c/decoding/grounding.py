@@ -119,7 +119,7 @@ class Grounder:
 
     def _truth(self, node: Node, rank: int, at: Index) -> np.ndarray:
         if node.dtype is not TRUTH:
-            value = self.value(node)
+            value: Any = self.value(node)
             value = value.reshape((1,) * (rank - value.ndim) + value.shape)
             return value[(*(i if n > 1 else 0 for i, n in zip(at, value.shape, strict=False)), ...)]
         parts = [self.truth(x, rank + len(node.attrs.get("over", ())), at) for x in node.args]
@@ -200,8 +200,8 @@ class Grounder:
             case ops.crisp:
                 return self.truth(node.args[0], node.rank)
             case ops.top:
-                order = np.argsort(-self.value(node.args[0]), -1, kind="stable")
-                return order[..., : self.size(node["size"])]
+                ranked = np.argsort(-self.value(node.args[0]), -1, kind="stable")
+                return ranked[..., : self.size(node["size"])]
         args = [self.value(x) for x in node.args]
         x = args[0]
         match node.op:
@@ -239,7 +239,7 @@ class Grounder:
         algebra = self._algebra
         if node.op in _RELATIONS:
             return partial(algebra.compare, _RELATIONS[node.op])
-        rules: dict[Any, Callable[..., Expression]] = {
+        rules: dict[Any, Any] = {
             ops.both: algebra.both,
             ops.either: algebra.either,
             ops.invert: algebra.negation,

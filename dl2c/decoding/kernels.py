@@ -7,6 +7,7 @@ unless the result nears underflow; their logarithms take those samples; and the 
 import math
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -105,7 +106,8 @@ class _Pass:
         scores, digits, *self.results = arguments[tables : tables + 4]
         *lengths, self.width, self.slots, self.root, self.depth, self.real = arguments[tables + 4 :]
         self.tl, self.semiring = tl, semiring
-        self.tables: Any = Tables(*map(tl.shared, arguments, [tl.int64] * tables, lengths))
+        buffers = map(tl.shared, arguments, [tl.int64] * tables, lengths)
+        self.tables = SimpleNamespace(**dict(zip(Tables._fields, buffers, strict=True)))
         self.labels = self.tables.label_starts.count - 1
         self.sets, self.nodes = self.tables.set_starts.count - 1, self.tables.node_labels.count
         self.scores = tl.input(scores, self.real, self.width)
@@ -257,6 +259,7 @@ def _decoding(semiring: _Semiring, tl: Any, tm: Any, *arguments: Any) -> None:
         tl.output(own.results[1], tl.int64, own.labels + 1),
     )
     best_slots, best_edges = own.best_slots, own.best_edges
+    assert best_slots and best_edges
     for _ in tl.blocks():
         for label in tl.range(own.labels):
             peak, first, start = own.load(label), own.index(), tables.label_starts[label]

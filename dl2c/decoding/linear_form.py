@@ -35,7 +35,7 @@ class LinearForm:
         self.definitions: list[Row] = []  # of the helpers
 
     def rows(self, formula: Expression) -> Iterator[Row]:
-        """Inequalities that hold, for some values of the helpers, exactly where the formula does."""
+        """Inequalities that some values of the helpers meet exactly where the formula holds."""
         return self._implied({ONE: 1}, formula)
 
     def _implied(self, condition: Row, x: Expression) -> Iterator[Row]:

@@ -46,7 +46,8 @@ def lint(rule: Rule, logic: Logic) -> Iterator[Diagnostic]:
     elif not isinstance(rule, AugmentRule):
         hint = (
             "none flows through integers, `argmax` or `detach`, or from data to a model; "
-            "compare real outputs, or write `class(v) = c` or `count(...)`"
+            "compare real outputs, or write `class(v) = c` or `count(...)`; "
+            "arithmetic on classes has one under `using semantic`"
         )
         sloped = _sloped(rule.body)
         if logic.counts and isinstance(rule, ConstraintRule):

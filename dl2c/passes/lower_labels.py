@@ -82,7 +82,8 @@ class _Splitter:
         relation = node["relation"] if node.op is ops.compare else _ORDERS.get(node.op, "")
         if "<" not in relation:
             return None
-        for is_above, p, half in ((False, *node.args), (True, *node.args[::-1])):
+        a, b = node.args
+        for is_above, p, half in ((False, a, b), (True, b, a)):
             value = ops.value_of(origin(half))
             is_half = value is not None and (value == 0.5).all()
             if is_half and p.batched and self.sources.is_probability(p):
