@@ -8,17 +8,23 @@ import torchattacks
 from torch import Tensor, nn
 
 import dl2c
+from benchmarks.search_tiers import FASTEST, timing_tier, warmed
 from benchmarks.timing import DEVICE, ON_GPU, RATIOS, Job, report
+from dl2c_runtime import Constraint
 from examples.common.networks import resnet18
 
 DECLARED = "model N -> logits[10]  input x: real[C, H, W]  input y: int  param eps = 0.1\n"
-RULES = dl2c.compile(f"""{DECLARED}
+SPEC = f"""{DECLARED}
 def near(z): normInf(z - x) <= eps and z in [0, 1]
 constraint robust: forall z[C, H, W]: near(z) -> class(N(z)) = y
 constraint robust_l2: forall z[C, H, W]: norm2(z - x) <= 1 and z in [0, 1] -> class(N(z)) = y
 constraint robustness_g: forall z[C, H, W]: near(z) -> N(z).logp[y] > log(0.52)
-""")
-WARM = 15 * ON_GPU
+"""
+
+
+def new_rule(name: str) -> Constraint:
+    """Each race gets its own, since a rule takes memory for graphs only in its first call."""
+    return getattr(dl2c.compile(SPEC), name)
 
 
 def paper_cnn() -> nn.Module:
@@ -49,7 +55,7 @@ def attacks(
         if l2
         else torchattacks.PGD(model, 0.1, 0.025, steps)
     )
-    rule = (RULES.robust_l2 if l2 else RULES.robust).options(steps=steps)
+    rule = new_rule("robust_l2" if l2 else "robust").options(steps=steps)
     return {
         "torchattacks": lambda: peer(x, y),
         "dl2c": torch.no_grad()(lambda: rule(N=model, x=x, y=y)),
@@ -58,7 +64,8 @@ def attacks(
 
 def training_steps(steps: int) -> dict[str, Job]:
     model, (x, y) = paper_cnn().to(DEVICE), _batch([1, 28, 28], 128)
-    optimiser, rule = torch.optim.Adam(model.parameters()), RULES.robustness_g.options(steps=steps)
+    optimiser = torch.optim.Adam(model.parameters())
+    rule = new_rule("robustness_g").options(steps=steps)
 
     def by_hand() -> Tensor:
         lower, upper = (x - 0.1).clamp(0, 1), (x + 0.1).clamp(0, 1)
@@ -87,7 +94,8 @@ def main() -> None:
         "MLP, 50 steps": lambda: attacks(small_mlp(), [1, 8, 8], 50),
         f"training step, {steps} steps": lambda: training_steps(steps),
     }
-    RATIOS["Adversary"] = {
-        name: report(f"Adversary: {name}", build(), rounds=5, warm=WARM)["dl2c"]
-        for name, build in races.items()
-    }
+    ratios = RATIOS["Adversary"] = {}
+    for name, build in races.items():
+        warmed((jobs := build())["dl2c"])
+        with timing_tier(FASTEST, 0.8):  # each search's first step is eager
+            ratios[name] = report(f"Adversary: {name}", jobs, rounds=5)["dl2c"]

@@ -6,7 +6,8 @@ import torchattacks
 from torch import Tensor, nn
 
 import dl2c
-from benchmarks.adversary import RULES, WARM, small_mlp
+from benchmarks.adversary import new_rule, small_mlp
+from benchmarks.search_tiers import FASTEST, timing_tier, warmed
 from benchmarks.timing import DEVICE, RATIOS, report
 from examples.common.small_digits import digit_sets
 
@@ -18,7 +19,8 @@ def small_cnn() -> nn.Module:
 
 
 def trained(model: nn.Module, x: Tensor, y: Tensor, weight: float) -> nn.Module:
-    optimiser, rule = torch.optim.Adam(model.parameters(), 3e-3), RULES.robust.options(steps=3)
+    optimiser = torch.optim.Adam(model.parameters(), 3e-3)
+    rule = new_rule("robust").options(steps=3)
     for rows in torch.randint(len(x), [400, 64]):
         loss = F.cross_entropy(model(x[rows]), y[rows])
         if weight:
@@ -31,16 +33,19 @@ def trained(model: nn.Module, x: Tensor, y: Tensor, weight: float) -> nn.Module:
 
 def compare(name: str, model: nn.Module, x: Tensor, y: Tensor) -> float:
     attack, found = torchattacks.PGD(model, 0.1, 0.01, 100), {}
+    rule = new_rule("robust")
 
     def theirs() -> None:
         points = torch.cat([attack(*own) for own in zip(x.split(256), y.split(256), strict=True)])
         found["torchattacks"] = int((model(points).argmax(1) != y).sum())
 
     def ours() -> None:
-        audit = dl2c.audit(RULES.robust, (x, y), N=model, progress=False)
+        audit = dl2c.audit(rule, (x, y), N=model, progress=False)
         found["dl2c"] = audit["robust"].violations.whole.violated
 
-    ratio = report(f"Audit: {name}", {"torchattacks": theirs, "dl2c": ours}, 3, WARM)["dl2c"]
+    jobs = {"torchattacks": theirs, "dl2c": warmed(ours)}
+    with timing_tier(FASTEST, 0.5):
+        ratio = report(f"Audit: {name}", jobs, 3)["dl2c"]
     print(f"  counterexamples among {len(x)}: {found}")
     return ratio
 

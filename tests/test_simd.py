@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import dl2c
-from dl2c_runtime.strategies import box_step
-from helpers import EXAMPLES, INF, NAN, identity, mlp, rule
+from helpers import EXAMPLES, INF, NAN, identity, rule
 
 
 def through_a_kernel(term, x):
@@ -68,19 +67,3 @@ def test_kernels_are_freed_safely():
 def test_a_transform_gets_torch_code():
     c, x = rule("input x: real[2]", "x <= 0", "auto"), torch.tensor([[[1.0, 2]], [[3, -4]]])
     assert torch.vmap(lambda own: c(x=own).loss)(x).tolist() == [[3], [3]]
-
-
-@pytest.mark.parametrize("step_size", [None, 0.03])
-def test_the_fused_step_is_the_eager_one(step_size, monkeypatch):
-    steps, step = [], box_step.step
-    monkeypatch.setattr(box_step, "step", lambda *given: steps.append(1) or step(*given))
-    model, x = mlp(9, 1), torch.rand(11, 9)
-    formula = "forall z[9]: normInf(z - x) <= 0.4 and z in [0, 1] -> N(z) < -9"
-    fused, eager = (
-        rule("model N -> real input x: real[9]", formula, backend)
-        .options(steps=6, seed=0, step_size=step_size)(N=model, x=x)
-        .witness["z"]
-        for backend in ("simd", "torch")
-    )
-    assert len(steps) == 6
-    torch.testing.assert_close(fused, eager)

@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 
 from dl2c_runtime.env import HALVES
 from dl2c_runtime.models.calls import Call
+from dl2c_runtime.models.isolation import _is_sharded
 from dl2c_runtime.network import folding, smoothing
 from dl2c_runtime.network.graph import SIZES, Network, compiled, copied, graph_of, is_functional
 from dl2c_runtime.network.recording import Recording, Untraceable, record
@@ -84,7 +85,7 @@ class Networks:
         key = kind, growth if kind == "folded" else call
         if trace.graph and key not in trace.networks:
             new, own = _rewritten(trace.graph, kind, growth), partial(call.forward, model)
-            is_right = new and _agrees(new, constants, own, arguments, kind == "folded")
+            is_right = new and agrees(new, constants, own, arguments, kind == "folded")
             ranked = [place for place, x in enumerate(call.outputs) if x.key in self._ranked]
             if is_right and ranked and trace.graph and kind == "smoothed":
                 new = _rewritten(trace.graph, kind, growth, ranked)  # which has other values
@@ -96,7 +97,7 @@ class Networks:
         def recorded(size: int) -> tuple[Recording, list[Tensor]]:
             rows = torch.arange(size, device=arguments[0].device) % len(arguments[0])
             with torch.enable_grad():  # or torch may pick kernels that have no derivative
-                return record(forward, _leaves([x[rows.to(x.device)] for x in arguments]))
+                return record(forward, leaves([x[rows.to(x.device)] for x in arguments]))
 
         first, constants = recorded(SIZES[0])
         trace = self._traces.pop(first, None)
@@ -109,6 +110,13 @@ class Networks:
         if len(self._traces) > _KEPT_TRACES:
             self._traces.popitem(last=False)
         return trace, constants
+
+
+def may_communicate(model: Any) -> bool:
+    """Whether a pass that only this process makes might leave it waiting for the others."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
+    return not isinstance(model, nn.Module) or any(map(_is_sharded, model.modules()))
 
 
 def _has_convolutions(model: Any) -> bool:
@@ -128,11 +136,11 @@ def _rewritten(
     return compiled(graph, hoists=can_move)
 
 
-def _leaves(arguments: Sequence[Tensor]) -> list[Tensor]:
+def leaves(arguments: Sequence[Tensor]) -> list[Tensor]:
     return [x.detach().requires_grad_(x.is_floating_point()) for x in arguments]
 
 
-def _agrees(
+def agrees(
     network: Network,
     constants: Sequence[Tensor],
     model: Forward,
@@ -143,11 +151,11 @@ def _agrees(
 
     def results(forward: Forward) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         with torch.set_grad_enabled(in_slopes):
-            outputs = forward(leaves := _leaves(arguments))
+            outputs = forward(own := leaves(arguments))
             if not in_slopes:
                 return outputs, ()
             total = sum(x.float().sin().sum() for x in outputs)
-            reals = [x for x in leaves if x.requires_grad]
+            reals = [x for x in own if x.requires_grad]
             return outputs, torch.autograd.grad(total, reals, materialize_grads=True)  # type: ignore[arg-type]
 
     def is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:

@@ -1,6 +1,7 @@
 """An L1 or L2 ball, and the exact projection on its part within a box."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from dl2c_runtime.env import is_free_to_read, widened
 from dl2c_runtime.regions.box import Box
 from dl2c_runtime.regions.region import Region, Restriction
+from dl2c_runtime.stages.precision import WithoutFloat64, has_float64
 
 # Newton's method ends within a few rounds, since each one lands on the root of a linear piece.
 # A device cannot be asked whether it has, so there the number of rounds is fixed.
@@ -20,6 +22,12 @@ class Ball(Restriction):
     centre: Tensor
     radius: Tensor  # one column
     norm: int
+
+    @property
+    def inner_radius(self) -> Tensor:
+        """A little less than the radius, so that a norm with its rounding errors still passes."""
+        spare = (4 + math.sqrt(self.centre.shape[1])) * torch.finfo(self.radius.dtype).eps
+        return self.radius * (1 - spare)
 
     def bounds(self, box: Box) -> Box:
         ends = [(self.centre + sign * self.radius).to(box.lower.dtype) for sign in (-1, 1)]
@@ -45,9 +53,7 @@ class Ball(Restriction):
         far = torch.where((offset < 0) | (near < 0), below, above)
         far = far.masked_fill_(far.abs() >= self.radius, torch.inf)  # fewer kinks to solve over
         if region.grain is None:
-            # A little less than the radius, so that a norm with its rounding errors still passes.
-            spare = (4 + math.sqrt(points.shape[1])) * torch.finfo(self.radius.dtype).eps
-            offset = _shrink(offset, near, far, self.radius * (1 - spare), self.norm)
+            offset = _shrink(offset, near, far, self.inner_radius, self.norm)
         else:  # rounding to the nearest value would leave the ball again
             offset = _shrink(offset, near, far, self.radius, self.norm)
             whole = offset.round()
@@ -80,7 +86,8 @@ class Ball(Restriction):
         return gradient.nan_to_num_(0.0).to(points.dtype)
 
     def _length(self, offset: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(offset, self.norm, 1, keepdim=True, dtype=torch.float64)
+        with nullcontext() if has_float64(offset.device) else WithoutFloat64():
+            return torch.linalg.vector_norm(offset, self.norm, 1, keepdim=True, dtype=torch.float64)
 
 
 def build(box: Box, centre: Tensor, radius: Tensor, norm: int) -> Ball:
@@ -95,8 +102,14 @@ def _shrink(offset: Tensor, near: Tensor, far: Tensor, radius: Tensor, norm: int
     measure of that point is piecewise linear in one parameter, which is solved for here.
     """
     # In units of the radius and in float64, squares neither overflow nor lose small terms.
-    unit = radius.double().clamp(1e-150, 1e150)
-    size, least, most = (x.abs().double().div_(unit).pow_(norm) for x in (offset, near, far))
+    if has_float64(offset.device):
+        unit, tolerance = radius.double().clamp(1e-150, 1e150), 1e-12
+        size, least, most = (x.abs().double().div_(unit).pow_(norm) for x in (offset, near, far))
+    else:
+        unit, tolerance = radius.clamp(1e-37, 1e37), 1e-6
+        size, least, most = (
+            x.abs().div_(unit).clamp_(max=1e15).pow_(norm) for x in (offset, near, far)
+        )
     budget = (radius / unit).pow_(norm)
     slope = size if norm == 2 else 1.0
     if norm == 2:
@@ -111,7 +124,7 @@ def _shrink(offset: Tensor, near: Tensor, far: Tensor, radius: Tensor, norm: int
         parts = line.clamp(least, most)
         excess = parts.sum(1, keepdim=True) - budget
         low, high = torch.where(excess <= 0, t, low), torch.where(excess >= 0, t, high)
-        settled = ~(excess.abs() > 1e-12) | (low >= high)
+        settled = ~(excess.abs() > tolerance) | (low >= high)
         if free_to_stop and settled.all():
             break
         rate = ((parts == line) * slope).sum(1, keepdim=True)
@@ -122,6 +135,10 @@ def _shrink(offset: Tensor, near: Tensor, far: Tensor, radius: Tensor, norm: int
 
     # Whatever is left over comes off the part above `least`, so the point is always inside.
     spare = parts - least
-    scale = (1 - excess / spare.sum(1, keepdim=True)).nan_to_num_(1.0).clamp_(0, 1)
+    if spare.dtype is torch.float64:
+        scale = 1 - excess / spare.sum(1, keepdim=True)
+    else:  # a large excess would swallow the budget
+        scale = (budget - least.sum(1, keepdim=True)) / spare.sum(1, keepdim=True)
+    scale = scale.nan_to_num_(1.0).clamp_(0, 1)
     sizes = torch.addcmul(least, spare, scale).pow_(1 / norm).mul_(unit)
     return sizes.to(offset.dtype).copysign_(torch.where(near == 0, offset, near))

@@ -14,7 +14,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from dl2c_runtime.env import Env, rows
+from dl2c_runtime.env import Env, is_free_to_read, rows, widened
 from dl2c_runtime.searching.leaders import Leaders
 from dl2c_runtime.searching.problem import MARGIN, Problem
 from dl2c_runtime.searching.refuting import FEW_DIMENSIONS
@@ -207,10 +207,13 @@ class Answering:
         self.evaluations += 1
         self.first = points[:1] if self.first is None else self.first
         largest, place = (margins + env[SLACK]).max(0)  # so that rounds compare fairly
+        is_met = env["#satisfied"].any()
+        if not is_free_to_read(largest):  # one wait brings all three
+            largest, place, is_met = torch.stack([widened(largest), place, is_met]).cpu()
         if self.closest is None or float(largest) > self._largest:
             self._largest, self.closest = float(largest), points[int(place), None]
-        candidates = env["#satisfied"].nonzero()[:, 0]
-        if len(candidates):  # the deepest first, which rounding is the least likely to undo
+        if is_met:  # the deepest first, which rounding is the least likely to undo
+            candidates = env["#satisfied"].nonzero()[:, 0]
             for row in candidates[
                 margins[candidates].argsort(descending=True, stable=True)[:4]
             ].tolist():

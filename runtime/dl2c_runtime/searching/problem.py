@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,11 @@ from dl2c_runtime.env import Env, widened
 from dl2c_runtime.models.calls import Call
 from dl2c_runtime.network.runners import Networks
 from dl2c_runtime.plan import Plan
+from dl2c_runtime.searching.history import TIERS, History
 from dl2c_runtime.searching.space import Space, joined
+
+if TYPE_CHECKING:
+    from dl2c_runtime.replaying.replays import Replays
 
 MARGIN = "#margin"
 # A margin beyond FIXED comes from a part that is plainly true or false. One below UNMET says
@@ -41,6 +45,8 @@ class SearchState:
     generator: torch.Generator | None
     samples: int
     is_divisible: bool  # so that lanes can be left out and repeated
+    history: History
+    replays: "Replays | None"  # on a GPU
     # Where slopes come from: the models, their smoothed graphs, or nowhere.
     slopes: Literal["untested", "own", "smoothed", "none"] = "untested"
     # Called after each evaluation, with the problem, its points and the values.
@@ -63,6 +69,13 @@ class Problem:
     @property
     def calls(self) -> list[Call]:
         return [step for step in self.state.margin.steps if isinstance(step, Call)]
+
+    @property
+    def models(self) -> dict[str, Any]:
+        """Those that the margin or the condition runs, by name."""
+        steps = *self.state.margin.steps, *getattr(self.state.condition, "steps", ())
+        bound = {x.model: self.space.env[x.model] for x in steps if isinstance(x, Call)}
+        return {name: x for name, x in bound.items() if not isinstance(x, Tensor)}
 
     @property
     def cost(self) -> float:
@@ -130,9 +143,14 @@ class Problem:
         )
 
     def margins(self, points: Tensor) -> Tensor:
+        if self.state.replays and (replayed := self._replayed(points, has_slopes=False)):
+            return replayed[0]
+        return self._watched(points, self.evaluated(points))
+
+    def evaluated(self, points: Tensor) -> Env:
         env = self._placed(points)
         self.state.margin(env)
-        return self._watched(points, env)
+        return env
 
     def outputs(self, points: Tensor, is_watched: bool = False) -> Tensor:
         """All that the formula reads from its models, as one row for each point."""
@@ -149,14 +167,16 @@ class Problem:
         """The margins and their gradients. The first call finds out where slopes can be had."""
         if self.state.slopes == "untested" and not points.is_meta:
             return self._tested_slopes(points)
+        if self.state.replays and (replayed := self._replayed(points, has_slopes=True)):
+            return replayed[0], replayed[2]
         plan = self.estimator.plan(self, points) if self.estimator else self.state.margin
-        env, gradient = self._differentiated(plan, points)
+        env, gradient = self.differentiated(plan, points)
         return self._watched(points, env), gradient
 
     def condition(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """A margin that is negative where the antecedent fails, and its gradient."""
         assert self.state.condition
-        env, gradient = self._differentiated(self.state.condition, points)
+        env, gradient = self.differentiated(self.state.condition, points)
         return env[MARGIN], gradient
 
     def is_flat(self, margins: Tensor, gradient: Tensor) -> Tensor:
@@ -181,9 +201,16 @@ class Problem:
         state.slopes = "none"
         return self.slopes(points)
 
-    def _differentiated(self, plan: Plan, points: Tensor) -> tuple[Env, Tensor]:
+    def differentiated(self, plan: Plan, points: Tensor) -> tuple[Env, Tensor]:
         env = self._placed(points)
         return env, joined(plan.value_and_grad(env, [x.key for x in self.space.variables]))
+
+    def _replayed(self, points: Tensor, has_slopes: bool) -> Any:
+        assert self.state.replays
+        if results := self.state.replays.evaluated(self, points, has_slopes):
+            values = {MARGIN: results[0], "#satisfied": results[1]}
+            self._watched(points, self.space.env.updated(values), "replayed")
+        return results
 
     def _placed(self, points: Tensor) -> Env:
         env, networks = self.space.placed(points), self.state.networks
@@ -195,7 +222,8 @@ class Problem:
             env.runner = networks.fastest
         return env
 
-    def _watched(self, points: Tensor, env: Env) -> Tensor:
+    def _watched(self, points: Tensor, env: Env, tier: str = "torch") -> Tensor:
         if self.state.watch:
+            TIERS[tier] += 1
             self.state.watch(self, points, env)
         return env[MARGIN]

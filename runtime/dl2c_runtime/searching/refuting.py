@@ -99,6 +99,7 @@ class _Refutation:
 
     def _climb_in_rounds(self, problem: Problem, most: int | None = None) -> None:
         for index, (part, steps) in enumerate(self._rounds(problem, most)):
+            part = self._state.replays.padded(part) if self._state.replays else part
             is_first = not index and self._state.slopes == "untested"
             starts = self._new_starts(part, self._leaders.of(part) if is_first else None)
             self._climb(part, starts, steps)
@@ -125,18 +126,17 @@ class _Refutation:
     ) -> None:
         problem = replace(problem, estimator=problem.estimator and problem.estimator.renewed())
         ascent = Ascent(problem, starts, steps, self._budget.step_size, rate)
-        drops_lanes = self._stops_early and is_free_to_read(starts)
-        for _ in range(steps):
-            ascent.step()
-            if (
-                drops_lanes
-                and len(left := nearest_first(ascent.margins)) < 0.9 * ascent.problem.lanes
-            ):
-                self._leaders.offer(ascent.problem, ascent.climbers.best, ascent.margins)
-                if not len(left):
-                    return
-                ascent = ascent.take(left)
-        ascent.finish()
+        if not (self._stops_early and is_free_to_read(starts)):
+            ascent.climb(steps)
+        else:
+            for _ in range(steps):
+                ascent.step()
+                if len(left := nearest_first(ascent.margins)) < 0.9 * ascent.problem.lanes:
+                    self._leaders.offer(ascent.problem, ascent.climbers.best, ascent.margins)
+                    if not len(left):
+                        return
+                    ascent = ascent.take(left)
+            ascent.finish()
         self._leaders.offer(ascent.problem, ascent.climbers.best, ascent.margins)
 
     def _try_other_ways(self, problem: Problem) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,10 +11,14 @@ from dl2c_runtime.env import BATCH, CPU, Env
 from dl2c_runtime.models.placement import placement
 from dl2c_runtime.network.runners import Networks, Traces
 from dl2c_runtime.plan import Plan
+from dl2c_runtime.searching.history import History
 from dl2c_runtime.searching.problem import Problem, SearchState
 from dl2c_runtime.searching.space import Space
 from dl2c_runtime.searching.variable import Variable
 from dl2c_runtime.signature import Signature
+
+if TYPE_CHECKING:
+    from dl2c_runtime.replaying.replays import Replays
 
 # The keys by which a strategy tunes a margin. See the compiler's `logics/margin.py`.
 SOFTNESS, SLACK = "#softness", "#slack"
@@ -34,6 +38,7 @@ class Search:
     open: str | None = None  # false for the samples on which the formula holds at every point
     is_divisible: bool = True  # among its samples, which it is not if it reads an opaque input
     _traces: Traces = field(default_factory=Traces, repr=False)
+    history: History = field(default_factory=History, repr=False)
 
     def problem(
         self,
@@ -53,11 +58,21 @@ class Search:
         wide = torch.promote_types(dtypes[0], torch.float32)
         env[SOFTNESS] = env[SLACK] = torch.zeros(lanes, dtype=wide, device=env.device)
         networks = Networks(self._traces, folds and env.device == CPU, self.ranked)
+        replays = self._replays(env, is_query=not folds) if has_graphs(env.device) else None
+        self.history.calls += 1
+        plans = self.margin, self.condition
         state = SearchState(
-            self.margin, self.condition, networks, generator, lanes, self.is_divisible
+            *plans, networks, generator, lanes, self.is_divisible, self.history, replays
         )
         space = Space.of(self.variables, dtypes, env, self.shared, full)
         return Problem(space, state), full[self.open] if self.open else None
+
+    def _replays(self, env: Env, is_query: bool) -> "Replays | None":
+        from dl2c_runtime.replaying.replays import Replays
+
+        # A query's stages are torch code under every backend but `compile`.
+        is_wanted = env.backend in (("torch",) if is_query else ("auto", "triton"))
+        return Replays(self.history, env.backend, is_query) if is_wanted else None
 
     def precisions(self, env: Env, signature: Signature) -> list[torch.dtype]:
         """For each variable, what its models say, or that of an input of its shape, or any."""
@@ -70,6 +85,10 @@ class Search:
             return dtype or (reals[0].dtype if reals else torch.float32)
 
         return [variable.precision(precision(variable), env) for variable in self.variables]
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device != CPU and device.type == "cuda"
 
 
 def search_device(env: Env, signature: Signature) -> torch.device:

@@ -3,24 +3,29 @@
 On a device, a step never waits for a value, unless an ordering is part of the region.
 """
 
-import copy
-from dataclasses import dataclass, fields
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dl2c_runtime.env import is_free_to_read
 from dl2c_runtime.regions.region import unit_rms
+from dl2c_runtime.searching.history import TIERS
 from dl2c_runtime.searching.problem import UNMET, Problem
 from dl2c_runtime.searching.search import SOFTNESS
-from dl2c_runtime.stages.loops import has_llvm
-from dl2c_runtime.strategies import box_step, steering
+from dl2c_runtime.stages import internals
+from dl2c_runtime.stages.agreement import disagreement
+from dl2c_runtime.strategies import steering
 from dl2c_runtime.strategies.conditions import meet
+from dl2c_runtime.strategies.fused_step import PATHS, FusedStep
 
 _FIRST_STRIDE = 0.25  # the step where a side is open, as a share of the point's size
 # Conjuncts within about this share of the worst one's margin pull too, until the last step.
 _SOFTNESS = 0.3
+_FEWEST_REPLAYED = 4  # steps, since fewer would not win back the recording of the model
 
 
 @dataclass
@@ -39,6 +44,15 @@ class Climbers:
         return Climbers(*(x[lanes] for x in tensors), steering.State(*(x[lanes] for x in state)))  # type: ignore[call-arg]
 
 
+class _Settings(NamedTuple):
+    """All that stays the same from step to step, besides the problem."""
+
+    after_gain: float
+    step_size: float | None
+    open_scale: Tensor | None  # None if every side is known to have a bound
+    fused: FusedStep | None
+
+
 class Ascent:
     def __init__(
         self,
@@ -48,8 +62,8 @@ class Ascent:
         step_size: float | None = None,
         first_rate: float = steering.FIRST_RATE,
     ) -> None:
-        self.problem, self._step_size = problem.around(points), step_size
-        self._after_gain = max(steering.AFTER_GAIN, 0.01 ** (1 / max(1, steps)))
+        self.problem = problem.around(points)
+        after_gain = max(steering.AFTER_GAIN, 0.01 ** (1 / max(1, steps)))
         noise, space = problem.noise(), self.problem.space
         points, is_pressed = meet(self.problem, points, thorough=True)
 
@@ -62,12 +76,11 @@ class Ascent:
         )
         best = points.clone(memory_format=torch.contiguous_format)
         self.climbers = Climbers(points, best, noise, each(_FIRST_STRIDE), is_pressed, state)
-        # This is known only where asking is free.
-        self._all_bounded = is_free_to_read(noise) and bool(space.reach.sum() != torch.inf)
-        self._open_scale = None if self._all_bounded else space.scale(points)
-        is_native = space.env.backend in ("auto", "simd") and points.dtype is noise.dtype
-        is_plain = space.is_box and self._all_bounded and not problem.state.condition
-        self._is_fused = is_plain and is_native and len(points) >= 4 and has_llvm()
+        if not noise.is_meta and space.reach.sum() != torch.inf:
+            fused = FusedStep.of(self.problem, after_gain, step_size)
+            self._settings = _Settings(after_gain, step_size, None, fused)
+        else:
+            self._settings = _Settings(after_gain, step_size, space.scale(points), None)
 
     @property
     def margins(self) -> Tensor:
@@ -75,44 +88,137 @@ class Ascent:
         return self.climbers.steering.score
 
     def take(self, lanes: Tensor) -> "Ascent":
-        part = copy.copy(self)
-        part.problem, part.climbers = self.problem.take(lanes), self.climbers.take(lanes)
-        part._open_scale = None if self._open_scale is None else self._open_scale[lanes]
-        return part
+        *_, scale, fused = self._settings
+        settings = self._settings._replace(
+            open_scale=None if scale is None else scale[lanes], fused=fused and fused.take(lanes)
+        )
+        return _resumed(self.problem.take(lanes), self.climbers.take(lanes), settings)
+
+    def climb(self, steps: int) -> None:
+        """Takes that many steps, and finishes."""
+        if self.problem.state.replays and steps >= _FEWEST_REPLAYED:
+            if self.problem.state.slopes == "untested":
+                self.step()
+                steps -= 1
+            if self._replayed(steps):
+                return
+        for _ in range(steps):
+            self.step()
+        self.finish()
 
     def step(self) -> None:
-        own, space = self.climbers, self.problem.space
-        space.env[SOFTNESS] = own.steering.softness
-        margins, gradient = self.problem.slopes(own.points)
-        if self._is_fused and margins.dtype is gradient.dtype:
-            read, updated = (gradient, *space.box, margins), (own.best, own.noise, *own.steering)
-            own.points = box_step.step(own.points, read, updated, self._after_gain, self._step_size)
-        else:
-            self._move(margins, gradient)
+        self._step()
+        self._count("fused" if self._settings.fused else "torch", 1)
 
-    def finish(self) -> None:
-        """Judges the points that the last step reached."""
+    def finish(self) -> Tensor:
+        """Judges the points that the last step reached, and returns their margins."""
         own = self.climbers
         margins = self.problem.margins(own.points)
         self._keep_best(margins)
         own.steering = own.steering._replace(score=torch.maximum(margins, self.margins))
+        return margins
 
-    def _move(self, margins: Tensor, gradient: Tensor) -> None:
+    def move(self, margins: Tensor, gradient: Tensor, noise: Tensor | None = None) -> None:
+        """The step as torch code. It changes no tensor in place. `noise` is the next, if given."""
         own, space = self.climbers, self.problem.space
         self._keep_best(margins)
-        # A variable that acts only through another's region has no slope, and must be sampled.
-        parts = space.split(gradient) if space.is_chained else [gradient]
-        flat = ~(reduce(torch.minimum, [part.abs().sum(1) for part in parts]) > 0)
-        again = flat | self._is_slow(margins)
+        flat, again = self._restarts(margins, gradient)
         jumps = not is_free_to_read(again) or bool(again.any())
-        if jumps or space.grain is not None:
-            own.noise = _next_noise(own.noise)
+        if noise is not None or jumps or space.grain is not None:
+            own.noise = _next_noise(own.noise) if noise is None else noise
         moved = torch.addcmul(own.points, self._direction(gradient), self._sizes(margins, gradient))
         if jumps:
             moved = self._far_points(flat).where(again[:, None], moved)
         own.points, is_pressed = meet(self.problem, space.project(moved), thorough=False)
         own.is_pressed = own.is_pressed | is_pressed
-        own.steering = steering.advanced(torch, own.steering, margins, again, self._after_gain)
+        own.steering = steering.advanced(own.steering, margins, again, self._settings.after_gain)
+
+    def _count(self, tier: str, steps: int) -> None:
+        TIERS[tier] += steps
+        self.problem.state.history.steps += steps
+
+    def _replayed(self, steps: int) -> bool:
+        """Climbs and finishes by replays, or changes nothing and returns False."""
+        problem, before, replays = self.problem, self.climbers, self.problem.state.replays
+        assert replays
+        problem.space.env[SOFTNESS] = before.steering.softness
+        done = replays.run(_one_step, problem, before.points, before, self._settings, steps)
+        if not done:
+            return False
+        self.climbers, (replayed, _) = done
+        problem.space.env[SOFTNESS] = self.climbers.steering.softness
+        if not replays.confirms(problem, self.climbers.points, replayed, self.finish()):
+            self.climbers = before
+            return False
+        self._count("replayed and fused" if self._settings.fused else "replayed", steps)
+        return True
+
+    def _step(self) -> tuple[Tensor, Tensor]:
+        own, fused = self.climbers, self._settings.fused
+        self.problem.space.env[SOFTNESS] = own.steering.softness
+        margins, gradient = self.problem.slopes(own.points)
+        if not (fused and margins.dtype is gradient.dtype) or internals.is_observed():
+            self.move(margins, gradient)
+            return margins, gradient
+        # As in `move`, a ball on a CPU keeps its noise until some sample starts over.
+        renews = not (fused.norm and is_free_to_read(margins))
+        renews = renews or bool(self._restarts(margins, gradient)[1].any())
+        variant = fused.norm, gradient.dtype, gradient.device
+        if variant in PATHS[fused.launcher].trusted:
+            updated = own.best, own.noise
+            own.points = fused(own.points, margins, gradient, updated, own.steering, renews)
+        else:
+            self._first_launch(fused, variant, margins, gradient, renews)
+        return margins, gradient
+
+    def _first_launch(
+        self, fused: FusedStep, variant: Hashable, margins: Tensor, gradient: Tensor, renews: bool
+    ) -> None:
+        """Builds the kernel, and compares its step with that of the torch code."""
+        before, path = self.climbers, PATHS[fused.launcher]
+
+        def in_kernel() -> Climbers:
+            own = before.take(self.problem.arange(self.problem.lanes))
+            updated = own.best, own.noise
+            own.points = fused(own.points, margins, gradient, updated, own.steering, renews)
+            return own
+
+        def in_torch(slopes: Tensor = gradient, noise: Tensor | None = None) -> Climbers:
+            twin = _resumed(self.problem, replace(before), self._settings)
+            twin.move(margins, slopes.to(gradient.dtype), noise)
+            return twin.climbers
+
+        def results(own: Climbers) -> list[Tensor]:
+            # Rounding is measured against the region's bounds, since a point may lie near 0.
+            return [torch.cat([own.points, *self.problem.space.box], 1), own.best, *own.steering]
+
+        def compare(found: Climbers, _: Climbers) -> str | None:
+            gaps = (found.noise - (_next_noise(before.noise) if renews else before.noise)).abs()
+            if not torch.minimum(gaps, 1 - gaps).max() < 1e-3:
+                return "the noise differs"
+            # The last bits of the noise choose what is drawn, so both get the kernel's.
+            return disagreement(
+                ["the next point", "the best point", *steering.State._fields],
+                results(found),
+                results(in_torch(gradient, found.noise)),
+                [gradient],
+                lambda nudged, _: results(in_torch(nudged[0], found.noise)),
+            )
+
+        required = self.problem.space.env.backend != "auto"
+        self.climbers = path.attempt(
+            variant, in_kernel, in_torch, required=required, compare=compare
+        )
+        if path.failure:
+            self._settings = self._settings._replace(fused=None)
+
+    def _restarts(self, margins: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """For each lane, whether it has no slope, and whether it starts over."""
+        space = self.problem.space
+        # A variable that acts only through another's region has no slope, and must be sampled.
+        parts = space.split(gradient) if space.is_chained else [gradient]
+        flat = ~(reduce(torch.minimum, [part.abs().sum(1) for part in parts]) > 0)
+        return flat, flat | self._is_slow(margins)
 
     def _keep_best(self, margins: Tensor) -> None:
         better = margins >= self.margins  # a large constant in a margin can hide a gain
@@ -120,10 +226,12 @@ class Ascent:
 
     def _is_slow(self, margins: Tensor) -> Tensor:
         state = self.climbers.steering
-        slow = steering.is_slow(torch, state, margins)
+        slow = steering.is_slow(state, margins)
         if self.problem.state.condition:  # any gain on the way to meeting it is worth following
             slow &= (margins > UNMET) | (margins <= state.last)
-        return slow if self._all_bounded else slow & (self.problem.space.reach.sum(1) != torch.inf)
+        if self._settings.open_scale is None:
+            return slow
+        return slow & (self.problem.space.reach.sum(1) != torch.inf)
 
     def _direction(self, gradient: Tensor) -> Tensor:
         own, space = self.climbers, self.problem.space
@@ -137,13 +245,14 @@ class Ascent:
     def _sizes(self, margins: Tensor, gradient: Tensor) -> Tensor:
         own, space = self.climbers, self.problem.space
         sizes = space.reach * own.steering.rate[:, None]
-        if self._step_size is not None:
-            sizes = torch.full_like(sizes, self._step_size)
-        elif self._open_scale is not None:
+        _, step_size, open_scale, _ = self._settings
+        if step_size is not None:
+            sizes = torch.full_like(sizes, step_size)
+        elif open_scale is not None:
             # The margin that a stride of 1 would gain, were it linear.
-            pace = (space.box.unblocked(own.points, gradient).abs() * self._open_scale).sum(1)
+            pace = (space.box.unblocked(own.points, gradient).abs() * open_scale).sum(1)
             own.stride = _next_stride(own.stride, margins, margins - own.steering.last, pace)
-            sizes = sizes.where(space.reach != torch.inf, own.stride[:, None] * self._open_scale)
+            sizes = sizes.where(space.reach != torch.inf, own.stride[:, None] * open_scale)
         return sizes if space.grain is None else whole_steps(sizes, space.grain, own.noise)
 
     def _far_points(self, anywhere: Tensor) -> Tensor:
@@ -152,6 +261,21 @@ class Ascent:
         mirrored = space.box.lower + (space.box.upper - own.points)
         is_drawn = anywhere[:, None] | ((own.noise * 64).frac_() < steering.SCATTERED_SHARE)
         return space.scattered(own.noise).where(is_drawn | ~mirrored.isfinite(), mirrored)
+
+
+def _resumed(problem: Problem, climbers: Climbers, settings: _Settings) -> Ascent:
+    ascent = object.__new__(Ascent)
+    ascent.problem, ascent.climbers, ascent._settings = problem, climbers, settings
+    return ascent
+
+
+def _one_step(
+    problem: Problem, climbers: Climbers, settings: _Settings
+) -> tuple[Climbers, Sequence[Tensor]]:
+    """What a graph holds. It reads nothing but its arguments."""
+    ascent = _resumed(problem, climbers, settings)
+    results = ascent._step()
+    return ascent.climbers, results
 
 
 def random_starts(problem: Problem, at_anchors: bool = False) -> Tensor:

@@ -1,11 +1,17 @@
 """How each sample's search adapts from step to step.
 
-`tl` is torch, or the language of a loop kernel, so the eager step and the fused one share this.
+The eager step and the fused one share these functions: a kernel has its own `tl` and `tm`.
 """
 
-import math
+# mypy: disable-error-code="no-untyped-def"
+# Triton reads annotations as kernel types.
+
 from typing import Any, NamedTuple
 
+import torch
+
+tl = tm = torch
+INF = float("inf")
 # A step's size is the rate times half the domain's width. The first can reach any corner.
 FIRST_RATE, AFTER_GAIN, _AFTER_LOSS = 2.0, 0.85, 0.5
 GOLDEN = 0.6180339887
@@ -22,18 +28,18 @@ class State(NamedTuple):
     softness: Any
 
 
-def is_slow(tl: Any, state: State, margin: Any) -> Any:
+def is_slow(state, margin):
     """At this pace, the sample would find nothing."""
     reachable = margin + tl.abs(margin - state.last) * state.left
     return (reachable < 0) & (state.score < 0) & (state.left > 2)
 
 
-def advanced(tl: Any, state: State, margin: Any, again: Any, after_gain: Any) -> State:
+def advanced(state, margin, again, after_gain):
     """`again` is true for the samples that start over."""
     rate = tl.where(margin > state.last, state.rate * after_gain, state.rate * _AFTER_LOSS)
     return State(
-        tl.maximum(margin, state.score),
-        tl.where(again, -math.inf, margin),
+        tm.maximum(margin, state.score),
+        tl.where(again, -INF, margin),
         tl.where(again, FIRST_RATE, rate),
         state.left - 1,
         tl.where(state.left > 2, state.softness, 0),

@@ -1,0 +1,30 @@
+"""What a search remembers from call to call. It counts work, never seconds, and holds no tensor."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from dl2c_runtime.fast_path import FastPath
+
+# How many steps, and evaluations of queries, each tier has run in this process. The tiers are
+# "torch", "fused", "replayed" and "replayed and fused".
+TIERS = Counter[str]()
+
+
+@dataclass
+class History:
+    calls: int = 0
+    steps: int = 0
+    replay: FastPath = field(default_factory=lambda: FastPath("dl2c's CUDA graph of a search"))
+    # These two serve `replays.py`. The first is by shape, and the second by recording.
+    accounts: OrderedDict[Hashable, Any] = field(default_factory=OrderedDict)
+    networks: OrderedDict[Hashable, Any] = field(default_factory=OrderedDict)
+
+
+def remember(cache: OrderedDict[Hashable, Any], key: Hashable, value: Any, most: int) -> None:
+    """Keeps the `most` entries that were remembered last."""
+    cache[key] = value
+    cache.move_to_end(key)
+    while len(cache) > most:
+        cache.popitem(last=False)

@@ -1,0 +1,229 @@
+"""One sample's step in a box or a ball: its best point, its move and its projection.
+
+This is the source of both the CPU's loop kernel and the Triton kernel. It follows `Ascent.move`
+and `regions/ball.py`, with which its first launch is compared. `step_loops.py` and
+`step_triton.py` each supply `tl`, `tm` and these words:
+
+- `range(0, count, BLOCK)` visits a sample's elements, and `places(i)` gives their positions.
+- `load` and `store` reach the elements at `i`, and `first` reads the first one.
+- `barrier()` makes stores visible to the loads that follow.
+- `held(x)` is a number that a loop updates with `changed`, `summed` or `largest`; `now` reads it.
+- `wanted(flag, count)` is `count`, or 0 where no sample in hand has the flag.
+"""
+
+# mypy: disable-error-code="no-untyped-def, name-defined, call-arg"
+# Triton reads annotations as kernel types, and `bound` supplies the names.
+# ruff: noqa: F821
+
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from dl2c_runtime.strategies import steering
+
+
+def step_in_box(
+    moved, point, gradient, lower, upper, best, noise, margin, state, step_size, count, real
+):
+    """Returns whether the sample starts over."""
+    flat = _is_flat(gradient, count, real)
+    again = flat | is_slow(state, margin)
+    for i in range(0, count, BLOCK):
+        here, low, high = load(point, i, count), load(lower, i, count), load(upper, i, count)
+        store(best, i, count, tl.where(margin >= state.score, here, load(best, i, count)))
+        size = tl.where(step_size > 0, step_size, (high * 0.5 - low * 0.5) * state.rate)
+        drawn = _next_noise(load(noise, i, count), i, real)
+        store(noise, i, count, drawn)
+        far = _far(flat, drawn, high * drawn + low * (1 - drawn), low + (high - here))
+        there = tl.where(again, far, here + tm.sign(load(gradient, i, count)) * size)
+        store(moved, i, count, _clamp(there, low, high))
+    return again
+
+
+def step_in_ball(
+    moved, point, gradient, lower, upper, best, noise, margin, state, step_size, count, real,
+    centre, radius, reach, huge, half_ulp, renews_noise, norm,
+):  # fmt: skip
+    """Returns whether the sample starts over."""
+    flat = _is_flat(gradient, count, real)
+    again = flat | is_slow(state, margin)
+    steepest, widest = held(tl.full((), 0, real)), held(tl.full((), 0, real))
+    for i in range(0, count, BLOCK):
+        here, low, high = load(point, i, count), load(lower, i, count), load(upper, i, count)
+        store(best, i, count, tl.where(margin >= state.score, here, load(best, i, count)))
+        drawn = load(noise, i, count)
+        drawn = tl.where(renews_noise > 0, _next_noise(drawn, i, real), drawn)
+        store(noise, i, count, drawn)
+        slope = _unblocked(load(gradient, i, count), here, low, high, huge)
+        steepest = largest(steepest, tl.abs(slope), i, count)
+        widest = largest(widest, tl.where(low < high, tl.abs(2 * drawn - 1), 0), i, count)
+    barrier()
+
+    length = held(tl.full((), 0 if norm == 2 else 1, real))
+    if norm == 2:
+        for i in range(0, count, BLOCK):
+            here, low, high = load(point, i, count), load(lower, i, count), load(upper, i, count)
+            slope = _unblocked(load(gradient, i, count), here, low, high, huge)
+            slope = tm.divide(slope, now(steepest))
+            length = summed(length, slope * slope, i, count)
+    spread = _scatter(moved, noise, lower, upper, now(widest), wanted(again, count), norm)
+    spread, slope_length = tm.divide(_or(reach, 0), spread.to(real)), tm.sqrt(now(length))
+    size = tl.where(step_size > 0, step_size, reach * state.rate)
+    for i in range(0, count, BLOCK):
+        here, low, high = load(point, i, count), load(lower, i, count), load(upper, i, count)
+        slope = _unblocked(load(gradient, i, count), here, low, high, huge)
+        slope = _or(tm.divide(tm.divide(slope, now(steepest)), slope_length), 0)
+        middle = load(centre, i, count)
+        scattered = middle + load(moved, i, count) * spread
+        far = _far(flat, load(noise, i, count), scattered, low + (high - here))
+        store(moved, i, count, tl.where(again, far, here + slope * size) - middle)
+    barrier()
+    _project(moved, lower, upper, centre, radius, half_ulp, count, real, norm)
+    return again
+
+
+def _scatter(moved, noise, lower, upper, widest, count, norm):
+    """Stores a random offset in `moved`. Returns its norm, or 1 if that is more."""
+    focus = _fraction(first(noise) * 37)
+    total = held(tl.full((), 0, tl.float64))
+    for i in range(0, count, BLOCK):
+        is_free = load(lower, i, count) < load(upper, i, count)
+        signed = tl.where(is_free, 2 * load(noise, i, count) - 1, 0)
+        if norm == 1:
+            share = _or(tm.divide(tl.abs(signed), widest), 0)
+            share = tm.power(share, tl.zeros_like(share) + (1 + 8 * focus * focus))
+            signed = tm.sign(signed) * share * 2 * widest
+        store(moved, i, count, signed)
+        total = summed(total, _measure(signed, 1, norm), i, count)
+    barrier()
+    return tm.maximum(tm.sqrt(now(total)) if norm == 2 else now(total), 1)
+
+
+def _project(moved, lower, upper, centre, radius, half_ulp, count, real, norm):
+    """Replaces the offsets in `moved` with the nearest point of the ball within the box."""
+    zero = tl.full((), 0, tl.float64)
+    unit = _clamp(radius.to(tl.float64), zero + 1e-150, zero + 1e150)
+    per_unit = (zero + 1) / unit
+    budget = _measure(radius, per_unit, norm)
+    forced, extent = held(zero), held(zero)
+    for i in range(0, count, BLOCK):
+        size, least, most, way = _sizes(
+            moved, lower, upper, centre, radius, per_unit, i, count, norm
+        )
+        forced = summed(forced, least, i, count)
+        extent = summed(extent, size, i, count) if norm == 2 else largest(extent, size, i, count)
+    room = budget - now(forced)
+
+    start = zero + (norm - 1)
+    low = held(_clamp(room / now(extent), zero, zero + 1) if norm == 2 else -now(extent))
+    high, guess, t, used, is_open = (
+        held(start),
+        held(start),
+        held(start),
+        held(zero),
+        held(zero + 1),
+    )
+    for _round in range(0, MOST_ROUNDS, 1):
+        for _once in range(0, wanted(now(is_open) > 0, 1), 1):
+            t = changed(t, now(guess))
+            used, rate = changed(used, zero), held(zero)
+            for i in range(0, count, BLOCK):
+                size, least, most, way = _sizes(
+                    moved, lower, upper, centre, radius, per_unit, i, count, norm
+                )
+                line = size * now(t) if norm == 2 else size + now(t)
+                part = _clamp(line, least, most)
+                used = summed(used, part - least, i, count)
+                slope = size if norm == 2 else tl.zeros_like(size) + 1
+                rate = summed(rate, tl.where(part == line, slope, 0), i, count)
+            excess = now(used) - room
+            low = changed(low, tl.where(excess <= 0, now(t), now(low)))
+            high = changed(high, tl.where(excess >= 0, now(t), now(high)))
+            goes_on = (tl.abs(excess) > 1e-12) & (now(low) < now(high))
+            newton = now(t) - excess / now(rate)
+            if norm == 2:
+                middle = tl.where(now(t) == 1, now(low), tm.sqrt(now(low) * now(high)))
+            else:
+                middle = (now(low) + now(high)) * 0.5
+            better = tl.where((now(low) < newton) & (newton < now(high)), newton, middle)
+            guess = changed(guess, tl.where(goes_on, better, now(t)))
+            is_open = changed(is_open, goes_on.to(tl.float64))
+
+    # Whatever is left over comes off the part above `least`, so the point is always inside.
+    scale = _clamp(_or(room / now(used), 1), zero, zero + 1)
+    for i in range(0, count, BLOCK):
+        size, least, most, way = _sizes(
+            moved, lower, upper, centre, radius, per_unit, i, count, norm
+        )
+        part = _clamp(size * now(t) if norm == 2 else size + now(t), least, most)
+        part = least + (part - least) * scale
+        offset = ((tm.sqrt(part) if norm == 2 else part) * unit).to(real)
+        origin = load(centre, i, count)
+        there = origin + way * offset
+        inward = there - way * tl.abs(there) * half_ulp  # the next float toward the centre
+        there = tl.where(tl.abs(there - origin) > offset, inward, there)
+        store(moved, i, count, _clamp(there, load(lower, i, count), load(upper, i, count)))
+
+
+def _sizes(offsets, lower, upper, centre, radius, per_unit, i, count, norm):
+    """An element's share of the norm, the least and the most that the box allows, and its sign."""
+    middle = load(centre, i, count)
+    below, above = load(lower, i, count) - middle, load(upper, i, count) - middle
+    near, offset = _clamp(tl.zeros_like(middle), below, above), load(offsets, i, count)
+    offset = tl.where(offset * tm.sign(near) < 0, near, offset)
+    far = tl.where((offset < 0) | (near < 0), below, above)
+    far = tl.where(tl.abs(far) >= radius, INF, far)
+    size, least = _measure(offset, per_unit, norm), _measure(near, per_unit, norm)
+    return size, least, _measure(far, per_unit, norm), tm.sign(tl.where(near == 0, offset, near))
+
+
+def _measure(x, per_unit, norm):
+    size = tl.abs(x).to(tl.float64) * per_unit
+    return size * size if norm == 2 else size
+
+
+def _is_flat(gradient, count, real):
+    slope = held(tl.full((), 0, real))
+    for i in range(0, count, BLOCK):
+        slope = summed(slope, tl.abs(load(gradient, i, count)), i, count)
+    return (now(slope) > 0) == 0
+
+
+def _unblocked(slope, here, low, high, huge):
+    is_blocked = tl.where(slope > 0, here >= high, here <= low)
+    return tl.where(is_blocked, 0, _clamp(_or(slope, 0), -huge, huge))
+
+
+def _next_noise(noise, i, real):
+    return _fraction(noise + tm.sqrt((2 * places(i) + 1).to(real)) * GOLDEN)
+
+
+def _far(flat, drawn, scattered, mirrored):
+    return tl.where(flat | (_fraction(drawn * 64) < SCATTERED_SHARE), scattered, mirrored)
+
+
+def _fraction(x):
+    return x - tl.floor(x)
+
+
+def _clamp(x, low, high):
+    return tm.minimum(tm.maximum(x, low), high)
+
+
+def _or(x, otherwise):
+    return tl.where(x == x, x, otherwise)
+
+
+def bound(
+    words: dict[str, Any],
+    wrap: Callable[[Any], Any] = lambda function: function,
+    constant: Callable[[Any], Any] = lambda number: number,
+) -> dict[str, Any]:
+    """Adds each function of this file and of `steering` to `words`, where it finds its names."""
+    for name, value in (vars(steering) | globals() | {"MOST_ROUNDS": 64}).items():
+        if isinstance(value, FunctionType) and value is not bound:
+            words[name] = wrap(FunctionType(value.__code__, words))
+        elif isinstance(value, int | float):
+            words[name] = constant(value)
+    words["State"] = steering.State
+    return words
