@@ -151,11 +151,14 @@ def reference_projection(point, lower, upper, centre, radius, norm):
     return at(high)
 
 
-@settings(max_examples=150)
+@settings(max_examples=225)
 @given(
-    st.integers(0, 2**32), st.sampled_from([1, 2]), st.sampled_from([1, 2, 7, 300]), st.booleans()
+    st.integers(0, 2**32),
+    st.sampled_from([1, 2]),
+    st.sampled_from([1, 2, 7, 300]),
+    st.sampled_from(["host", "device", "no float64"]),
 )
-def test_projections_are_exact_and_inside(seed, norm, size, on_host):
+def test_projections_are_exact_and_inside(seed, norm, size, place):
     rng = np.random.default_rng(seed)
     centre = rng.uniform(-0.2, 1.2, size) if seed % 2 else rng.integers(0, 3, size) / 2
     point = centre + rng.normal(size=size) * 10 ** rng.uniform(-2, 3) * (rng.random(size) < 0.9)
@@ -170,11 +173,14 @@ def test_projections_are_exact_and_inside(seed, norm, size, on_host):
         for x in (point, lower, upper, centre, radius)
     ]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("dl2c_runtime.regions.ball.is_free_to_read", lambda _: on_host)
+        patch.setattr("dl2c_runtime.regions.ball.is_free_to_read", lambda _: place == "host")
+        patch.setattr("dl2c_runtime.regions.ball.has_float64", lambda _: place != "no float64")
         found = ball_in_box(*parts[1:], norm).project(parts[0])
 
     _, lower, upper, centre, radius = parts
     assert (lower <= found).all() and (found <= upper).all()
     assert (found - centre).norm(norm) <= radius and (found.double() - centre).norm(norm) <= radius
     expected = reference_projection(*(x[0].double().numpy() for x in parts), norm)
-    np.testing.assert_allclose(found[0], expected, atol=5e-5 * radius.item() + 2e-7)
+    # In float32, a far point's offset has lost the digits that an L1 projection keeps.
+    lost = 1e-6 * abs(point).max() if place == "no float64" and norm == 1 else 0
+    np.testing.assert_allclose(found[0], expected, atol=5e-5 * radius.item() + 2e-7 + lost)

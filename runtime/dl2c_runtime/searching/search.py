@@ -48,7 +48,10 @@ class Search:
         generator: torch.Generator | None,
         folds: bool,
     ) -> tuple[Problem, Tensor | None]:
-        """The problem with a lane for each sample, and where the formula can be false at all."""
+        """The problem with a lane for each sample, and where the formula can be false at all.
+
+        `folds` is false for a query, whose evaluations are replayed one at a time on a GPU.
+        """
         full = given.holding({key: detached(value) for key, value in given.items()} | dict(models))
         full.dtype = dtypes[0]
         self.setup(full)
