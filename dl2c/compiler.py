@@ -48,6 +48,7 @@ from dl2c.passes.lower_augment import lower_augment
 from dl2c.passes.lower_logic import lower_logic, lower_query
 from dl2c.passes.nnf import nnf
 from dl2c.passes.roll_up import roll_up
+from dl2c.passes.share_operands import share_operands
 
 Pass = Callable[[Rule, Logic], Rule]
 
@@ -98,6 +99,7 @@ PASSES: dict[str, Pass] = {
     "nnf": _on_graph(nnf),
     "roll-up": lambda rule, logic: rule if logic.counts else roll_up(rule),
     "extract-domains": _extract,
+    "share-operands": lambda rule, _: rule.transform(share_operands),
     "expand-linf": _on_graph(expand_linf),
     "lower-logic": _lower,
     "cse": lambda rule, _: rule.transform(graph.merged),
