@@ -1,0 +1,176 @@
+"""Compiles what a projection runs: the model calls, the coefficients, and the verdict."""
+
+import linecache
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+import dl2c_runtime as rt
+from dl2c import compiler
+from dl2c.backend import RESERVED_NAMES
+from dl2c.backend.function import size_names
+from dl2c.backend.layout import prefixed, render
+from dl2c.backend.names import Namer
+from dl2c.backend.plan import Stage
+from dl2c.backend.stage import LOCAL_NAMES, Module
+from dl2c.backend.wiring import RuleWriter
+from dl2c.diagnostics import Diagnostic, Fault, Source, SpecError
+from dl2c.ir import graph, ops
+from dl2c.ir.node import Node
+from dl2c.ir.output_keys import output_keys
+from dl2c.ir.rule import ConstraintRule, Spec
+from dl2c.ir.types import REAL, Type
+from dl2c.logics import BOOLEAN
+from dl2c.passes.degrees import lower_nested, verdict
+from dl2c.projection.affine import AffineTerms
+from dl2c.projection.convex import ConvexForm, operands, with_tolerance
+
+# The local that holds the share by which an equality may miss, in the precision of the outputs.
+TOLERANCE = "#tolerance"
+# The local that holds, for each sample, the size below which a solver has not resolved an output.
+FLOOR = "#floor"
+
+
+@dataclass(frozen=True)
+class FixedTerms:
+    """Terms that read no output, and the plan that leaves each in the env under its key."""
+
+    keys: Mapping[Node, str]
+    plan: Callable[[Any], None]
+    params: Sequence[str] | None  # all that they depend on, or None if they read data too
+
+
+@dataclass(frozen=True)
+class CompiledRule:
+    name: str
+    backend: str
+    signature: rt.Signature
+    sizes: Sequence[str]  # the named ones
+    calls: rt.Plan
+    outputs: Mapping[Node, tuple[str, str]]  # the key in the env, and the key in the result
+    form: ConvexForm
+    terms: AffineTerms  # of the conditions, and then of their vectors
+    factors: FixedTerms
+    addends: FixedTerms  # and guards
+    verdict: rt.Plan  # gives `#satisfied`
+    compares_elements: bool  # each comparison has bare outputs on one side, so nothing rounds
+
+
+@compiler.deep_recursion()
+def compile_rule(source: Source, name: str, options: Mapping[str, Any]) -> CompiledRule:
+    settings = replace(compiler.Settings(**options), logic="dl2", overrides=True, only=name)
+    spec = compiler.optimise(source, settings, until="roll-up")
+    rule = spec.rules[0].transform(graph.merged)
+    assert isinstance(rule, ConstraintRule)
+    form = _convex_form(rule, source)
+    kernels = frozenset(x for x in ("simd", "triton") if settings.backend in (x, "auto"))
+    module = Module(source, Namer({*RESERVED_NAMES, *LOCAL_NAMES}), RESERVED_NAMES, kernels)
+    writer = _ProjectionWriter(module, spec, rule)
+    return writer.compiled(form, settings.backend)
+
+
+def _convex_form(rule: ConstraintRule, source: Source) -> ConvexForm:
+    form, faults = ConvexForm(), []
+    for part in rule.parts:
+        try:
+            form.require(part.holds)
+        except Fault as fault:
+            message = f"cannot project on `{part.texts[0]}`, which {fault.message}"
+            faults.append(Diagnostic(message, fault.span or part.holds.span, fault.hint))
+    if not faults and not form.conditions:
+        hint = "`project` moves the outputs of models, so declare the term as a `model`"
+        faults.append(Diagnostic(f"`{rule.name}` bounds no model's output", rule.span, hint))
+    if faults:
+        raise SpecError(source, faults)
+    return form
+
+
+class _ProjectionWriter(RuleWriter):
+    def __init__(self, module: Module, spec: Spec, rule: ConstraintRule) -> None:
+        super().__init__(module, spec, rule)
+        self._tolerance = ops.local(key=TOLERANCE, type=Type(REAL))
+        self._keys = output_keys([rule.body], spec.source)
+        self._scope: dict[str, Any] = {"torch": torch, "rt": rt}
+
+    def compiled(self, form: ConvexForm, backend: str) -> CompiledRule:
+        planner, conditions = self._planner, form.conditions
+        roots = [x.term for x in conditions] + [x.vector for x in conditions if x.vector]
+        terms = AffineTerms(roots, form.moving)
+        guards = [x.guard for x in conditions if x.guard]
+        floor = ops.local(key=FLOOR, type=Type(REAL, (), True))
+        tolerant = with_tolerance(self._rule.body, form.moving, self._tolerance, floor)
+        calls = planner._steps(Stage("calls", {planner.key(x): x for x in self._keys}, "chain"))
+        satisfied = ops.broadcast_to(verdict(tolerant), (), batched=True)
+        return CompiledRule(
+            self._rule.name,
+            backend,
+            self._built(self._signature()),
+            size_names(self._nodes),
+            self._built(self._plan(calls)),
+            {node: (planner.key(node), key) for node, key in self._keys.items()},
+            form,
+            terms,
+            self._fixed("factors", terms.factors),
+            self._fixed("addends", [*terms.addends, *guards]),
+            self._stage("verdict", {"#satisfied": satisfied}, "none"),
+            all(
+                side not in form.moving or _is_bare(side)
+                for node in graph.walk([self._rule.body])
+                if node.op is ops.compare
+                for side in node.args
+            ),
+        )
+
+    def _fixed(self, name: str, nodes: Sequence[Node]) -> FixedTerms:
+        keys = {node: f"#{name}{place}" for place, node in enumerate(nodes)}
+        # A stage takes its precision from its operands, so each gets one like the outputs.
+        results = {key: node for node, key in keys.items()} | {"#precision": self._tolerance}
+        # Reading an output for its precision alone would tie the results to its gradient.
+        likes = [x for x in graph.walk(nodes) if x.op is ops.like]
+        stand_ins = {x.args[1]: self._tolerance for x in likes if _reads_output(x.args[1])}
+        roots = graph.substitute(list(results.values()), stand_ins)
+        leaves = [x for x in _sources(nodes) if ops.is_given(x)]
+        is_shared = all(x.op is ops.param for x in leaves)
+        return FixedTerms(
+            keys,
+            self._stage(name, dict(zip(results, roots, strict=True)), "chain"),
+            [x["key"] for x in leaves] if is_shared else None,
+        )
+
+    def _stage(self, name: str, results: Mapping[str, Node], gradient: str) -> rt.Plan:
+        """Plans what runs after the model calls."""
+        outputs = {x: ops.local(key=self._planner.key(x), type=x.type) for x in self._keys}
+        roots = lower_nested(graph.substitute(list(results.values()), outputs), BOOLEAN)
+        stage = Stage(name, dict(zip(results, roots, strict=True)), gradient)
+        return self._built(self._plan(self._planner._steps(stage)))
+
+    def _built(self, record: Any) -> Any:
+        """Runs the text of a record, with the tables and functions that it has added."""
+        module = self._module
+        tables = [render(prefixed(f"{name} = ", code)) for name, code in module.tables.values()]
+        lines = [*tables, *module.functions, render(prefixed("__record__ = ", record))]
+        text = "\n\n".join(["from __future__ import annotations", *lines]) + "\n"
+        module.functions.clear()
+        path = f"<dl2c_projection_{hash(text):x}>.py"
+        linecache.cache[path] = (len(text), None, text.splitlines(True), path)  # Triton reads it
+        exec(compile(text, path, "exec"), self._scope)
+        return self._scope["__record__"]
+
+
+def _sources(roots: Sequence[Node]) -> set[Node]:
+    """Returns the nodes whose values enter these."""
+    needed = set(roots)
+    for node in reversed(graph.walk(roots)):
+        if node in needed:
+            needed.update(operands(node))
+    return needed
+
+
+def _reads_output(node: Node) -> bool:
+    return any(x.op is ops.output for x in _sources([node]))
+
+
+def _is_bare(node: Node) -> bool:
+    return node.op is ops.output or (node.op in ops.MOVES and _is_bare(node.args[0]))
