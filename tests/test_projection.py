@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import optimize
+from torch.nn.functional import normalize
 
 import dl2c
 from dl2c.projection import closed_forms
@@ -159,6 +160,7 @@ CLOSED_FORMS = [
     (["N(x) > -0.7"], [TOTAL]),
     (["N(x) in [-1, 1]"], [TOTAL]),
     ([ORDER], [TOTAL]),
+    (["norm2(N(x) - w) <= 2"], []),
     ([ORDER, "N(x) in [-1, 1]"], []),
     ([ORDER, "N(x) > -0.7"], [TOTAL]),
     ([ORDER, "N(x)[m] >= 0.1"], []),
@@ -286,8 +288,13 @@ def test_named_sizes_and_padding():
     scaled = rule("model N -> real input x: real[T]", "N(x) <= T")
     for length in (2, 3):
         assert scaled.project(N=lambda _: tensor(9), x=torch.ones(1, length)).values["N"] == length
+    x, y = 100 * torch.randn(2, 3, 5000)
+    near = rule(declared, "norm2(N(x) - x) < 2")
+    out = near.project(N=y, x=x)
+    assert out.satisfied.all() and near(N=out.values["N"], x=x).satisfied.all()
+    torch.testing.assert_close(out.values["N"], x + 2 * normalize(y - x), rtol=0, atol=1e-3)
     with pytest.raises(ValueError, match="too large to project"):
-        rule(declared, "norm2(N(x)) <= 1").project(N=torch.randn(1, 5000))
+        rule(declared, "norm1(N(x)) <= 1").project(N=torch.randn(1, 5000))
 
 
 def test_rows_and_columns_of_a_matrix():
@@ -310,6 +317,14 @@ def test_several_models_calls_and_results():
     assert {key: x.item() for key, x in out.values.items()} == pytest.approx(expected, abs=1e-5)
     out = rule(declared, "forall s in {-1, 1}: N(s * a) <= 1").project(N=identity, a=tensor(3))
     assert out.values["N"].tolist() == [[-3, 1]]
+
+
+def test_probabilities_stay_in_their_range():
+    sure = rule("model N -> prob[3] input x: any", "N(x)[0] >= 0.9, sum(N(x)) = 1")
+    out = sure.project(N=tensor(0.1, 0.8, 0.1)[None])
+    torch.testing.assert_close(out.values["N"][0], tensor(0.9, 0.1, 0))
+    above = rule("model N -> logprob input x: real", "N(x) >= x")
+    assert above.project(N=tensor(-3, -3), x=tensor(-1, 1)).satisfied.tolist() == [True, False]
 
 
 def test_a_param_that_changes_is_read_again():

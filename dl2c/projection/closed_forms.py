@@ -1,4 +1,4 @@
-"""Projects on orderings and totals within a box, which need no linear algebra."""
+"""Projects on a ball, and on orderings and totals within a box, which need no linear algebra."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -88,6 +88,38 @@ class Groups:
         if is_bounded:
             return _with_total(values, lower, upper, total)
         return values + (total - values.sum(2, keepdim=True)) / values.shape[2]
+
+
+def is_ball(conditions: Conditions) -> bool:
+    """Whether the rule only bounds the distances of disjoint groups of outputs from centres."""
+    if conditions.linear or len(conditions.cones) != 1:
+        return False
+    ((heads, tails),) = conditions.cones
+    places, weights = tails.slope
+    is_plain = heads.guard is None and not heads.width and tails.width == 1
+    is_plain = is_plain and conditions.outputs == conditions.variables and len(places) == 1
+    return is_plain and bool((weights.abs() == 1).all()) and len(places.unique()) == places.numel()
+
+
+def on_ball(conditions: Conditions, points: Tensor, room: float) -> Tensor:
+    """Shrinks each radius by `room` times what rounding can add to a distance."""
+    ((heads, tails),) = conditions.cones
+    places, signs = tails.slope.places[0, :, 0], tails.slope.weights[..., 0]
+    layout = heads.offset.shape[1], len(places) // heads.offset.shape[1]
+    values, shift = (
+        x.double().nan_to_num(0.0, 0.0, 0.0) for x in (points[:, places], tails.offset)
+    )
+    radius, away = -heads.offset.nan_to_num(0.0), (signs * values + shift).unflatten(1, layout)
+    distance = torch.linalg.vector_norm(away, dim=2)
+    with torch.no_grad():
+        size = torch.linalg.vector_norm(tails.size().unflatten(1, layout), dim=2) + heads.size()
+        margin = (room * torch.finfo(points.dtype).eps * size).nan_to_num(0.0)
+    radius = (radius - margin).relu()
+    is_outside = distance > radius
+    share = radius.where(is_outside, 1) / distance.where(is_outside, 1)
+    found = signs * ((away * share[..., None]).flatten(1) - shift)
+    moves = is_outside.repeat_interleave(layout[1], 1) & points[:, places].isfinite()
+    return points.index_copy(1, places, found.to(points.dtype).where(moves, points[:, places]))
 
 
 def _has_unit_weights(rows: Rows) -> bool:

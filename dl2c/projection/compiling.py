@@ -20,7 +20,7 @@ from dl2c.diagnostics import Diagnostic, Fault, Source, SpecError
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
 from dl2c.ir.output_keys import output_keys
-from dl2c.ir.rule import ConstraintRule, Spec
+from dl2c.ir.rule import ConstraintRule, Part, Spec
 from dl2c.ir.types import REAL, Type
 from dl2c.logics import BOOLEAN
 from dl2c.passes.degrees import lower_nested, verdict
@@ -64,11 +64,25 @@ def compile_rule(source: Source, name: str, options: Mapping[str, Any]) -> Compi
     spec = compiler.optimise(source, settings, until="roll-up")
     rule = spec.rules[0].transform(graph.merged)
     assert isinstance(rule, ConstraintRule)
+    rule = _within_kinds(rule, spec)
     form = _convex_form(rule, source)
     kernels = frozenset(x for x in ("simd", "triton") if settings.backend in (x, "auto"))
     module = Module(source, Namer({*RESERVED_NAMES, *LOCAL_NAMES}), RESERVED_NAMES, kernels)
     writer = _ProjectionWriter(module, spec, rule)
     return writer.compiled(form, settings.backend)
+
+
+def _within_kinds(rule: ConstraintRule, spec: Spec) -> ConstraintRule:
+    """Adds that a `prob` stays from 0 to 1, and a `logprob` at most 0."""
+    limits = []
+    for node in filter(ops.is_result, graph.walk([rule.body])):
+        kind = node.attrs.get("kind") or spec.declarations[node.args[0]["model"]].kind
+        own = [ops.compare(0, node, relation="<=")] if kind == "prob" else []
+        if kind in ("prob", "logprob"):
+            own.append(ops.compare(node, int(kind == "prob"), relation="<="))
+        limits += [ops.all_(limit, over=node.shape) for limit in own]
+    parts = [Part(("the range of its outputs",), limit, limit) for limit in limits]
+    return replace(rule, body=ops.and_(rule.body, *limits), parts=(*rule.parts, *parts))
 
 
 def _convex_form(rule: ConstraintRule, source: Source) -> ConvexForm:

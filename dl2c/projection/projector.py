@@ -13,7 +13,7 @@ from dl2c.ir import sizes
 from dl2c.ir.node import Node
 from dl2c.projection import general
 from dl2c.projection.affine import Slope, spread
-from dl2c.projection.closed_forms import Groups
+from dl2c.projection.closed_forms import Groups, is_ball, on_ball
 from dl2c.projection.compiling import FLOOR, TOLERANCE, CompiledRule, FixedTerms
 from dl2c.projection.rows import Conditions, Proposal, Rows
 from dl2c_runtime.env import Env, rows, widened
@@ -156,12 +156,16 @@ def _proposals(conditions: Conditions, points: Tensor, pending: Tensor) -> Itera
         for strictly in (False, True)[: 1 + is_strict]:
             if (found := groups.project(conditions, points, strictly)) is not None:
                 yield Proposal(found, found)
+    elif is_fixed and conditions.remembered("ball", lambda: is_ball(conditions)):
+        for room in (2, 32):
+            yield Proposal(found := on_ball(conditions, points, room), found)
     if general.fits(conditions):
         yield from general.GeneralProjection(conditions).proposals(points, pending)
     elif found is None:
         raise ValueError(
             f"this rule is too large to project on: past {general.MOST_VARIABLES:,} variables or "
-            f"{general.MOST_COEFFICIENTS:,} coefficients, it must be a box, orderings or totals"
+            f"{general.MOST_COEFFICIENTS:,} coefficients, it must be a ball, or "
+            "orderings and totals within a box"
         )
 
 

@@ -80,7 +80,7 @@ class Conditions:
 
     @cached_property
     def is_box(self) -> bool:
-        is_plain = not self.cones and self.outputs == self.variables
+        is_plain = not self.cones and (self.outputs == self.variables or not self.linear)
         return is_plain and all(x.width == 1 for x in self.linear)
 
     def box(self, room: float = 0) -> Interval:
