@@ -92,6 +92,15 @@ def test_pickled_queries_run(pickled):
     assert pickled["answer"].found and pickled["answer"].values["z"].max() >= 0.9
 
 
+def test_the_stored_default_solver_becomes_auto_and_a_chosen_one_stays():
+    query = dl2c.compile("find z[] where z > 0").query
+    as_released = {"timeout": 9, "seed": 1, "solver": "lbfgsb", "device": None, "progress": None}
+    query.__setstate__(as_released)
+    assert query.__getstate__()["solver"] == "auto"
+    chosen = pickle.loads(pickle.dumps(query.options(solver="lbfgsb")))
+    assert chosen.__getstate__()["solver"] == "lbfgsb"
+
+
 def test_a_pickled_model_keeps_its_augment(pickled):
     assert pickled["model"](tensor([1, 0], [-1, 0])).tolist() == [[1, 2], [-1, 0]]
 
