@@ -31,7 +31,9 @@ WRAPPERS: dict[str, Callable[[nn.Module, Tensor], Tensor]] = {
 
 def compare(train: list[Tensor], test: list[Tensor], eps: float) -> None:
     (x, y), size = train, train[0].shape[1]
-    net = nn.Sequential(nn.Linear(size, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 10))
+    net = nn.Sequential(
+        nn.Linear(size, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 10)
+    )
     optimiser = torch.optim.Adam(net.parameters(), 2e-3)
     for rows in torch.randint(len(x), [1000, 64]):
         optimiser.zero_grad()
@@ -41,7 +43,9 @@ def compare(train: list[Tensor], test: list[Tensor], eps: float) -> None:
     for name, wrapper in WRAPPERS.items():
         began = time.perf_counter()
         report = dl2c.audit(RULE, tuple(test), N=lambda z, own=wrapper: own(net, z), eps=eps)
-        print(f"  {name:<20}{report['robust'].satisfied:>7.1%}{time.perf_counter() - began:>7.1f} s")
+        print(
+            f"  {name:<20}{report['robust'].satisfied:>7.1%}{time.perf_counter() - began:>7.1f} s"
+        )
 
 
 if __name__ == "__main__":
@@ -49,7 +53,10 @@ if __name__ == "__main__":
     compare(*(list(own.tensors) for own in digit_sets()), eps=0.1)
     data = np.load(sys.argv[1])
     train, test = (
-        [torch.tensor(data[f"x_{part}"][:count] / 255).flatten(1).float(), torch.tensor(data[f"y_{part}"][:count]).long()]
+        [
+            torch.tensor(data[f"x_{part}"][:count] / 255).flatten(1).float(),
+            torch.tensor(data[f"y_{part}"][:count]).long(),
+        ]
         for part, count in (("train", None), ("test", 300))
     )
     compare(train, test, eps=0.05)

@@ -11,8 +11,8 @@ from torch import nn
 
 import dl2c
 from dl2c import compiler
-from dl2c.diagnostics import Source
 from dl2c.cli import app
+from dl2c.diagnostics import Source
 from helpers import EXAMPLES
 
 RULES = dl2c.compile("""
@@ -30,7 +30,9 @@ def test_a_write_that_stops_halfway_keeps_the_old_file(error, status, tmp_path, 
         path.write_text("half")
         raise error
 
-    (output := tmp_path / "loss.py").write_text(old := compiler.to_python(Source("input x: real constraint c: x > 0")))
+    (output := tmp_path / "loss.py").write_text(
+        old := compiler.to_python(Source("input x: real constraint c: x > 0"))
+    )
     monkeypatch.setattr(Path, "write_bytes", stop)
     done = CliRunner().invoke(app, ["compile", str(EXAMPLES / "flux.dl2"), "-o", str(output)])
     assert (done.exit_code, output.read_text(), os.listdir(tmp_path)) == (

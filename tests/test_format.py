@@ -36,10 +36,20 @@ def parameters(function):
 def described():
     """What the runtime accepts, then the wiring that the compiler writes for a broad spec."""
     code = compiler.to_python(Source(SPEC))
-    made_by_users = {"Answer", "Attachment", "AutoWeight", "EmptyDomainWarning", "FORMAT", "Result", "Violations"}
+    made_by_users = {
+        "Answer",
+        "Attachment",
+        "AutoWeight",
+        "EmptyDomainWarning",
+        "FORMAT",
+        "Result",
+        "Violations",
+    }
     lines = [f"{x}({parameters(getattr(rt, x))})" for x in rt.__all__ if x not in made_by_users]
     for kind in pkgutil.iter_modules(regions.__path__):
-        if build := getattr(importlib.import_module(f"{regions.__name__}.{kind.name}"), "build", None):
+        if build := getattr(
+            importlib.import_module(f"{regions.__name__}.{kind.name}"), "build", None
+        ):
             lines.append(f"{kind.name}({parameters(build)})")
     return "\n".join([*lines, re.split(r"(?m)^else:$", code)[-1]])
 

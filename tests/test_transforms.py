@@ -6,6 +6,7 @@ from torch import func
 from torch.autograd import forward_ad, functional
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import dl2c
 from helpers import rule
 
 DECLARATIONS = "model N -> logits[3] input x: real[4] param w: real[4] const C = [3, 0, 0, 1]"
@@ -89,3 +90,10 @@ def test_a_tracer_records_the_arithmetic(pre_dispatch):
     c(x=torch.ones(1, 2))
     traced = make_fx(lambda x: c(x=x).loss, pre_dispatch=pre_dispatch)(torch.ones(1, 2))
     assert traced(torch.tensor([[3.0, 4]])) == 7
+
+
+def test_gradients_for_each_sample_with_integer_labels():
+    c = dl2c.compile("input v: logits[3] input y: int constraint c: v.p[y] >= 1").c
+    v, y = torch.randn(5, 3, requires_grad=True), torch.randint(3, [5])
+    each = func.vmap(func.grad(lambda row, label: c(v=row[None], y=label[None]).loss[0]))(v, y)
+    torch.testing.assert_close(each, torch.autograd.grad(c(v=v, y=y).loss.sum(), v)[0])

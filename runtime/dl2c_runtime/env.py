@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from dl2c_runtime.stages.internals import is_functorch_active
+
 Shape: TypeAlias = Sequence[int | str]
 
 BATCH = "#batch"  # the name of the batch size, among the other sizes
@@ -106,5 +108,5 @@ def taken(tensor: Tensor, chosen: Tensor) -> Tensor:
 
 
 def is_free_to_read(tensor: Tensor) -> bool:
-    """Whether Python can branch on the tensor without waiting for a device."""
-    return tensor.is_cpu
+    """Whether Python can branch on the tensor with no wait for a device, and outside `vmap`."""
+    return tensor.is_cpu and not is_functorch_active()
