@@ -53,6 +53,11 @@ REGIONS = [
     ("integers", "int z[4]", f"{BOX} and z[0] + 2 * z[1] <= 4"),
     ("integers", "z[4]", "z in [0.5, 2.5] and z[1:] % 1 = 0"),
     ("sparse", "z[4]", f"{BOX} and sum(z != x) <= 2"),
+    ("sparse", "z[4]", f"{BOX} and count(z != x) < 2"),
+    ("sparse", "z[4]", f"{BOX} and count(abs(z - x) > 0) <= 1"),
+    ("total", "bool z[4]", "sum(z) <= 2"),
+    ("ellipsoid", "z[4]", f"{BOX} and norm1((z - x)[1:] / [1, 1, 0.5]) <= 1"),
+    ("ellipsoid", "z[4]", "z[2:] = x[2:] and norm1(2 * (x[:2] - z[:2])) <= 2"),
     ("ball", "z[4]", "sum(abs(z - x)) <= 1"),
 ]
 
@@ -94,6 +99,36 @@ def test_spellings_of_a_euclidean_ball(length):
     w = torch.randn(8, 4)
     out = rule(DECLARATIONS, f"forall z[4]: {length} -> w @ z <= -100")(x=X.expand(8, 4), w=w)
     torch.testing.assert_close(out.loss, 100 + w @ X + 2 * w.norm(dim=1), atol=0.02, rtol=0)
+
+
+def test_a_ball_in_other_units():
+    w, std = torch.randn(8, 4), tensor(0.01, 1, 3, 500)
+    c = rule(
+        f"{DECLARATIONS} param std: real[4]",
+        "forall z[4]: norm2((z - x) / std) <= 2 -> w @ z <= -100",
+    )
+    out = c(x=X.expand(8, 4), w=w, std=std)
+    torch.testing.assert_close(out.loss, 100 + w @ X + 2 * (w * std).norm(dim=1), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("region", ["bool m[60]: count(m) <= 3", "int m[60] in [0, 1]: sum(m) < 4"])
+def test_the_best_few_of_many(region):
+    w = torch.randn(8, 60)
+    c = rule("input w: real[60]", f"forall {region} -> w @ m <= -9")
+    found = c.options(steps=30)(w=w).witness["m"].float()
+    assert (found.sum(1) <= 3).all() and ((w * found).sum(1) > 0.5 * w.topk(3).values.sum(1)).all()
+
+
+def test_alternatives_over_two_variables():
+    c = rule("input x: real", "forall a[], b[]: a = 0 and b = 3 or a = 2 and b = 0 -> a + b <= x")
+    assert c(x=tensor(2.5, 3)).satisfied.tolist() == [False, True]
+
+
+@pytest.mark.parametrize("length", [0, 1, 40])
+@pytest.mark.parametrize("region", ["z[:-1] <= z[1:]", "count(z != x) <= 1", "z in {0, 1}"])
+def test_a_region_of_any_length(region, length):
+    c = rule("input x: real[T]", f"forall z[T] in [0, 1]: {region} -> sum(z) <= -1")
+    assert not c(x=torch.rand(3, length)).satisfied.any()
 
 
 def test_a_small_discrete_region_is_enumerated():

@@ -16,7 +16,7 @@ from dl2c.ir.rule import CheckedRule, Definition, Part, QueryRule, Search, Varia
 from dl2c.ir.types import BOOL, Type
 from dl2c.logics import Logic
 from dl2c.passes.nnf import negations, nnf
-from dl2c.regions import KINDS, ball, box, integers
+from dl2c.regions import KINDS, ball, box, integers, levels, union
 from dl2c.regions.whole_numbers import as_reals
 
 
@@ -171,7 +171,20 @@ def _assume_limits(
                 if own.is_whole and can_go:
                     expressed[assumption] = node
                     header.loosened |= {assumption: own.check} if own.check else {}
+    for assumption in given:
+        _narrow_earlier_variables(assumption, found)
     return expressed
+
+
+def _narrow_earlier_variables(assumption: Node, found: dict[Node, Variable]) -> None:
+    """In `a = 0 and b = 1 or a = 1 and b = 0`, which restricts b, a too has only two values."""
+    present = set(graph.walk([assumption]))
+    nodes = [node for node in found if node in present]
+    for place, node in enumerate(nodes[:-1]):
+        formula = as_reals(assumption)
+        own = levels.match(found[node], formula) or union.match(found[node], formula)
+        if own and set(nodes[place:]).isdisjoint(graph.walk(own.variable.domain.values())):
+            found[node] = own.variable
 
 
 def _started(variable: Variable, starts: Sequence[Node]) -> Variable:

@@ -17,21 +17,31 @@ from dl2c.regions.comparisons import (
 
 
 def match(variable: Variable, assumption: Node) -> Match | None:
+    found = measured(variable, assumption)
+    if not found or any(limit.kind != "total" for limit in variable.limits):
+        return None
+    norm, offset, radius = found
+    centre = _centre_of(without_views(offset), variable)
+    if not centre:
+        return None
+    return Match(limited(variable, "ball", {"norm": norm}, centre=centre, radius=radius))
+
+
+def measured(variable: Variable, assumption: Node) -> tuple[int, Node, Node] | None:
+    """The norm, the term that it is taken of, and the radius, if the assumption bounds a norm."""
     comparison = only_comparison(variable, assumption)
     if not comparison or comparison.low or sizes.count(comparison.shape) != 1:
         return None
     measure = _measure(without_views(comparison.term))
-    if not measure or any(limit.kind != "total" for limit in variable.limits):
-        return None
-    norm, is_squared, offset = measure
-    centre = _centre_of(without_views(offset), variable)
     radius = bounds.stated(None, comparison.high, comparison.strict).high
-    if not (centre and radius):
+    if not (measure and radius):
         return None
-    radius = ops.reshape(radius, shape=())
-    if is_squared:
-        radius = ops.where(ops.lt(radius, 0), radius, ops.sqrt(radius))
-    return Match(limited(variable, "ball", {"norm": norm}, centre=centre, radius=radius))
+    (norm, is_squared, offset), radius = measure, ops.reshape(radius, shape=())
+    return (
+        norm,
+        offset,
+        ops.where(ops.lt(radius, 0), radius, ops.sqrt(radius)) if is_squared else radius,
+    )
 
 
 def _centre_of(offset: Node, variable: Variable) -> Node | None:

@@ -38,7 +38,8 @@ def match(variable: Variable, assumption: Node) -> Match | None:
 def _sums_to_one(limit: Limit, places: Node) -> bool:
     if limit.kind != "total" or not graph.equal(limit["places"], places):
         return False
-    return is_number(graph.walk([limit["totals"]], lambda x: x.op not in ops.VIEWS)[0], 1)
+    total = graph.walk([limit["most"]], lambda x: x.op not in ops.VIEWS)[0]
+    return limit["least"] is limit["most"] and is_number(total, 1)
 
 
 def _marked(places: Node, variable: Variable) -> Node:

@@ -1,8 +1,11 @@
-"""Groups of elements with a fixed sum: `sum(z[3:]) = 1`. With whole numbers, that is a category."""
+"""Groups of elements with a fixed or bounded sum. `sum(z[3:]) = 1` on 0 and 1 is a category."""
+
+import math
 
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.rule import Variable
+from dl2c.ir.types import REAL
 from dl2c.regions.comparisons import (
     Match,
     flat,
@@ -18,13 +21,24 @@ _ROUNDING = 1e-6
 
 def match(variable: Variable, assumption: Node) -> Match | None:
     comparison = only_comparison(variable, assumption)
-    if not (comparison and comparison.is_equality and comparison.low):
+    places = comparison and groups_of(comparison.term, ops.sum_, variable)
+    if not (comparison and places):
         return None
     term, total, shape = comparison.term, comparison.low, comparison.shape
-    places = groups_of(term, ops.sum_, variable)
-    if not places or ops.to_rank(term, len(shape)).shape != shape:
+    if ops.to_rank(term, len(shape)).shape != shape:
         return None
-    narrower = limited(variable, "total", places=places, totals=flat(total, shape))
+    if not (total and comparison.is_equality):
+        ends = comparison.interval()
+        least, most = (
+            flat(end or ops.constant(far, REAL), shape)
+            for end, far in ((ends.low, -math.inf), (ends.high, math.inf))
+        )
+        # On reals, how far inside the bound a point lies is part of the loss, so it stays.
+        return Match(
+            limited(variable, "total", places=places, least=least, most=most), is_whole=False
+        )
+    totals = flat(total, shape)
+    narrower = limited(variable, "total", places=places, least=totals, most=totals)
     if not any(node.op is ops.sum_ for node in graph.walk([total])):
         return Match(narrower)
     size = ops.mul(ops.add(ops.abs_(total), ops.abs_(term)), _ROUNDING)

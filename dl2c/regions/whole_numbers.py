@@ -26,6 +26,7 @@ def _rewritten(formula: Node, keeps_values: bool) -> Node:
     ):
         return formula
     twins: dict[Node, Node] = {}
+    truths: dict[Node, Node] = {}  # the same for formulas, which `count` turns back into numbers
 
     def twin(node: Node) -> Node:
         return twins.get(node) or ops.cast(node, dtype=REAL)
@@ -39,6 +40,8 @@ def _rewritten(formula: Node, keeps_values: bool) -> Node:
         if first.op is ops.variable and node.op in (ops.cast, ops.ne) and node.dtype in (INT, BOOL):
             is_value = node.op is ops.cast or graph.equal(node.args[1], ops.constant(0, REAL))
             twins.update({node: first} if is_value and first.attrs.get("whole") else {})
+        elif node.op is ops.crisp and first in truths:
+            twins[node] = truths[first]
         elif twins.keys().isdisjoint(node.args):
             return None
         elif node.op is ops.cast and node.dtype is REAL:
@@ -49,7 +52,9 @@ def _rewritten(formula: Node, keeps_values: bool) -> Node:
             gap = as_real(ops.sub(*node.args), ops.sub(*map(twin, node.args)))
             return ops.compare(gap, 0, **node.attrs)
         elif node.op is ops.holds:
-            return ops.compare(1, as_real(first, twins[first]), relation="<=")
+            is_set = ops.compare(1, as_real(first, twins[first]), relation="<=")
+            truths[is_set] = twins[first]
+            return is_set
         elif node.op is ops.cast:
             twins[node] = twins[first]
         elif node.op is ops.invert:

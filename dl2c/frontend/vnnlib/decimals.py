@@ -57,7 +57,9 @@ def bounds(ends: Sequence[Ends], shape: tuple[int, ...]) -> tuple[Floats, Floats
     for place in np.flatnonzero(is_closed & (low > high)).tolist():
         if not ends[place].is_empty:
             low[place] = high[place] = float(ends[place].low[0])
-    singles = np.where(is_closed, _singles(low, high), (_single(low, 1), _single(high, -1)))
+    singles = np.stack([_single(low, 1), _single(high, -1)])
+    is_lost = is_closed & (singles[0] > singles[1]) & (low <= high)
+    singles = np.where(is_lost, _single(low, 0), singles)
     return (
         Floats(singles[0].reshape(shape), low.reshape(shape), "lower"),
         Floats(singles[1].reshape(shape), high.reshape(shape), "upper"),
@@ -79,15 +81,9 @@ def _double(number: Number, side: int, inward: int) -> float:
     return math.nextafter(nearest, inward * math.inf) if inward and is_outside else nearest
 
 
-def _singles(low: np.ndarray, high: np.ndarray) -> list[np.ndarray]:
-    import torch  # here, so that a spec is checked without waiting for it
-
-    from dl2c_runtime.regions.box import rounded_inward
-
-    lower, upper = (torch.tensor(x, device="cpu") for x in (low, high))
-    return [end.double().numpy() for end in rounded_inward(lower, upper, torch.float32)]
-
-
 def _single(doubles: np.ndarray, direction: int) -> np.ndarray:
-    far = np.full_like(doubles, direction * math.inf)
-    return _singles(doubles, far)[0] if direction > 0 else _singles(far, doubles)[1]
+    """The doubles as float32 values, rounded up for 1, down for -1, and to the nearest for 0."""
+    with np.errstate(all="ignore"):
+        nearest = doubles.astype(np.float32)
+        further = np.nextafter(nearest, np.float32(direction * math.inf))
+        return np.where(direction * nearest < direction * doubles, further, nearest).astype(float)

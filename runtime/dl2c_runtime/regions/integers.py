@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dl2c_runtime.env import widened
 from dl2c_runtime.regions.box import Box
 from dl2c_runtime.regions.region import Region, Restriction
 
@@ -29,7 +30,7 @@ class Integers(Restriction):
 
     def choices(self, region: Region) -> Tensor:
         lower, upper = region.box
-        return (upper.float() - lower.float() + 1).where(self.whole, 1)
+        return (widened(upper) - widened(lower) + 1).float().where(self.whole, 1)
 
     def chosen(self, picks: Tensor, region: Region) -> Box:
         lower, upper = region.box

@@ -111,7 +111,7 @@ class Region:
     def project(self, points: Tensor) -> Tensor:
         """Points of the region, as near to these as it can find, in the variable's precision."""
         points = points.to(self.box.lower.dtype)
-        for restriction in self.restrictions:
+        for restriction in self.restrictions if points.numel() else ():
             points = restriction.project(points, self)
         return points.clamp(*self.box)
 

@@ -15,21 +15,29 @@ class Sparse(Restriction):
     most: Tensor  # elements that may differ, as one column
 
     def is_empty(self, box: Box) -> Tensor:
-        return (self.centre.clamp(*box) != self.centre).sum(1) > self.most[:, 0]
+        return self._is_forced(box).sum(1) > self.most[:, 0]
 
     def project(self, points: Tensor, region: Region) -> Tensor:
         """Keeps the changes that save the most distance. Those that the box forces come first."""
         inside = points.clamp(*region.box)
         savings = (points - self.centre).square() - (points - inside).square()
-        savings = savings.masked_fill_(self.centre.clamp(*region.box) != self.centre, torch.inf)
-        ranks = savings.argsort(dim=1, descending=True, stable=True).argsort(1)
-        return inside.where(ranks + 1 <= self.most, self.centre)
+        savings = savings.masked_fill_(self._is_forced(region.box), torch.inf)
+        return inside.where(self._is_among_most(savings), self.centre)
 
     def direction(
         self, steepest: Tensor, gradient: Tensor, points: Tensor, region: Region
     ) -> Tensor:
-        # The size of a slope must survive the step, since the projection ranks by it.
-        return (2 * gradient / gradient.abs().amax(1, keepdim=True)).nan_to_num_(0.0)
+        """Toward the faces for the changes that promise most, and back to the centre for others."""
+        far = region.box.upper.where(gradient > 0, region.box.lower)
+        gains = gradient * (far - self.centre).where(far.isfinite(), steepest)
+        back = ((self.centre - points) / (2 * region.reach)).nan_to_num_(0.0, 0.0, 0.0)
+        return steepest.where(self._is_among_most(gains.nan_to_num_(0.0)), back.to(steepest.dtype))
+
+    def _is_among_most(self, scores: Tensor) -> Tensor:
+        return scores.argsort(dim=1, descending=True, stable=True).argsort(1) + 1 <= self.most
+
+    def _is_forced(self, box: Box) -> Tensor:
+        return (self.centre < box.lower) | (self.centre > box.upper)
 
 
 def build(box: Box, centre: Tensor, most: Tensor) -> Sparse:

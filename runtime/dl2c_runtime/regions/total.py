@@ -1,4 +1,4 @@
-"""Groups of elements with a fixed sum: shares of a whole, or a category as a one-hot vector."""
+"""Groups of elements with a fixed or bounded sum: shares, a budget, or a one-hot category."""
 
 from dataclasses import dataclass
 
@@ -7,13 +7,14 @@ from torch import Tensor
 
 from dl2c_runtime.env import widened
 from dl2c_runtime.regions.box import Box
-from dl2c_runtime.regions.region import Region, Restriction
+from dl2c_runtime.regions.region import Region, Restriction, unit_rms
 
 
 @dataclass(frozen=True)
 class Total(Restriction):
     places: Tensor  # of the elements, with a row for each group
-    totals: Tensor  # with the axes lane, group, and one of size 1
+    least: Tensor  # with the axes lane, group, and one of size 1
+    most: Tensor
     shared = ("places",)
     is_discrete = True
 
@@ -21,43 +22,52 @@ class Total(Restriction):
         """An element is at most what the others leave, with some room for rounding."""
         lower, upper = (widened(end[:, self.places]) for end in box)
         ends = []
-        for own, other, sign in ((lower, upper, -1), (upper, lower, 1)):
-            room = 1e-5 * (self.totals.abs() + other.abs().sum(2, keepdim=True))
-            left = self.totals - (other.sum(2, keepdim=True) - other) + sign * room
+        for own, other, total, sign in (
+            (lower, upper, self.least, -1),
+            (upper, lower, self.most, 1),
+        ):
+            room = 1e-5 * (total.abs() + other.abs().sum(2, keepdim=True))
+            left = total - (other.sum(2, keepdim=True) - other) + sign * room
             ends.append(left.where(sign * left < sign * own, own))
         return Box(*(self._placed(old, new) for old, new in zip(box, ends, strict=True)))
 
     def project(self, points: Tensor, region: Region) -> Tensor:
         values, lower, upper = (widened(x[:, self.places]) for x in (points, *region.box))
-        size = values.abs() + values.clamp(lower, upper).abs()
-        far = 2 * (self.totals.abs() + size.sum(2, keepdim=True))  # stands in for an open side
-        lower, upper = lower.maximum(-far), upper.minimum(far)
-        values = _levelled(values, lower, upper, self.totals)
+        inside, is_whole = values.clamp(lower, upper), self._is_whole(region)
+        totals = inside.round().where(is_whole, inside).sum(2, keepdim=True)
+        totals = totals.clamp(self.least, self.most)
+        far = 2 * (totals.abs() + (values.abs() + inside.abs()).sum(2, keepdim=True))
+        lower, upper = lower.maximum(-far), upper.minimum(far)  # in place of open sides
+        values = _levelled(values, lower, upper, totals)
         # Multiples of this step add up exactly, in any order.
         _, exponent = torch.frexp(values.abs().sum(2, keepdim=True) * 1.001)
         step = torch.exp2(exponent.to(values.dtype)) * torch.finfo(points.dtype).eps / 2
-        step = step.clamp(min=torch.finfo(values.dtype).tiny)
-        if region.grain is not None:
-            step = step.maximum((region.grain[:, self.places] >= 1).all(2, keepdim=True))
-        units = _apportioned(values / step, lower / step, upper / step, self.totals / step)
-        return self._placed(points, units * step)
+        step = step.clamp(min=torch.finfo(values.dtype).tiny).maximum(is_whole)
+        steps = (
+            (totals / step).round().clamp((self.least / step).ceil(), (self.most / step).floor())
+        )
+        return self._placed(
+            points, _apportioned(values / step, lower / step, upper / step, steps) * step
+        )
 
     def scattered(self, points: Tensor, noise: Tensor, region: Region) -> Tensor:
         """Exponential draws, scaled to the total, are uniform over the shares."""
-        lower = widened(region.box.lower[:, self.places])
+        lower, values = widened(region.box.lower[:, self.places]), points[:, self.places]
         draws = -noise[:, self.places].clamp(1e-7, 1 - 1e-7).log()
-        spare = self.totals - lower.sum(2, keepdim=True)
+        spare = self.most - lower.sum(2, keepdim=True)
         shares = lower + spare * draws / draws.sum(2, keepdim=True)
-        return self._placed(points, shares.where(shares.isfinite(), points[:, self.places]))
+        total = values.sum(2, keepdim=True)
+        is_needed = (total > self.most) | (self.least == self.most)
+        return self._placed(points, shares.where(is_needed & shares.isfinite(), values))
 
     def direction(
         self, steepest: Tensor, gradient: Tensor, points: Tensor, region: Region
     ) -> Tensor:
         slopes = gradient[:, self.places].nan_to_num(0.0)
-        slopes = slopes - slopes.mean(2, keepdim=True)
-        slopes = (slopes / slopes.abs().amax(2, keepdim=True)).nan_to_num_(0.0)
+        slopes = slopes - slopes.mean(2, keepdim=True) * (self.least == self.most)
         best = slopes.where(self._allowed(region), -torch.inf).argmax(2, keepdim=True)
         to_best = torch.full_like(slopes, -1).scatter_(2, best, 2)
+        slopes = unit_rms(slopes.flatten(0, 1)).view_as(slopes)
         return self._placed(steepest, to_best.where(self._is_category(region), slopes))
 
     def choices(self, region: Region) -> Tensor:
@@ -71,13 +81,18 @@ class Total(Restriction):
             *(self._placed(x, hot.where(is_category, x[:, self.places])) for x in region.box)
         )
 
-    def _is_category(self, region: Region) -> Tensor:
+    def _is_whole(self, region: Region) -> Tensor:
         if region.grain is None:
-            return torch.zeros_like(self.totals, dtype=torch.bool)
-        is_count = (region.grain >= 1) & (region.box.lower >= 0) | (region.box.upper == 0) & (
-            region.box.lower == 0
+            return torch.zeros_like(self.most, dtype=torch.bool)
+        lower, upper = region.box
+        is_whole = (region.grain >= 1) | (lower == upper) & (lower == lower.round())
+        return is_whole[:, self.places].all(2, keepdim=True)
+
+    def _is_category(self, region: Region) -> Tensor:
+        is_count = self._is_whole(region) & (region.box.lower[:, self.places] >= 0).all(
+            2, keepdim=True
         )
-        return is_count[:, self.places].all(2, keepdim=True) & (self.totals == 1)
+        return is_count & (self.least == 1) & (self.most == 1)
 
     def _allowed(self, region: Region) -> Tensor:
         return region.box.upper[:, self.places] >= 1
@@ -86,9 +101,9 @@ class Total(Restriction):
         return points.index_copy(1, self.places.flatten(), groups.flatten(1).to(points.dtype))
 
 
-def build(box: Box, places: Tensor, totals: Tensor) -> Total:
-    dtype = widened(box.lower).dtype
-    return Total(places, totals.to(dtype).expand(len(box.lower), len(places))[:, :, None])
+def build(box: Box, places: Tensor, least: Tensor, most: Tensor) -> Total:
+    shape, dtype = (len(box.lower), len(places)), widened(box.lower).dtype
+    return Total(places, *(end.to(dtype).expand(shape)[:, :, None] for end in (least, most)))
 
 
 def _levelled(values: Tensor, lower: Tensor, upper: Tensor, totals: Tensor) -> Tensor:
@@ -110,7 +125,7 @@ def _apportioned(values: Tensor, lower: Tensor, upper: Tensor, totals: Tensor) -
     units = values.floor().long().clamp(least, most)
     order = (values - units).argsort(dim=2, descending=True, stable=True)
     for limit in (1, None):  # a second pass takes up what rounding errors have left over
-        missing = totals.round().long() - units.sum(2, keepdim=True)
+        missing = totals.long() - units.sum(2, keepdim=True)
         room = torch.where(missing > 0, most - units, units - least).minimum(missing.abs())
         room = room.gather(2, order).clamp_(0, limit)
         given = (missing.abs() - (room.cumsum(2) - room)).clamp_(min=0).minimum(room)
