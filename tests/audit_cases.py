@@ -64,7 +64,7 @@ REGIONS = {
     "one-hot": ("z[3]", "z in {0, 1} and sum(z) = 1", placed([0, 1, 2], torch.eye(3))),
     "shares": ("z[3]", "z >= 0 and sum(z) = 1", placed([0, 1, 2], where(grid(*[line(0, 1, 33)] * 3), lambda a, b, c: a + b + c == 1))),
     "order": ("z[3]", "z in [0, 1] and z[:-1] < z[1:]", placed([0, 1, 2], where(grid(UNIT, UNIT, UNIT), lambda a, b, c: (a < b) & (b < c)))),
-    "union": ("z[3]", "(z[:2] in [-1, -0.6] or z[:2] in [0.5, 1]) and z[2] = x[2]", placed([0, 1], where(SQUARE, lambda a, b: (a.maximum(b) <= -0.6) | (a.minimum(b) >= 0.5)))),
+    "union": ("z[3]", "(all(z[:2] in [-1, -0.6]) or all(z[:2] in [0.5, 1])) and z[2] = x[2]", placed([0, 1], where(SQUARE, lambda a, b: (a.maximum(b) <= -0.6) | (a.minimum(b) >= 0.5)))),
     "sparse": ("z[3]", "z in [-1, 1] and sum(z != x) <= 1", lambda x: torch.cat([placed([i], line(-1, 1, 201)[:, None])(x) for i in range(3)], 1)),
     "slanted": ("z[3]", "z[:2] in [-1, 1] and z[2] = x[2] and z[0] + 2 * z[1] <= -1.5", placed([0, 1], where(SQUARE, lambda a, b: a + 2 * b < -1.501))),
     "ring": ("z[3]", "z[2] = x[2] and norm2(z[:2]) in [0.8, 0.9]", placed([0, 1], where(SQUARE, lambda a, b: (a.hypot(b) - 0.85).abs() < 0.049))),
@@ -148,9 +148,7 @@ def misses(case):
     rule = dl2c.compile(case.text, backend="torch").c
     found = dl2c.audit(rule, {"x": case.x, "t": case.t}, N=case.model, worst=SAMPLES)["c"]
     (_, region, _), (formula, _) = REGIONS[case.kinds[0]], RULES[case.kinds[1]]
-    plain = (
-        f"model N -> real[2] input x, z: real[3] input t: real constraint c: {region} -> {formula}"
-    )
+    plain = f"model N -> real[2] input x, z: real[3] input t: real constraint c: {region} -> all({formula})"
     refuted = [own.index for own in found.worst]
     if refuted:
         z = torch.stack([own.witness["z"].float() for own in found.worst])

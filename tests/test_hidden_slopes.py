@@ -34,6 +34,7 @@ HIDDEN = {
     "bytes": lambda net, z: net((z * 255 + 0.5).byte() / 255),
     "NaN": lambda net, z: net(torch.where(z > 5, (z - 5).sqrt(), z)),
     "saturated": lambda net, z: (1000 * net(z)).softmax(1),
+    "saturated logarithms": lambda net, z: (1000 * net(z)).softmax(1).clamp(min=1e-9).log(),
     "mostly detached": lambda net, z: net(z).detach() * 1.01 - 0.01 * net(z),
     "NumPy": lambda net, z: net(torch.tensor(z.numpy())).detach(),
     "NumPy with a false slope": lambda net, z: (
@@ -71,6 +72,30 @@ def test_so_does_a_query(name):
     )
     answer = dl2c.query(text, {"N": lambda z: HIDDEN[name](net, z), "v": x[0]}, timeout=20, seed=0)
     assert answer.found and answer.evaluations < 100 and net(answer.values["z"]).argmax() == 7
+
+
+def test_a_variable_that_only_moves_the_region_of_another_gets_its_slope():
+    near = "z in [0, 1] and normInf(z - x) <= 0.05 and normInf(w - z) <= 0.03 and w in [0, 1]"
+    (net, x, y), both = trained(), f"forall z[64], w[64]: {near} -> class(N(w)) = y"
+    true, found = (
+        dl2c.audit(rule(DECLARATIONS, text), (x, y), N=net)["c"].satisfied
+        for text in (ROBUST, both)
+    )
+    assert found <= true + 0.03
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "abs(N(z)[y] - 1) >= 0.001",
+        "abs(N(z)[0] - x[20]) <= 0.01 -> abs(N(z)[1]) >= 0.01",
+        "class(N(z)) = y -> softmax(N(z))[y] >= 0.4",
+    ],
+)
+def test_an_audit_hits_a_narrow_target_among_many_elements(formula):
+    net, x, y = trained()
+    c = rule(DECLARATIONS, f"forall z[64] in [0, 1]: {formula}")
+    assert dl2c.audit(c, {"x": x[:40], "y": y[:40]}, N=net)["c"].satisfied <= 0.05
 
 
 def test_a_probability_that_the_rule_takes_may_saturate():

@@ -2,10 +2,9 @@
 
 import math
 
-import torch
 from torch import Tensor
 
-from dl2c_runtime.env import HALVES, is_free_to_read
+from dl2c_runtime.env import HALVES, is_free_to_read, widened
 from dl2c_runtime.stages import internals
 
 _RANGES = {"prob": (0.0, 1.0, "from 0 to 1"), "logprob": (-math.inf, 0.0, "at most 0")}
@@ -43,7 +42,7 @@ def refuse_probabilities(model: str, scores: Tensor) -> bool:
     if not _has_values(scores) or scores.shape[-1] < 2:
         return False
     scores = scores.detach()
-    sums_to_one = (scores.sum(-1, dtype=torch.float64) - 1).abs().max() < _slack(scores)
+    sums_to_one = (widened(scores).sum(-1) - 1).abs().max() < _slack(scores)
     if sums_to_one and scores.min() >= 0 and scores.frac().any():
         raise ValueError(
             f"model {model} is taken to give logits, but it gives probabilities; "

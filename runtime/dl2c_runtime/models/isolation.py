@@ -75,7 +75,7 @@ class _Copier:
         owner = model.__self__ if isinstance(model, MethodType) else model
         if isinstance(owner, nn.Module) and _SOURCE in vars(owner):
             return model
-        if not isinstance(owner, nn.Module) or _is_sharded(owner):
+        if not isinstance(owner, nn.Module) or is_sharded_module(owner):
             self.may_hide_modules = True
             return model
         return self.value(model)
@@ -143,10 +143,10 @@ class _Copier:
 def _keeps_its_state(module: nn.Module) -> bool:
     """Whether what a forward pass does to it must last, or happens outside its attributes."""
     is_special = isinstance(module, LazyModuleMixin | torch.jit.ScriptModule)
-    return is_special or _is_sharded(module)
+    return is_special or is_sharded_module(module)
 
 
-def _is_sharded(module: nn.Module) -> bool:
+def is_sharded_module(module: nn.Module) -> bool:
     return any(".fsdp." in base.__module__ for base in type(module).__mro__)
 
 
@@ -188,7 +188,7 @@ class _Borrower:
             return
         modules = [x for x in root.modules() if x not in self._modules and _SOURCE not in vars(x)]
         copier = _InPlaceCopier()
-        is_sharded = any(_is_sharded(module) for module in modules)
+        is_sharded = any(is_sharded_module(module) for module in modules)
         with _lock:
             for module in modules:
                 self._modules[module] = None

@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 
 from dl2c_runtime.env import HALVES
 from dl2c_runtime.models.calls import Call
-from dl2c_runtime.models.isolation import _is_sharded
+from dl2c_runtime.models.isolation import is_sharded_module
 from dl2c_runtime.network import folding, smoothing
 from dl2c_runtime.network.graph import SIZES, Network, compiled, copied, graph_of, is_functional
 from dl2c_runtime.network.recording import Recording, Untraceable, record
@@ -116,7 +116,7 @@ def may_communicate(model: Any) -> bool:
     """Whether a pass that only this process makes might leave it waiting for the others."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return False
-    return not isinstance(model, nn.Module) or any(map(_is_sharded, model.modules()))
+    return not isinstance(model, nn.Module) or any(map(is_sharded_module, model.modules()))
 
 
 def _has_convolutions(model: Any) -> bool:

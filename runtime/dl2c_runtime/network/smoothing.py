@@ -14,6 +14,7 @@ _SINGULAR = (
     *(aten.sqrt, aten.rsqrt, aten.pow, aten.log, aten.log1p, aten.log2, aten.log10, aten.exp),
     *(aten.div, aten.reciprocal, aten.acos, aten.asin, aten.atanh, aten.atan2),
 )
+_MONOTONE = (aten.log, aten.clamp, aten.clamp_min)  # as in the logarithm of a probability
 _ABOVE, _BELOW = (aten.gt, aten.ge), (aten.lt, aten.le)
 _RESHAPES = (
     *(aten.view, aten._unsafe_view, aten.reshape, aten.squeeze, aten.unsqueeze, aten.permute),
@@ -35,6 +36,8 @@ def smooth(graph: fx.Graph, ranked: Collection[int]) -> None:
         for node in filter(moving.__contains__, activations):
             is_softmax = node.target is aten._softmax.default
             if place in ranked and is_alone:
+                for later in _monotone_steps(result, node):
+                    later.target, later.args, later.kwargs = aten.alias.default, later.args[:1], {}
                 node.target = aten._log_softmax.default if is_softmax else aten.alias.default
             else:
                 _lend_slope(node, _log_odds if is_softmax else aten.alias.default, node.args[:2])
@@ -94,10 +97,18 @@ def _final_activations(result: fx.Node) -> tuple[list[fx.Node], bool]:
         is_alone &= len(node.users) == 1
         if operator in (aten._softmax, aten.sigmoid, aten.tanh):
             found.append(node)
-        elif operator in (*_RESHAPES, aten.rsub):
+        elif operator in (*_RESHAPES, *_MONOTONE, aten.rsub):
             is_alone &= operator not in (aten.rsub, aten.cat, aten.stack)
             pending += [x for x in node.all_input_nodes if x not in pending and x.meta]
     return found, is_alone
+
+
+def _monotone_steps(result: Any, activation: fx.Node) -> list[fx.Node]:
+    steps = []
+    while result is not activation:
+        steps += [result] * (result.target.overloadpacket in _MONOTONE)
+        result = result.args[0]
+    return steps
 
 
 def _log_odds(scores: Tensor, axis: int) -> Tensor:

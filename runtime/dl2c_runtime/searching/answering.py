@@ -136,7 +136,8 @@ class Answering:
 
     @property
     def _most_restarts(self) -> int:
-        return max(1, min(_MOST_RESTARTS, self._budget // max(1, self._root.space.size)))
+        fitting = min(self._budget // max(1, self._root.space.size), self._root.most_lanes)
+        return max(1, min(_MOST_RESTARTS, fitting))
 
     def _samples(self) -> int:
         """How many points to draw at once, or 0 where they would cover nothing."""

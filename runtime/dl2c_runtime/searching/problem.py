@@ -203,7 +203,10 @@ class Problem:
 
     def differentiated(self, plan: Plan, points: Tensor) -> tuple[Env, Tensor]:
         env = self._placed(points)
-        return env, joined(plan.value_and_grad(env, [x.key for x in self.space.variables]))
+        gradient = joined(plan.value_and_grad(env, [x.key for x in self.space.variables]))
+        if self.space.is_chained:
+            gradient = self.space.with_pull_of_followers(points, gradient)
+        return env, gradient
 
     def _replayed(self, points: Tensor, has_slopes: bool) -> Any:
         assert self.state.replays

@@ -16,11 +16,13 @@ from dl2c_runtime.searching.search import Search
 from dl2c_runtime.signature import Signature
 from dl2c_runtime.strategies import enumeration, sampling, steering
 from dl2c_runtime.strategies.ascent import Ascent, random_starts
+from dl2c_runtime.strategies.cuts import close_in
 from dl2c_runtime.strategies.differences import Differences
 
 FEW_DIMENSIONS = 32  # beyond which random points are all alike
 _SCALES = 32  # at which a search looks along an open side before it climbs
 _CHEAP = 5000  # the cost of a point below which twice as many are drawn
+_TRIED_SAMPLES, _TRIAL_STEPS = 8, 10
 _FINE_RATE = 0.1  # of steps that start at the best point so far
 
 
@@ -162,6 +164,22 @@ class _Refutation:
             or self._state.condition
         ):
             self._explore(part, is_thorough, covers=has_few or part.space.is_open)
+        if self._state.slopes != "none":
+            self._close_in(part)
+
+    def _close_in(self, problem: Problem) -> None:
+        """Tries the nearest samples briefly, and all the others while that finds something."""
+        lanes, steps = self._leaders.unsettled(problem), _TRIAL_STEPS
+        tried = lanes if self._state.condition else lanes[:_TRIED_SAMPLES]
+        steps *= 4 if self._state.condition else 1
+        for _ in range(4):
+            if not len(tried):
+                return
+            close_in(
+                problem.take(tried) if self._state.is_divisible else problem, self._leaders, steps
+            )
+            before, lanes = len(lanes), self._leaders.unsettled(problem)
+            tried, steps = lanes if len(lanes) < before else lanes[:0], 4 * _TRIAL_STEPS
 
     def _climb_smoothed(self, problem: Problem) -> bool:
         """Climbs the smoothed graphs if their slopes differ, and says if some are still flat."""

@@ -119,6 +119,30 @@ class Space:
     def project(self, points: Tensor) -> Tensor:
         return self._each(Region.project, points)
 
+    def stepped(self, points: Tensor) -> Tensor:
+        """Projects the result of a step. A variable that follows others is carried along first."""
+        return self._each(Region.project, points, carries=True)
+
+    def with_pull_of_followers(self, points: Tensor, gradient: Tensor) -> Tensor:
+        """Adds to each variable's slope that of the variables which it carries along."""
+        slopes, parts = list(self.split(gradient)), self.split(points)
+        for index in reversed(range(len(slopes))):
+            variable, region = self.variables[index], self.regions[index]
+            if not variable.update:
+                continue
+            values = list(self.values(points).items())[:index]
+            env = self.env.updated({key: x.detach().requires_grad_() for key, x in values})
+            env.backend, leaves = "torch", [env[key] for key, _ in values]  # for plain autograd
+            with torch.enable_grad():
+                box = variable.region(env, region.box.lower.dtype).box
+                pull = (_shift(parts[index], region.box, box) * slopes[index]).sum()
+            if pull.requires_grad:
+                pulls = torch.autograd.grad(pull, leaves, materialize_grads=True)
+                slopes[:index] = [
+                    a + rows(b).nan_to_num(0.0) for a, b in zip(slopes, pulls, strict=False)
+                ]
+        return joined(slopes)
+
     def sample(self, noise: Tensor, spread: Spread | None = None) -> Tensor:
         """Points of the space, from noise that is uniform in [0, 1]."""
         return self._each(lambda region, own: region.project(region.scattered(own, spread)), noise)
@@ -176,20 +200,33 @@ class Space:
     def split(self, points: Tensor) -> Sequence[Tensor]:
         return points.split(self.counts, 1) if len(self.counts) > 1 else [points]
 
-    def _each(self, move: Callable[[Region, Tensor], Tensor], points: Tensor) -> Tensor:
+    def _each(
+        self, move: Callable[[Region, Tensor], Tensor], points: Tensor, carries: bool = False
+    ) -> Tensor:
         """Moves each variable in turn, so that a later one's region can follow it."""
         parts = []
         for index, (variable, part) in enumerate(
             zip(self.variables, self.split(points), strict=True)
         ):
             if variable.update:
-                self.regions[index] = variable.region(self.env, self.regions[index].box.lower.dtype)
+                old = self.regions[index].box
+                self.regions[index] = variable.region(self.env, old.lower.dtype)
+                part = part.nan_to_num(0.0, 0.0, 0.0)  # its last region may have been empty
+                part = part + _shift(part, old, self.regions[index].box) if carries else part
                 for name in ("box", "reach", "grain"):
                     vars(self).pop(name, None)
             parts.append(move(self.regions[index], part))
             if self.is_chained:
                 self.env[variable.key] = parts[-1].reshape(len(part), *self.shapes[index])
         return joined(parts)
+
+
+def _shift(points: Tensor, old: Box, new: Box) -> Tensor:
+    """How far the points must move to keep their place between the ends of a box that moves."""
+    share = ((points - old.lower) / (old.upper - old.lower)).clamp(0, 1).nan_to_num(0.5)
+    share = share.masked_fill(old.lower.isinf(), 1).masked_fill(old.upper.isinf(), 0)
+    lower, upper = ((a - b).nan_to_num(0.0, 0.0, 0.0) for a, b in zip(new, old, strict=True))
+    return lower + share * (upper - lower)
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:

@@ -129,7 +129,7 @@ class Ascent:
         moved = torch.addcmul(own.points, self._direction(gradient), self._sizes(margins, gradient))
         if jumps:
             moved = self._far_points(flat).where(again[:, None], moved)
-        own.points, is_pressed = meet(self.problem, space.project(moved), thorough=False)
+        own.points, is_pressed = meet(self.problem, space.stepped(moved), thorough=False)
         own.is_pressed = own.is_pressed | is_pressed
         own.steering = steering.advanced(own.steering, margins, again, self._settings.after_gain)
 
@@ -215,7 +215,7 @@ class Ascent:
     def _restarts(self, margins: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
         """For each lane, whether it has no slope, and whether it starts over."""
         space = self.problem.space
-        # A variable that acts only through another's region has no slope, and must be sampled.
+        # A variable that acts only through another's region may have no slope. It is then sampled.
         parts = space.split(gradient) if space.is_chained else [gradient]
         flat = ~(reduce(torch.minimum, [part.abs().sum(1) for part in parts]) > 0)
         return flat, flat | self._is_slow(margins)

@@ -8,7 +8,9 @@ from dl2c_runtime.models.calls import Call
 from dl2c_runtime.searching.problem import Problem
 from dl2c_runtime.searching.space import Space
 
-_CHEAP_STEPS, _COSTLY_STEPS = 8, 2  # for a condition without a model, and with one
+# How far past the boundary each step aims. Some can hit an equality, and others go well inside.
+_BEYOND = (1e-3, 0, 0, 1e-2, 0.1, 0.5, 0, 0.5)
+_CHEAP_STEPS, _COSTLY_STEPS = len(_BEYOND), 2  # for a condition without a model, and with one
 
 
 def meet(problem: Problem, points: Tensor, thorough: bool) -> tuple[Tensor, Tensor]:
@@ -25,8 +27,7 @@ def meet(problem: Problem, points: Tensor, thorough: bool) -> tuple[Tensor, Tens
             failed = fails
         if is_free_to_read(fails) and not fails.any():
             break
-        # The first steps can hit an equality, and later ones go well inside an inequality.
-        beyond = 0.5 if is_costly else min(0.5, 1e-3 * 4 ** (index % _CHEAP_STEPS))
+        beyond = 0.5 if is_costly else _BEYOND[index % len(_BEYOND)]
         moved = newton_step(problem.space, points, -margins * (1 + beyond), gradient)
         points = moved.where(fails[:, None], points)
     return points, failed
@@ -45,4 +46,4 @@ def newton_step(space: Space, points: Tensor, gains: Tensor, gradient: Tensor) -
     largest = slopes.abs().amax(1, keepdim=True)
     slopes = slopes / largest
     lengths = gains[:, None] / largest / slopes.square().sum(1, keepdim=True)
-    return space.project(points + (slopes * scale * lengths).nan_to_num_(0.0, 0.0, 0.0))
+    return space.stepped(points + (slopes * scale * lengths).nan_to_num_(0.0, 0.0, 0.0))

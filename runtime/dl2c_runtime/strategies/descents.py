@@ -48,7 +48,7 @@ def sign_steps(problem: Problem, points: Tensor, first_rate: float = FIRST_RATE)
         drift, sizes = torch.addcdiv(0.5 * drift, gradient, size), reach * rate
         if space.grain is not None:
             sizes = whole_steps(sizes, space.grain, problem.noise())
-        points = space.project(points + space.direction(points, drift) * sizes)
+        points = space.stepped(points + space.direction(points, drift) * sizes)
         last, (margins, gradient) = margins, finite_slopes(problem, points)
         # A margin that has not changed at all is saturated, so shorter steps would not help.
         rate = torch.where((margins >= last)[:, None], (rate * 1.1).clamp(max=1), rate * 0.6)
