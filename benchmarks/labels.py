@@ -82,8 +82,7 @@ def clause_set(path: Path) -> Jobs:
     circuit = klay.Circuit()
     circuit.add_sdd(sdd)
     counting, best = (
-        torch.vmap(circuit.to_torch_module(semiring, compile=False).to(DEVICE))
-        for semiring in ("log", "mpe")
+        circuit.to_torch_module(semiring, compile=False).to(DEVICE) for semiring in ("log", "mpe")
     )
     x, logsigmoid = scores(BATCH, count), torch.nn.functional.logsigmoid
 
@@ -95,7 +94,7 @@ def clause_set(path: Path) -> Jobs:
         return torch.where(slopes[0] == slopes[1], x > 0, slopes[0] > slopes[1])
 
     def peer() -> Tensor:
-        return -counting(logsigmoid(x), logsigmoid(-x))[:, 0]
+        return -counting(logsigmoid(x), logsigmoid(-x)).flatten()
 
     assert torch.equal(max_product(), rule.decode(N=x).labels["N"])
     return {

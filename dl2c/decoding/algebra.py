@@ -16,6 +16,7 @@ import numpy as np
 from dl2c.decoding.terms import (
     Among,
     Applied,
+    Bundle,
     Choice,
     Comparison,
     Datum,
@@ -295,6 +296,8 @@ class Algebra:
         self.work += 8
         if isinstance(x, Junction):
             return self.junction(x.is_and, parts)
+        if isinstance(x, Bundle):
+            return self.made(Bundle, *parts) if isinstance(parts[0], Term) else parts[0]
         if isinstance(x, Comparison):
             return self._compared(x.relation, parts[0], x.limit)
         if isinstance(x, Sum):
@@ -305,6 +308,10 @@ class Algebra:
         return (
             self.product(*parts) if x.function is np.multiply else self.applied(x.function, *parts)
         )
+
+    def moved(self, x: Among | Lookup, variable: Variable) -> Expression:
+        """The same test or table, of another variable."""
+        return self.made(type(x), variable, x.mask if isinstance(x, Among) else x.values)
 
     def given(self, x: Expression, values: dict[Variable, int]) -> Expression:
         """What remains of `x` once these variables have these values."""

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from dl2c import api, compiler
-from dl2c.backend.plan import Planner
 from dl2c.decoding.loss import counted_in
 from dl2c.decoding.problem import Problem, Problems, of_samples
 from dl2c.diagnostics import Diagnostic, Source, SpecError
@@ -21,7 +20,7 @@ from dl2c.ir.rule import ConstraintRule
 from dl2c.passes.label_sources import LABELLED_KINDS
 from dl2c_runtime import Constraint, Count
 
-_WORK = 4_000_000
+_WORK = 1_200_000  # less than for the loss, since there is a solver to turn to
 
 
 @dataclass(slots=True)
@@ -144,7 +143,6 @@ class _Layout:
 
 def _keys(rule: ConstraintRule, sources: Sequence[ops.Scored], text: Source) -> list[str]:
     """Names each tensor of scores after the input or the call that it comes from."""
-    planner = Planner(rule)
     calls = Counter(node["model"] for node in graph.walk([rule.body]) if node.op is ops.call)
     keys: list[str] = []
     for source in sources:
@@ -153,14 +151,28 @@ def _keys(rule: ConstraintRule, sources: Sequence[ops.Scored], text: Source) -> 
         inputs = [node for node in below if node.op is ops.input_]
         scored = [node for node in inputs if rule.kinds[node["key"]] in LABELLED_KINDS]
         node = [*outputs, *scored, *inputs][0]
-        key = planner.key(node)
+        key = node.attrs.get("key", "")
         if node.op is ops.output:
             call, layer = node.args[0], "" if node["layer"] is None else f".{node['layer']}"
             if calls[call["model"]] == 1:
                 key = call["model"] + layer
-            elif "..." in key and call.span:
+            elif all(arguments := [_indexed_input(x) for x in call.args]):
+                key = f"{call['model']}({', '.join(arguments)}){layer}"
+            else:
+                assert call.span
                 line, column, length = call.span
                 key = text.lines[line - 1][column - 1 : column - 1 + length] + layer
         repeats = sum(other.split("#")[0] == key for other in keys)
         keys.append(f"{key}#{repeats + 1}" if repeats else key)
     return keys
+
+
+def _indexed_input(node: Node) -> str:
+    """The text of `x` or `x[2]`, whatever a definition calls it, and otherwise nothing."""
+    if node.op is ops.input_:
+        return node["key"]
+    inner = node.args[0] if node.op is ops.view else node
+    is_item = inner.op is ops.slice_ and (inner["axis"], inner["count"]) == (0, 1)
+    if is_item and node.shape == inner.shape[1:] and (name := _indexed_input(inner.args[0])):
+        return f"{name}[{inner['start']}]"
+    return ""

@@ -9,13 +9,16 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from dl2c.decoding.algebra import Algebra
+from dl2c.decoding.components import Components
 from dl2c.decoding.ordering import Anchors, orders
 from dl2c.decoding.terms import Expression, Term, TooLarge, Variable
 
 FALSE, TRUE = 0, 1
 # Work is counted, not timed, so that a rule is too large on every machine or on none.
-# Each unit takes about a fifth of a microsecond.
-_WORK_FOR_A_VARIABLE = 10_000
+# Each unit takes about a sixth of a microsecond.
+_LABELS_THAT_DOUBLE_IT = 10
+_FIRST_TRY = 8  # times less work
+_MOST_NODES = 2_000_000
 _GOOD_ENOUGH = 400  # edges for each label, below which no other order is tried
 
 State = frozenset[Term]
@@ -33,38 +36,63 @@ class Diagram(NamedTuple):
         return sum(len(edges) for _, edges in self.nodes)
 
 
+class _GaveUp(TooLarge):
+    def __init__(self, place: int) -> None:
+        self.place = place  # in the order
+
+
 class Compiler:
     """Remembers the layers that it has built, which a sequence of another length shares."""
 
     def __init__(self, algebra: Algebra) -> None:
         self._algebra, self._anchors = algebra, Anchors(algebra)
+        self._components, self._diagrams = Components(algebra), dict[Expression, Diagram]()
         self._layers: dict[object, tuple[tuple[State, ...], list[Edges]]] = {}
 
     def compiled(self, formula: Expression, work: int) -> Diagram:
-        """The smallest diagram of a few orders. Raises `TooLarge` if none fits in the work."""
+        """Raises `TooLarge` if a part of the formula needs more than that much work."""
         if isinstance(formula, Term):
             parts = [self._anchors.anchored(part) for part in formula.conjuncts]
             formula = self._algebra.junction(True, parts)
         if not isinstance(formula, Term):
             return Diagram([], int(formula))
+        nodes: list[tuple[Variable, Edges]] = []
+        root = TRUE
+        for component, variables in self._components.of(formula):
+            if component not in self._diagrams:
+                self._diagrams[component] = self._smallest(component, work)
+            own = self._diagrams[component]
+            if own.root == FALSE:
+                return own
+            # Where this part holds, the walk goes on to the parts before it.
+            numbers = [FALSE, root, *range(len(nodes) + 2, len(nodes) + len(own.nodes) + 2)]
+            nodes += [
+                (variables[variable], tuple([(numbers[child], mask) for child, mask in edges]))
+                for variable, edges in own.nodes
+            ]
+            root = numbers[own.root]
+            if len(nodes) > _MOST_NODES:
+                raise TooLarge
+        return Diagram(nodes, root)
+
+    def _smallest(self, formula: Expression, work: int) -> Diagram:
+        """The smallest diagram of a few orders."""
+        if not isinstance(formula, Term):
+            return Diagram([], int(formula))
         labels = sum(not variable.reading for variable in formula.support)
         best: Diagram | None = None
-        candidates = orders(formula)
-        tried: list[list[Variable]] = []
-        # A bad order is given up early, before any order gets the whole allowance.
-        for allowance in (work // 16, work // 2):
-            for order in tried[:2] or candidates:
-                tried += [order] * (order not in tried)
-                try:
-                    found = self._in_order(formula, order, allowance)
-                except TooLarge:
-                    continue
-                best = found if best is None or found.edges < best.edges else best
-                if best.edges <= _GOOD_ENOUGH * labels:
-                    break
-            if best:
-                return best
-        raise TooLarge
+        reached: list[tuple[int, list[Variable]]] = []
+        for order in orders(formula):
+            try:
+                found = self._in_order(formula, order, work // _FIRST_TRY)
+            except _GaveUp as stop:
+                reached.append((stop.place, order))
+                continue
+            best = found if best is None or found.edges < best.edges else best
+            if best.edges <= _GOOD_ENOUGH * labels:
+                break
+        # Only the order that got furthest is given the whole allowance.
+        return best or self._in_order(formula, max(reached, key=lambda pair: pair[0])[1], work)
 
     def _in_order(self, formula: Term, order: list[Variable], allowance: int) -> Diagram:
         algebra = self._algebra
@@ -76,10 +104,14 @@ class Compiler:
         layers, limit = [], algebra.work + allowance
         for place, variable in enumerate(order):
             # The allowance grows along the way, so a long chain fits where a wide formula does not.
-            limit += _WORK_FOR_A_VARIABLE + 40 * len(entering[place])
+            limit += 0 if variable.reading else allowance // _LABELS_THAT_DOUBLE_IT
+            limit += 100 * len(entering[place])
             key = states, variable, algebra.junction(True, entering[place])
             if key not in self._layers:
-                self._layers[key] = self._layer(*key, limit)
+                try:
+                    self._layers[key] = self._layer(*key, limit)
+                except TooLarge:
+                    raise _GaveUp(place) from None
             states, rows = self._layers[key]
             layers.append(rows)
         return _reduced(order, layers, len(states))

@@ -206,7 +206,7 @@ def _counting(semiring: _Semiring, tl: Any, tm: Any, *arguments: Any) -> None:
             for slot in own.span(starts, label):
                 weights[slot] = semiring.times(weights[slot], scale)
         whole = own.upward()
-        loss[0] = -whole if in_logs else -tl.log(whole)
+        loss[0] = 0 - (whole if in_logs else tl.log(whole))  # a minus sign would give -0
         if gradient:
             _downward(own, whole, *slopes)
             _write_gradient(own, slopes[0], gradient)

@@ -15,7 +15,7 @@ from dl2c.ir.rule import Rule
 from dl2c_runtime.env import Env
 from dl2c_runtime.stages import internals
 
-_WORK = 8_000_000
+_WORK = 3_000_000  # in the units of `diagram.py`
 
 
 def build(source: Source, name: str, options: Mapping[str, Any]) -> "SemanticLoss":

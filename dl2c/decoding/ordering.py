@@ -48,11 +48,7 @@ class Anchors:
         if isinstance(x, Among | Lookup):
             assert x.variable.reading
             copy = algebra.read(x.variable.reading, x.variable.position, anchor)
-            return (
-                algebra.among(copy, x.mask)
-                if isinstance(x, Among)
-                else algebra.lookup(copy, x.values)
-            )
+            return algebra.moved(x, copy)
         labels = {part: labels_in(part) for part in x.parts if isinstance(part, Term)}
         fewest = min(filter(None, map(len, labels.values())), default=0)
         near = [variable for own in labels.values() if len(own) == fewest for variable in own]
@@ -60,7 +56,7 @@ class Anchors:
         for part, own in labels.items():
             chosen = None
             if not own:
-                position = min(part.support, key=lambda v: v.serial).position[-1:]
+                position = min(part.support, key=lambda v: v.reading or ()).position[-1:]
                 chosen = max(
                     near, key=lambda v: (v.position[-1:] == position, v.serial), default=anchor
                 )

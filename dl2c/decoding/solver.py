@@ -19,7 +19,7 @@ from dl2c.decoding.linear_form import ONE, LinearForm, Row
 from dl2c.decoding.problem import Digits, Problem, as_array
 from dl2c.decoding.terms import Expression, Term, TooLarge, Variable
 
-_MOST_CONJUNCTS = 5_000  # that are handed over at once
+_MOST_MENTIONS = 10_000  # of variables, in the conjuncts that are handed over at once
 _NEW_IN_A_ROUND = 500
 _SLACK = 1e-9
 
@@ -30,7 +30,7 @@ class Solver:
         self._starts = dict(zip(problem.labels, self._bounds.tolist(), strict=False))
         formula = problem.formula
         conjuncts = formula.conjuncts if isinstance(formula, Term) else frozenset()
-        self._is_whole = 0 < len(conjuncts) <= _MOST_CONJUNCTS
+        self._is_whole = 0 < sum(len(x.support) for x in conjuncts) <= _MOST_MENTIONS
         conjuncts = conjuncts if self._is_whole else frozenset()
         self._with_data = [x for x in conjuncts if any(v.reading for v in x.support)]
         self._variables = list({v for x in self._with_data for v in x.support if v.reading})
@@ -100,7 +100,7 @@ class Solver:
                 added |= broken
             is_first = False
             own = _matrix([*rows, *form.definitions], form.columns)
-            columns = _cheapest(self._common, own, costs)
+            columns = _cheapest(self._common, own, costs, self._bounds)
             if columns is None:
                 return None
             labels = np.flatnonzero(columns[: len(costs)]) - self._bounds[:-1]
@@ -127,13 +127,22 @@ def _matrix(rows: Sequence[Row], columns: int) -> tuple[Any, np.ndarray]:
 
 
 def _cheapest(
-    common: tuple[Any, np.ndarray], own: tuple[Any, np.ndarray], costs: np.ndarray
+    common: tuple[Any, np.ndarray],
+    own: tuple[Any, np.ndarray],
+    costs: np.ndarray,
+    bounds: np.ndarray,
 ) -> np.ndarray | None:
     """The best columns of 0 and 1, or None if there are none."""
     first, width = common[0], own[0].shape[1]
     first = sparse.csr_array((first.data, first.indices, first.indptr), (first.shape[0], width))
     matrix, least = sparse.vstack([first, own[0]], "csr"), np.concatenate([common[1], own[1]])
-    propagated = _propagated(matrix, least)
+    # Of a label's values that only its own two rows mention, all but the cheapest are needless.
+    high = np.ones(width)
+    alike = np.flatnonzero(np.bincount(matrix.indices, minlength=width)[: len(costs)] == 2)
+    alike = alike[costs[alike].argsort(kind="stable")]
+    _, cheapest = np.unique(bounds.searchsorted(alike, "right"), return_index=True)
+    high[np.delete(alike, cheapest)] = 0
+    propagated = _propagated(matrix, least, high)
     if propagated is None:
         return None
     values, is_free = propagated
@@ -157,21 +166,23 @@ def _cheapest(
     return values
 
 
-def _propagated(matrix: Any, least: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+def _propagated(
+    matrix: Any, least: np.ndarray, high: np.ndarray
+) -> tuple[np.ndarray, np.ndarray] | None:
     """Fixes each column whose other value would break a row. Returns the ones, and what is free."""
-    low, high = np.zeros(matrix.shape[1]), np.ones(matrix.shape[1])
-    rows = np.repeat(np.arange(len(least)), np.diff(matrix.indptr))
-    columns, weights, count = matrix.indices, matrix.data, len(least)
+    low, count = np.zeros(len(high)), len(least)
+    rows = np.repeat(np.arange(count), np.diff(matrix.indptr))
+    columns, weights = matrix.indices, matrix.data
     slack = np.bincount(rows, np.maximum(weights, 0), count) - least + _SLACK
-    while (slack >= 0).all():
+    while (low <= high).all():
+        settled = (low == high)[columns]
+        lost = np.maximum(weights[settled], 0) - weights[settled] * low[columns[settled]]
+        slack -= np.bincount(rows[settled], lost, count)
+        if (slack < 0).any():
+            break
+        rows, columns, weights = rows[~settled], columns[~settled], weights[~settled]
         forced = np.abs(weights) > slack[rows]
         if not forced.any():
             return low, low < high
         low[columns[forced & (weights > 0)]], high[columns[forced & (weights < 0)]] = 1, 0
-        if (low > high).any():
-            break
-        settled = (low == high)[columns]
-        lost = np.maximum(weights[settled], 0) - weights[settled] * low[columns[settled]]
-        slack -= np.bincount(rows[settled], lost, count)
-        rows, columns, weights = rows[~settled], columns[~settled], weights[~settled]
     return None

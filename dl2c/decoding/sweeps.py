@@ -75,7 +75,7 @@ class Sweeps:
         slopes = rows.exp() * posterior.sum(-1, keepdim=True) - posterior
 
         matters = (is_unknown & (slopes.abs() > 1e-12)).flatten(1).any(1)
-        loss = torch.where(matters, math.nan, -values[:, self._circuit.root])
+        loss = torch.where(matters, math.nan, 0 - values[:, self._circuit.root])
         gradient = rows.new_zeros(len(rows), scores.shape[1] + 1)
         gradient[:, self._columns] = slopes.masked_fill(is_unknown, 0)
         return loss.to(scores.dtype), gradient[:, :-1].to(scores.dtype)

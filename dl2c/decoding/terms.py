@@ -87,6 +87,13 @@ class Junction(Formula):
             self.conjuncts = parts
 
 
+class Bundle(Formula):
+    """A conjunction that a diagram's states hold as one term."""
+
+    def __init__(self, whole: Term) -> None:
+        self.parts, self.support = (whole,), whole.support
+
+
 class Comparison(Formula):
     def __init__(self, relation: str, body: Term, limit: float) -> None:
         self.relation, self.body, self.limit, self.parts = relation, body, limit, (body,)

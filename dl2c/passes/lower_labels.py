@@ -153,7 +153,8 @@ class _Splitter:
 
     def _fixed(self, node: Node) -> Node:
         if node.dtype is TRUTH:
-            self.may_be_unknown = True
+            parts = graph.walk([node], lambda part: part.dtype is not TRUTH)
+            self.may_be_unknown |= any(x.dtype is REAL or x.op is ops.known for x in parts)
             return ops.holds(self._fixed(ops.crisp(node)))
         return ops.operand(place=self.place(node), type=node.type)
 
@@ -178,6 +179,11 @@ def _is_transparent(node: Node) -> bool:
     """Whether the label formula works out this node itself, though no label changes it."""
     if node.op is ops.compare:
         return not node.batched and node.args[0].dtype is not REAL
+    if node.op in (ops.all_, ops.any_):
+        return not node.batched
+    if node.op in (ops.and_, ops.or_):  # one flag is better than several, unless it is larger
+        flags = [x for x in node.args if x.batched]
+        return len(flags) < 2 or all(x.shape != node.shape for x in flags)
     if node.dtype is TRUTH or node.op in (ops.top, ops.measure, ops.stored):
         return True
     if node.op in _LAYOUTS:
