@@ -75,6 +75,8 @@ def test_a_nan_that_counts_gives_a_nan_loss():
     c = rule("input m: multilabel[1]\ninput r: real", "m[0] and r > 0")
     loss = c(m=torch.zeros(3, 1), r=torch.tensor([math.nan, 1, -1])).loss
     torch.testing.assert_close(loss, torch.tensor([math.nan, math.log(2), 1e27]), equal_nan=True)
+    c = rule("input v: logits[2, 2]\ninput y: int[2]", "all(y >= 0 -> class(v) = y)")
+    assert c(v=torch.zeros(1, 2, 2), y=torch.tensor([[1, -100]])).loss == pytest.approx(math.log(2))
 
 
 @pytest.mark.parametrize("digits", [4, 15])

@@ -55,9 +55,6 @@ class Algebra:
         self._bodies: dict[Term, Term] = {}
         self.work = 0  # roughly, the parts of terms that it has handled
 
-    def __len__(self) -> int:
-        return len(self._made)
-
     def made(self, kind: Callable[..., Any], *fields: Any) -> Any:
         """The one object of that kind with these fields."""
         key = (kind, *fields)

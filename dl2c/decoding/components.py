@@ -11,6 +11,7 @@ from dl2c.decoding.ordering import labels_in, subterms
 from dl2c.decoding.terms import Among, Bundle, Expression, Lookup, Reading, Term, Variable
 
 _LEAST_BUNDLE = 4  # conjuncts, and labels in each
+_MOST_SWITCHES = 2
 
 
 class Components:
@@ -20,12 +21,13 @@ class Components:
     def of(self, formula: Term) -> Iterator[tuple[Expression, dict[Variable, Variable]]]:
         """Yields each part over stand-in variables, and the variable that each stands for."""
         for conjuncts in _connected(formula):
-            names = self._stand_ins(frozenset().union(*(x.support for x in conjuncts)))
+            names = self._stand_ins(conjuncts)
             done: dict[Term, Expression] = {}
             renamed = [self._renamed(x, names, done) for x in conjuncts]
             yield self._bundled(renamed), {new: old for old, new in names.items()}
 
-    def _stand_ins(self, variables: frozenset[Variable]) -> dict[Variable, Variable]:
+    def _stand_ins(self, conjuncts: list[Term]) -> dict[Variable, Variable]:
+        variables = frozenset().union(*(x.support for x in conjuncts))
         names: dict[Variable, Variable] = {}
         origins: dict[int, tuple[int, ...]] = {}
         for rank, label in enumerate(
@@ -34,12 +36,14 @@ class Components:
             origin = origins.setdefault(len(label.position), label.position)
             position = tuple(a - b for a, b in zip(label.position, origin, strict=True))
             names[label] = self._algebra.made(Variable, label.size, position, (), None, None, rank)
-        counts = Counter[Variable | None]()
+        counts, switches = Counter[Variable | None](), _switches(conjuncts, variables)
         for old in sorted((v for v in variables if v.reading), key=lambda v: v.reading or ()):
-            anchor = names.get(old.anchor) if old.anchor else None
+            is_switch = old.reading in switches
+            anchor = names.get(old.anchor) if old.anchor and not is_switch else None
             counts[anchor] += 1
+            serial = -switches.index(old.reading) if is_switch else counts[anchor]
             names[old] = self._algebra.made(
-                Variable, old.size, (), (), Reading(0, 0), anchor, counts[anchor]
+                Variable, old.size, (), (), Reading(0, 0), anchor, serial
             )
         return names
 
@@ -75,6 +79,15 @@ class Components:
             is_bundle = len(group) >= _LEAST_BUNDLE and isinstance(whole, Term)
             parts.append(self._algebra.made(Bundle, whole) if is_bundle else whole)
         return self._algebra.junction(True, parts)
+
+
+def _switches(conjuncts: list[Term], variables: frozenset[Variable]) -> list[Reading | None]:
+    """The few flags that guard every conjunct, which are best looked at once, before any label."""
+    copies = Counter(v.reading for v in variables if v.reading and v.size == 2)
+    found = {reading for reading, count in copies.items() if count > 2}
+    for conjunct in conjuncts:
+        found &= {v.reading for v in conjunct.support}
+    return [*sorted(found)] if len(found) <= _MOST_SWITCHES else []
 
 
 def _connected(formula: Term) -> list[list[Term]]:

@@ -26,7 +26,7 @@ class Draws:
     """The label variables of one formula, and which element scores which value of which."""
 
     def __init__(self, algebra: Algebra, shapes: Sequence[Index]) -> None:
-        self._algebra, self.shapes = algebra, shapes  # of the sources
+        self.algebra, self.shapes = algebra, shapes  # of the sources
         self.owners: dict[int, tuple[Variable, int]] = {}
         self.variables: dict[tuple[int, ...], Variable] = {}  # by row
         self.of_node: dict[Node, tuple[Any, Any]] = {}  # arrays of variables, and of their values
@@ -50,7 +50,7 @@ class Draws:
             source, place = self.located(row[-1])
             position = tuple(map(int, np.unravel_index(place, self.shapes[source])))
             position = position if row[0] < 0 else position[:-1]
-            variable = self.variables[row] = self._algebra.made(Variable, len(row), position, row)
+            variable = self.variables[row] = self.algebra.made(Variable, len(row), position, row)
             self.owners |= {element: (variable, value) for value, element in enumerate(row)}
         return self.variables[row]
 
@@ -141,7 +141,7 @@ class Grounder:
         self, node: Node, rank: int = 0, at: Index = ()
     ) -> Iterator[tuple[Node, int, Index]]:
         """Under given labels and data, the conjuncts that are false, as arguments for `truth`."""
-        if self._is_true(node, rank, at):
+        if self.truth(node, rank, at):
             return
         if node.op is ops.and_:
             for part in node.args:
@@ -154,9 +154,6 @@ class Grounder:
                 yield from self.failures(node.args[0], rank + len(over), (*at, *index))
         else:
             yield node, rank, at
-
-    def _is_true(self, node: Node, rank: int, at: Index) -> bool:
-        return bool(self.truth(node, rank, at))
 
     def _joined(self, is_and: bool, parts: Sequence[np.ndarray]) -> np.ndarray:
         if not _has_terms(parts):

@@ -29,8 +29,8 @@ from dl2c_runtime.stages import internals
 from dl2c_runtime.stages.loops import has_llvm
 
 MOST_INSTANCES = 2_000_000  # of one part of the formula, with its quantifiers written out
-_MOST_TERMS = 1_500_000  # after which all that is remembered is dropped
-_MOST_PROBLEMS = 1024
+_MOST_WORK = 30_000_000  # after which the terms and layers that it left are dropped
+_MOST_PROBLEMS, _MOST_ENTRIES = 1024, 32_000_000  # that are kept, the latter in their tables
 
 
 class Problem:
@@ -61,6 +61,10 @@ class Problem:
         self.circuit = Circuit(diagram, self.labels, self._columns())
         self._sweeps: dict[torch.device, Sweeps] = {}
         self._digits = Digits(self.circuit.readings)
+        self.entries = sum(map(len, self.circuit.tables)) + 16 * len(self.draws.owners)
+        if self.is_compiled or not owner.decodes:  # only the solver has more use for the terms
+            self.formula = None
+            self.algebra = self.draws.algebra = Algebra()
 
     def count(
         self, operands: Sequence[Any], scores: Tensor, backend: str, with_gradient: bool
@@ -185,7 +189,9 @@ class Problems:
         self._shared = [place for place, is_batched in self.data.items() if not is_batched]
         self._varying: list[int] = []  # operands whose value shapes the formula
         self.lock = threading.RLock()
-        self._forget()
+        self._problems: OrderedDict[Hashable, Problem] = OrderedDict()
+        self._entries = 0
+        self._forget_terms()
 
     def note_too_large(self, instances: int) -> None:
         """`decode` has a solver, so it does not try again on a formula that is larger still."""
@@ -233,19 +239,19 @@ class Problems:
     def _problem(self, lengths: dict[str, int], fixed: dict[int, np.ndarray]) -> Problem:
         key = (*lengths.values(), *((place, x.tobytes()) for place, x in fixed.items()))
         if key not in self._problems:
-            if len(self.algebra) > _MOST_TERMS:
-                self._forget()
+            if self.algebra.work > _MOST_WORK:
+                self._forget_terms()
+            while len(self._problems) > _MOST_PROBLEMS or self._entries > _MOST_ENTRIES:
+                self._entries -= self._problems.popitem(last=False)[1].entries
             with deep_recursion(), torch.inference_mode(False):
                 self._problems[key] = Problem(self, lengths, fixed)
-            if len(self._problems) > _MOST_PROBLEMS:
-                self._problems.popitem(last=False)
+            self._entries += self._problems[key].entries
         self._problems.move_to_end(key)
         return self._problems[key]
 
-    def _forget(self) -> None:
+    def _forget_terms(self) -> None:
         self.algebra = Algebra()
         self.compiler = Compiler(self.algebra)
-        self._problems: OrderedDict[Hashable, Problem] = OrderedDict()
 
 
 def as_array(operand: Any) -> np.ndarray:

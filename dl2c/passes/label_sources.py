@@ -6,7 +6,7 @@ Two atoms are about one label exactly if they reach the same elements, however t
 from collections.abc import Callable, Mapping
 
 from dl2c.diagnostics import Fault
-from dl2c.ir import logarithms, ops
+from dl2c.ir import graph, logarithms, ops
 from dl2c.ir.node import Node
 from dl2c.ir.types import INT
 
@@ -64,10 +64,13 @@ class Sources:
     def coins(self, probabilities: Node) -> Node:
         return self._traced(probabilities, "prob", "coin", leaf=ops.tossed)
 
-    def include(self, tensor: Node) -> None:
-        """Gives labels to a declared tensor that no atom draws from."""
-        kind = self.kind(tensor)
-        if kind in LABELLED_KINDS and tensor not in self._scales:
+    def include(self, formula: Node) -> None:
+        """Gives labels to each declared tensor in the formula that no atom draws from."""
+        drawn_from = set(graph.walk(self._scales, ops.is_given))
+        for tensor in graph.walk([formula], ops.is_given):
+            kind = self.kind(tensor)
+            if kind not in LABELLED_KINDS or tensor in drawn_from:
+                continue
             is_row = kind in ("logits", "logprob") and tensor.shape[-1:] not in ((), (1,))
             scale = {"prob": "prob", "logprob": "log"}.get(kind, "odds")
             self._scales[tensor] = {"draw": "scores"} if is_row else {"coin": scale}

@@ -4,6 +4,7 @@ The first part becomes a graph of its own, which `dl2c.decoding` expands once th
 It keeps the structure of guards, so that a mask of T tokens is T flags wherever it is used.
 """
 
+import math
 from collections.abc import Mapping
 
 from dl2c.diagnostics import Fault
@@ -19,15 +20,17 @@ _KEPT = (*_REDUCTIONS, *_ON_FLAGS, ops.cast, ops.iota, ops.size, ops.top, ops.me
 _ORDERS = {ops.lt: "<", ops.le: "<="}
 
 
-def counted(formula: Node, kinds: Mapping[str, str], decodes: bool) -> tuple[Node, bool]:
-    """Returns -log P(formula), and whether something other than scores can make it unknown."""
+def counted(formula: Node, kinds: Mapping[str, str], decodes: bool) -> Node:
+    """Returns -log P(formula), which is NaN where a fixed atom that counts is unknown."""
     splitter = _Splitter(formula, kinds, decodes)
     root = splitter.translated(formula)
-    for node in graph.walk([formula], lambda x: x.op is ops.call) if decodes else ():
-        splitter.sources.include(node)
+    if decodes:
+        splitter.sources.include(formula)
     sources = splitter.sources.scored(splitter.place)
     node = ops.counted(*splitter.operands, formula=ops.LabelFormula(root, sources))
-    return node, splitter.may_be_unknown
+    if not decodes and (spoilt := splitter.spoilt(formula)):
+        node = ops.where(ops.crisp(spoilt), math.nan, node)
+    return ops.limit(node, 0, ops.HUGE)
 
 
 def labelled(formula: Node, kinds: Mapping[str, str]) -> set[Node]:
@@ -39,7 +42,7 @@ class _Splitter:
     def __init__(self, formula: Node, kinds: Mapping[str, str], decodes: bool) -> None:
         self.sources, self._decodes = Sources(kinds, self.translated), decodes
         self.operands: dict[Node, int] = {}
-        self.may_be_unknown = False
+        self._checked: set[Node] = set()  # flags that say whether an index of the data is in range
         self._translations: dict[Node, Node] = {}
         self._scores: set[Node] = set()
         self.labelled: set[Node] = set()  # whatever a label can change
@@ -65,6 +68,29 @@ class _Splitter:
             with located(node.span):
                 self._translations[node] = self._translate(node)
         return self._translations[node]
+
+    def spoilt(self, root: Node) -> Node | None:
+        """The formula that says that a fixed atom is unknown, and that nothing fixed excuses it."""
+        found: dict[Node, Node] = {}
+        for node in graph.walk([root], lambda x: x.dtype is not TRUTH or x not in self.labelled):
+            if node.dtype is not TRUTH:
+                continue
+            causes = [found[arg] for arg in node.args if arg in found]
+            if node not in self.labelled:
+                parts = graph.walk([node], lambda part: part.dtype is not TRUTH)
+                if any(x.dtype is REAL or x.op is ops.known for x in parts):
+                    is_known = ops.either(ops.crisp(node), ops.crisp(ops.not_(node)))
+                    found[node] = ops.holds(ops.invert(is_known))
+            elif node.op is ops.known and node.args[1] in self._checked:
+                found[node] = ops.or_(ops.holds(ops.invert(node.args[1])), *causes)
+            elif causes and node.op in (ops.all_, ops.any_):
+                found[node] = ops.any_(*causes, *node.args[1:], over=node["over"])
+            elif causes:
+                fixed = [x for x in node.args if x.dtype is TRUTH and x not in self.labelled]
+                deciding = fixed if node.op is ops.or_ else map(ops.not_, fixed)
+                undecided = [ops.holds(ops.invert(ops.crisp(x))) for x in deciding]
+                found[node] = ops.and_(ops.or_(*causes), *undecided)
+        return found.get(root)
 
     def _is_atom(self, node: Node) -> bool:
         """Whether the node reads a label. Only what is predicted has labels to decode."""
@@ -99,10 +125,10 @@ class _Splitter:
             return self._in_full(node)
         if node.op is ops.known:
             formula, flag = map(self.translated, node.args)
-            leaves = graph.walk([flag])
-            self.may_be_unknown |= any(x.op is ops.operand for x in leaves) and not any(
-                x.op in (ops.drawn, ops.tossed) for x in leaves
-            )
+            if node.args[1] not in self.labelled and any(
+                x.op is ops.operand for x in graph.walk([flag])
+            ):
+                self._checked.add(node.args[1])
             return ops.and_(formula, ops.holds(flag))
         if node.op is ops.every and self._rules_out_nan(node.args[0]):
             return ops.broadcast_to(ops.constant(True, BOOL), node.shape)
@@ -153,8 +179,6 @@ class _Splitter:
 
     def _fixed(self, node: Node) -> Node:
         if node.dtype is TRUTH:
-            parts = graph.walk([node], lambda part: part.dtype is not TRUTH)
-            self.may_be_unknown |= any(x.dtype is REAL or x.op is ops.known for x in parts)
             return ops.holds(self._fixed(ops.crisp(node)))
         return ops.operand(place=self.place(node), type=node.type)
 

@@ -1,6 +1,5 @@
 """Replaces every formula with numbers: the loss, the verdicts, and each search's margin."""
 
-import math
 from dataclasses import replace
 from functools import reduce
 
@@ -21,7 +20,9 @@ def lower_logic(rule: ConstraintRule, logic: Logic) -> ConstraintRule:
     rule = replace(rule, searches=searches)
     if logic.counts:
         rule = rule.transform(graph.merged)  # equal scores are one draw
-        rule = replace(rule, body=_semantic_loss(rule), satisfied=ops.crisp(rule.body))
+        with located(rule.body.span):
+            loss = counted(rule.body, rule.kinds, rule.decodes)
+            rule = replace(rule, body=loss, satisfied=ops.crisp(rule.body))
     rule = rule.transform(lambda roots: lower_nested(roots, logic))
     with located(rule.body.span):
         loss = rule.body if logic.counts else _loss(rule.body, logic)
@@ -71,15 +72,6 @@ def _with_margins(search: Search) -> Search:
 
 def _per_sample(node: Node) -> Node:
     return ops.broadcast_to(node, node.shape, batched=True)
-
-
-def _semantic_loss(rule: ConstraintRule) -> Node:
-    with located(rule.body.span):
-        loss, may_be_unknown = counted(rule.body, rule.kinds, rule.decodes)
-        if may_be_unknown:
-            is_known = ops.either(ops.crisp(rule.body), ops.crisp(ops.not_(rule.body)))
-            loss = ops.where(is_known, loss, math.nan)
-        return ops.limit(loss, 0, ops.HUGE)
 
 
 def _loss(formula: Node, logic: Logic) -> Node:
