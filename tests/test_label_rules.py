@@ -59,6 +59,15 @@ def test_chains_of_any_length_with_padding_and_confident_logits(backend):
         assert bio(Tagger=torch.eye(5)[tags] * 9, token=token).satisfied.all()
 
 
+def test_a_temperature_after_the_index_still_names_one_label():
+    bio = dl2c.compile(BIO.replace("(words)[t]", "(words)[t] / 2 + 1"), backend="torch").rule
+    x, token = scores(3, 6, 5), torch.ones(3, 6, dtype=torch.bool)
+    torch.testing.assert_close(bio(Tagger=x, token=token).loss, -chain(x / 2, token))
+    assert {k: v.shape for k, v in bio.decode(Tagger=x, token=token).labels.items()} == {
+        "Tagger": (3, 6)
+    }
+
+
 def test_a_chain_grows_linearly():
     bio, edges = dl2c.compile(BIO, backend="torch").rule, []
     for length in (50, 100, 150):
@@ -229,6 +238,7 @@ def test_the_torch_code_never_waits_for_a_device():
     ("formula", "message"),
     [
         ("class(N(x)[:2]) = 0, class(N(x)) = 1", "overlap but differ"),
+        ("class(N(x)[:2] + x[:2]) = class(N(x)[1:] + x[1:])", "index the result"),
         ("class(N(x + class(N(x)))) = 0", "a label is passed to a model"),
         ("class(N(x)) = 0 and N(x).p[0] and sigmoid(N(x))[1]", "two different ways"),
     ],

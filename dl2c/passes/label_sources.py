@@ -3,7 +3,7 @@
 Two atoms are about one label exactly if they reach the same elements, however they are written.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 from dl2c.diagnostics import Fault
 from dl2c.ir import graph, logarithms, ops
@@ -33,6 +33,8 @@ class Sources:
         self._kinds, self._translate = kinds, translate
         self._scales: dict[Node, dict[str, str]] = {}  # for each tensor: as a draw, and as coins
         self._trained: set[Node] = set()  # read at least once with no `detach`
+        self._computations: dict[Hashable, Node] = {}
+        self._equal: dict[Hashable, Node] = {}
 
     def kind(self, node: Node) -> str:
         """The declared kind of an input or of a model's result, and `real` for anything else."""
@@ -130,13 +132,51 @@ class Sources:
             inner_scale = None
         if inner_scale:
             return below(node.args[0], inner_scale)
+        if (lifted := self._lifted(node)) is not node:
+            return below(lifted)
 
+        if self._computations.setdefault(_computation(node), node) is not node:
+            raise Fault(
+                "these scores are computed again for another index, so they may repeat a label",
+                "compute them whole and index the result, as in `class((N(x) + bias)[t])`",
+                node.span,
+            )
         scale = "scores" if (use, scale) == ("draw", "log") else scale
         if self._scales.setdefault(node, {}).setdefault(use, scale) != scale:
             message = "these scores are read as probabilities in two different ways"
             raise Fault(message, "use either a softmax or a sigmoid of them", node.span)
         self._trained.update([node] * trains)
         return leaf(ops.elements(source=list(self._scales).index(node), shape=node.shape))
+
+    def _lifted(self, node: Node) -> Node:
+        """Returns `v[t] / 2` as `(v / 2)[t]`, so that every t reads the same tensor."""
+        varying = [x for x in node.args if x.rank or x.batched]
+        if not is_elementwise(node) or len(varying) != 1:
+            return node
+
+        def applied(x: Node) -> Node:
+            if x.op in ops.MOVES and x.args[0].batched:
+                return x.with_args([applied(x.args[0]), *x.args[1:]])
+            new = node.with_args([x if arg is varying[0] else arg for arg in node.args])
+            return self._equal.setdefault((new.op, new.args), new)
+
+        return applied(self._lifted(varying[0]))
+
+
+def is_elementwise(node: Node) -> bool:
+    return bool(node.op.numpy) and not node.attrs
+
+
+def _computation(root: Node) -> Hashable:
+    """What a tensor is, if its indexing is left out."""
+    found: dict[Node, Hashable] = {}
+    for node in graph.walk([root], lambda x: not (x.op in ops.MOVES or is_elementwise(x))):
+        if node.op in ops.MOVES:
+            found[node] = found[node.args[0]]
+        else:
+            parts = (node.op, *map(found.get, node.args))
+            found[node] = hash(parts) if is_elementwise(node) else node
+    return found[root]
 
 
 def origin(node: Node) -> Node:

@@ -11,7 +11,7 @@ from dl2c.diagnostics import Fault
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node, located
 from dl2c.ir.types import BOOL, INT, REAL, TRUTH
-from dl2c.passes.label_sources import LABELLED_KINDS, Sources, origin
+from dl2c.passes.label_sources import LABELLED_KINDS, Sources, is_elementwise, origin
 
 _REDUCTIONS = (ops.sum_, ops.max_, ops.min_, ops.every, ops.some)
 _LAYOUTS = (*ops.MOVES, ops.concat)
@@ -138,7 +138,7 @@ class _Splitter:
             return self._fixed(node)
         if node.op in (ops.slopes, ops.stored, ops.like, ops.detach):
             return self.translated(node.args[0])
-        if node.dtype is TRUTH or node.op in _KEPT or node.op.numpy:
+        if node.dtype is TRUTH or node.op in _KEPT or is_elementwise(node):
             # Not rebuilt through the op, since an operand may have lost its batch axis.
             return Node(node.op, tuple(map(self.translated, node.args)), node.attrs, node.type)
         if node.op.expand:
@@ -217,4 +217,4 @@ def _is_transparent(node: Node) -> bool:
     if node.batched:
         return node.op in _ON_FLAGS
     is_exact = not any(x.dtype.is_float for x in (node, *node.args))
-    return node.op is ops.like or (is_exact and (node.op in _KEPT or bool(node.op.numpy)))
+    return node.op is ops.like or (is_exact and (node.op in _KEPT or is_elementwise(node)))
