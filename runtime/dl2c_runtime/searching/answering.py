@@ -22,7 +22,6 @@ from dl2c_runtime.searching.search import SLACK
 from dl2c_runtime.searching.space import joined
 from dl2c_runtime.strategies import descents, enumeration, sampling
 from dl2c_runtime.strategies.descents import (
-    aimed_steps,
     curved_steps,
     lbfgsb_steps,
     sign_steps,
@@ -159,7 +158,7 @@ class Answering:
         problem = self._restarts(
             len(points), float(largest[0].abs()) * problem.noise(len(points)) ** 3
         )
-        points = until_stalled(aimed_steps(problem, points), patience)
+        points = until_stalled(curved_steps(problem, points), patience)
         largest, best = problem.margins(points).topk(max(1, len(points) // 8))
         problem = self._restarts(len(points), float(largest[0].abs()))
         centres = points[best[problem.arange(len(points)) % len(best)]]

@@ -21,12 +21,12 @@ def every_scale(shares: Tensor, origins: Tensor) -> Tensor:
     return origins.abs().clamp(min=1) * 10 ** (_DECADES * signed * signed.abs().sqrt())
 
 
-def scattered(problem: Problem, noise: Tensor) -> Tensor:
-    """Points from all over the space: inside it, on its faces, and near its anchors."""
+def scattered(problem: Problem, noise: Tensor, faces: float = 0.9) -> Tensor:
+    """Points from all over the space, and near its anchors. A share of them lean toward faces."""
     space, (style, amount) = problem.space, problem.noise(2, problem.lanes, 1)
     # A network's extremes are often on faces, of which a line has only two.
-    stretched = (0.5 + (noise - 0.5) * (1 + 2 * amount)).clamp_(0, 1)
-    noise = stretched.where(style < (0.4 if len(space.free) > 1 else 0.05), noise)
+    stretched = (0.5 + (noise - 0.5) * (1 + amount.square())).clamp_(0, 1)
+    noise = stretched.where(style < (faces if len(space.free) > 1 else 0.05), noise)
 
     def spread(shares: Tensor, origins: Tensor) -> Tensor:
         alone = every_scale(shares, origins)
@@ -50,7 +50,7 @@ def cover(problem: Problem, leaders: Leaders, first: int, count: int, shifts: Te
     for copies, part in problem.repeated(count):
         numbers = first + copies.start + problem.arange(len(copies))
         noise = (shifts + numbers[:, None, None] * steps).frac_().flatten(0, 1)
-        _try(part, leaders, scattered(part, noise if len(free) <= 8 else part.noise()))
+        _try(part, leaders, scattered(part, noise if len(free) <= 8 else part.noise(), faces=0.5))
 
 
 def mutate(problem: Problem, leaders: Leaders, count: int) -> None:
