@@ -18,8 +18,8 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --editable ".[benchmarks]"
-	@# Its pins would downgrade packages that PGD does not use.
-	$(BIN)/python -m pip install --quiet --no-deps torchattacks
+	@# Their pins would downgrade packages that the benchmarks do not use.
+	$(BIN)/python -m pip install --quiet --no-deps qpth torchattacks
 	$(BIN)/python -m benchmarks --plot docs/images/speed.png
 
 $(INSTALLED): pyproject.toml

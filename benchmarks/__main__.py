@@ -9,7 +9,16 @@ import torch
 from benchmarks import plot
 from benchmarks.timing import ON_GPU, RATIOS
 
-NAMES = ["losses", "adversary", "audits", "logics", "memory", "compiling", "weighting"]
+NAMES = [
+    "losses",
+    "adversary",
+    "audits",
+    "logics",
+    "memory",
+    "compiling",
+    "weighting",
+    "projection",
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

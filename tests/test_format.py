@@ -41,6 +41,7 @@ def described():
         "Attachment",
         "AutoWeight",
         "EmptyDomainWarning",
+        "FallbackWarning",
         "FORMAT",
         "Result",
         "Violations",

@@ -98,6 +98,21 @@ def test_an_audit_hits_a_narrow_target_among_many_elements(formula):
     assert dl2c.audit(c, {"x": x[:40], "y": y[:40]}, N=net)["c"].satisfied <= 0.05
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        "d[64] in [-0.08, 0.08]: class(N(clamp(x + d",
+        "int k[64] in [-20, 20]: class(N(clamp(x + k / 250",
+    ],
+)
+def test_an_element_that_is_clamped_can_come_back(step):
+    (net, x, y), texts = trained(), (ROBUST, f"forall {step}, 0, 1))) = y")
+    true, found = (
+        dl2c.audit(rule(DECLARATIONS, text), (x, y), N=net)["c"].satisfied for text in texts
+    )
+    assert found <= true + 0.02
+
+
 def test_a_probability_that_the_rule_takes_may_saturate():
     c = rule(
         "model N -> logits[2] input x: real[50] param least = 0.9",

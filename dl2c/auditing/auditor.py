@@ -25,7 +25,7 @@ from dl2c_runtime.models.isolation import isolated, local_model
 from dl2c_runtime.models.placement import moved, placement
 from dl2c_runtime.violations import counts
 
-_STEPS_TO_THE_WORST = 50
+_STEPS_TO_THE_WORST = 30
 
 
 class AuditSettings(NamedTuple):

@@ -246,7 +246,7 @@ class RuleWriter:
                         if part in keys
                     },
                     within=items(_limits(variable, keys), raw=True) or None,
-                    anchor=_anchor(variable),
+                    anchor=_anchor(variable, plan.search.condition),
                     update=None if steps is None else self._plan(steps),
                     passed_to=items(variable.destinations(self._nodes)) or None,
                 )
@@ -279,9 +279,13 @@ def _limits(variable: Variable, keys: dict[str, str]) -> list[Code]:
     ]
 
 
-def _anchor(variable: Variable) -> Code | None:
-    """The input that the domain surrounds, if it is built from just one of the variable's type."""
-    nodes = graph.walk(variable.domain.values())
+def _anchor(variable: Variable, condition: Node | None) -> Code | None:
+    """The one input of the variable's type that its region is built from, or is measured from."""
+    differences = [x for x in graph.walk(filter(None, [condition])) if x.op is ops.sub]
+    origins = [
+        arg for x in differences if variable.node in x.args for arg in x.args if not arg.args
+    ]
+    nodes = graph.walk([*variable.domain.values(), *origins])
     alike = [x for x in nodes if x.op is ops.input_ and x.type == variable.node.type]
     return items(alike[0]["key"]) if len(alike) == 1 else None
 

@@ -6,7 +6,7 @@ from functools import reduce
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node, located
 from dl2c.ir.rule import ConstraintRule, Part, QueryRule, Search
-from dl2c.ir.types import TRUTH, broadcast
+from dl2c.ir.types import BOOL, TRUTH, broadcast
 from dl2c.logics import AIM, MARGIN, Logic
 from dl2c.logics.margin import after_condition
 from dl2c.logics.record import guarded
@@ -62,12 +62,28 @@ def lower_query(rule: QueryRule, logic: Logic) -> QueryRule:
 
 
 def _with_margins(search: Search) -> Search:
-    margin = Degrees(MARGIN).of_any(with_slopes(search.goal))
+    goal = _past_clamps(with_slopes(search.goal))
+    search, margin = replace(search, ranked=_ranked(goal)), Degrees(MARGIN).of_any(goal)
     if not search.condition:
         return replace(search, goal=_per_sample(margin))
     met = Degrees(MARGIN).of_any(with_slopes(ops.not_(search.condition)))
     margin = after_condition(margin, met)
     return replace(search, goal=_per_sample(margin), condition=_per_sample(met))
+
+
+def _past_clamps(goal: Node) -> Node:
+    """In `N(clamp(x + d, 0, 1))`, an element that is clamped keeps a slope to come back by."""
+    arguments = [x for node in graph.walk([goal]) if node.op is ops.call for x in node.args]
+    moving = graph.dependents(arguments, lambda node: node.op is ops.variable)
+    clamps = {
+        node: ops.slopes(node, node.args[0].args[0], ops.constant(True, BOOL))
+        for node in moving
+        if node.op is ops.at_most
+        and node.args[0].op is ops.at_least
+        and moving.isdisjoint([node.args[1], node.args[0].args[1]])
+        and node.args[0].args[0].shape == node.shape
+    }
+    return graph.substitute([goal], clamps)[0]
 
 
 def _per_sample(node: Node) -> Node:

@@ -1,12 +1,13 @@
 """What modules written by dl2c run on. It never imports the compiler.
 
 Users meet `Constraint`, `Result`, `Violations`, `AutoWeight`, `Augmentation`, `Attachment`,
-`Query`, `Answer` and `EmptyDomainWarning`. The other names are records that generated modules fill
+`Query`, `Answer` and the two warnings. The other names are records that generated modules fill
 in, and they change with `FORMAT`.
 """
 
 from dl2c_runtime.augmentation import Attachment, Augmentation, Edit
 from dl2c_runtime.constraint import Constraint, EmptyDomainWarning
+from dl2c_runtime.fast_path import FallbackWarning
 from dl2c_runtime.models.calls import Call, Output, Weight
 from dl2c_runtime.plan import Count, Measure, Plan
 from dl2c_runtime.query import Answer, LateQuery, Query
@@ -33,6 +34,7 @@ __all__ = [
     "Count",
     "Edit",
     "EmptyDomainWarning",
+    "FallbackWarning",
     "Input",
     "Kernel",
     "LateQuery",

@@ -6,6 +6,7 @@ and then put back.
 """
 
 import copy
+import sys
 import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
@@ -22,7 +23,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 Outcome = TypeVar("Outcome")
 _SOURCE = "_dl2c_source"  # the attribute of a copy that holds the module it was made from
 _UNCHANGING = {bool, int, float, str, type(None)}
-_DICTS = {dict, OrderedDict, defaultdict}
+_DICTS, _BLANKS = {dict, OrderedDict, defaultdict}, {dict, OrderedDict, set}
 
 
 def isolated(
@@ -115,7 +116,10 @@ class _Copier:
         elif isinstance(module, nn.RNNBase):  # cuDNN differentiates it only in training mode
             self._copies |= {id(x): x for x in module._parameters.values()}
             changes = {"training": True, "dropout": 0.0}
-        state = {name: self.value(value) for name, value in vars(module).copy().items()}
+        state = vars(module).copy()
+        for name, value in state.items():  # most are plain, or hold no hooks yet
+            if (kind := type(value)) not in _UNCHANGING:
+                state[name] = kind() if kind in _BLANKS and not value else self.value(value)
         # A wrapper would talk to other processes, or run compiled code that holds the original.
         if isinstance(module, nn.parallel.DistributedDataParallel):
             changes["forward"] = state["_modules"]["module"].__call__
@@ -147,7 +151,8 @@ def _keeps_its_state(module: nn.Module) -> bool:
 
 
 def is_sharded_module(module: nn.Module) -> bool:
-    return any(".fsdp." in base.__module__ for base in type(module).__mro__)
+    is_loaded = "torch.distributed.fsdp" in sys.modules
+    return is_loaded and any(".fsdp." in base.__module__ for base in type(module).__mro__)
 
 
 class _Loan(NamedTuple):

@@ -22,7 +22,7 @@ from dl2c_runtime.strategies.differences import Differences
 FEW_DIMENSIONS = 32  # beyond which random points are all alike
 _SCALES = 32  # at which a search looks along an open side before it climbs
 _CHEAP = 5000  # the cost of a point below which twice as many are drawn
-_TRIED_SAMPLES, _TRIAL_STEPS = 8, 10
+_TRIED_SAMPLES, _TRIAL_STEPS, _CLOSING_STEPS = 8, 6, 40
 _FINE_RATE = 0.1  # of steps that start at the best point so far
 
 
@@ -56,9 +56,8 @@ def add_witnesses(
 class _Refutation:
     def __init__(self, problem: Problem, budget: Budget) -> None:
         self._whole, self._budget, self._state = problem, budget, problem.state
-        self._stops_early = (
-            budget.until_violated or budget.adaptive
-        ) and problem.state.is_divisible
+        self._is_audit = budget.until_violated or budget.adaptive  # it wants only verdicts
+        self._stops_early = self._is_audit and problem.state.is_divisible
         self._starts = random_starts(problem, at_anchors=self._stops_early)
         self._leaders = Leaders(self._starts)
         # How many times the work of a default call it may do.
@@ -68,13 +67,16 @@ class _Refutation:
         problem = self._whole
         # On a CPU the model is the cost, so samples that cannot be violated keep their start.
         if can_fail is not None and is_free_to_read(can_fail) and not can_fail.all():
-            problem = problem.take(can_fail.nonzero()[:, 0]) if can_fail.any() else None  # type: ignore[assignment]
-        if not (problem and self._starts.numel()):
+            if not can_fail.any():
+                return self._starts
+            problem = problem.take(can_fail.nonzero()[:, 0])
+        if not self._starts.numel():
             return self._starts
-        is_blind = self._starts.is_meta or not self._effort  # it can or may choose nothing
-        if is_blind or not self._enumerated(problem):
+        if self._starts.is_meta or not self._effort:  # no values, or no steps, to choose by
             self._climb_in_rounds(problem)
-            if not is_blind:
+        elif not self._enumerated(problem):
+            self._climb_in_rounds(problem)
+            if self._is_audit or self._state.slopes == "none":
                 self._try_other_ways(problem)
         return self._leaders.points
 
@@ -114,7 +116,7 @@ class _Refutation:
             yield from itertools.islice(rounds(problem, self._leaders), most)
             return
         for _ in range(budget.restarts):
-            if part := self._unsettled(problem) if self._stops_early else problem:
+            if part := self._unsettled(problem):
                 yield part, budget.steps
 
     def _new_starts(self, problem: Problem, starts: Tensor | None = None) -> Tensor:
@@ -143,10 +145,7 @@ class _Refutation:
 
     def _try_other_ways(self, problem: Problem) -> None:
         """Goes on where slopes are missing. An audit also goes on where they may have misled."""
-        is_thorough = self._stops_early or self._budget.adaptive
-        if not is_thorough and self._state.slopes != "none":
-            return
-        part = self._unsettled(problem) if is_thorough else problem
+        part = self._unsettled(problem)
         if not part:
             return
         has_few = len(part.space.free) <= FEW_DIMENSIONS
@@ -156,22 +155,18 @@ class _Refutation:
         if is_flat and part.calls and len(part.space.free) > 4:
             groups = int(64 * max(1, self._effort))
             self._climb_in_rounds(replace(part, estimator=Differences(groups)), most=6)
-        if (
-            is_flat
-            or has_few
-            or not part.space.is_box
-            or part.space.is_open
-            or self._state.condition
-        ):
-            self._explore(part, is_thorough, covers=has_few or part.space.is_open)
+        covers = has_few or part.space.is_open
+        if covers or is_flat or self._state.condition or not part.space.is_box:
+            self._explore(part, covers)
         if self._state.slopes != "none":
             self._close_in(part)
 
     def _close_in(self, problem: Problem) -> None:
         """Tries the nearest samples briefly, and all the others while that finds something."""
-        lanes, steps = self._leaders.unsettled(problem), _TRIAL_STEPS
-        tried = lanes if self._state.condition else lanes[:_TRIED_SAMPLES]
-        steps *= 4 if self._state.condition else 1
+        tried = lanes = self._leaders.unsettled(problem)
+        steps = _CLOSING_STEPS
+        if not self._state.condition:
+            tried, steps = lanes[:_TRIED_SAMPLES], _TRIAL_STEPS
         for _ in range(4):
             if not len(tried):
                 return
@@ -179,7 +174,7 @@ class _Refutation:
                 problem.take(tried) if self._state.is_divisible else problem, self._leaders, steps
             )
             before, lanes = len(lanes), self._leaders.unsettled(problem)
-            tried, steps = lanes if len(lanes) < before else lanes[:0], 4 * _TRIAL_STEPS
+            tried, steps = lanes if len(lanes) < before else lanes[:0], _CLOSING_STEPS
 
     def _climb_smoothed(self, problem: Problem) -> bool:
         """Climbs the smoothed graphs if their slopes differ, and says if some are still flat."""
@@ -194,13 +189,13 @@ class _Refutation:
             self._climb_in_rounds(replace(problem, is_smoothed=True))
         return self._state.networks.leaves_torch or bool(few.is_flat(margins, smoothed).any())
 
-    def _explore(self, problem: Problem, is_thorough: bool, covers: bool) -> None:
+    def _explore(self, problem: Problem, covers: bool) -> None:
         """Draws points from all over, changes the best ones at random, and climbs from there."""
         # A search that cannot repeat its samples pays a whole model call for each point.
         effort = max(1, int(self._effort / (1 if self._state.is_divisible else 8)))
 
         def on_unsettled(strategy: Callable[[Problem], None]) -> None:
-            if part := self._unsettled(problem) if is_thorough else problem:
+            if part := self._unsettled(problem):
                 strategy(part)
 
         shifts, count = self._whole.noise(), 8 * effort * (1 + (problem.cost < _CHEAP))
@@ -226,7 +221,9 @@ class _Refutation:
             on_unsettled(lambda part: self._climb(part, self._leaders.of(part), 20, _FINE_RATE))
 
     def _unsettled(self, problem: Problem) -> Problem | None:
-        """The lanes whose samples have no counterexample yet, or all if none can be left out."""
+        """The lanes that are worth more work: in an audit, those with no counterexample yet."""
+        if not self._is_audit:
+            return problem
         lanes = self._leaders.unsettled(problem)
         if not len(lanes):
             return None
