@@ -47,11 +47,11 @@ def test_threads_share_a_model(wrap):
 def test_ctrl_c_at_any_line_leaves_a_hidden_module_as_it_was():
     net, c, given = layers(), rule(DECLARATIONS, ROBUST).options(steps=0), batch()
     net[2], state = nn.Dropout(), dict(vars(net))
-    for stop in range(0, 100_000, 7):
+    for stop in range(0, 100_000, 3):
         left = [stop]
 
         def interrupt(frame, event, argument, left=left):
-            if "isolation" in frame.f_code.co_filename:
+            if frame.f_code.co_filename.endswith(("isolation.py", "copies.py")):
                 # Python looks for signals at calls and loops, never as a `with` takes its exit.
                 left[0] -= event == "call"
                 if left[0] < 0:
@@ -101,6 +101,27 @@ class Recurrent(nn.Module):
 
     def forward(self, x):
         return self.head(self.cell(x[:, :, None])[0][:, -1])
+
+
+class Tapped(nn.Module):
+    """Its hooks pass values to its forward pass, through attributes and a shared list."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.head, self.taps = layers(), nn.Linear(8, 3), {}
+        stash = self.stash = self.body.stash = []
+        self.body[0].register_forward_hook(lambda *given: self.taps.update(first=given[2]))
+        self.body[2].register_forward_hook(lambda *given: stash.append(given[2]))
+
+    def forward(self, x):
+        return self.body(x) + self.head(self.taps.pop("first") + self.body.stash.pop())
+
+
+@BOUND_OR_HIDDEN
+def test_hooks_that_close_over_the_model_reach_its_copy(wrap):
+    net, given = Tapped().eval(), batch()
+    out = rule(DECLARATIONS, ROBUST.replace("0.1", "3"))(N=wrap(net), **given)
+    assert not out.satisfied.any() and not net.taps and not net.stash
 
 
 def with_method():

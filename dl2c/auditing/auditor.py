@@ -21,7 +21,8 @@ from dl2c.auditing.probes import probes_of
 from dl2c.auditing.samples import each_tensor
 from dl2c.auditing.sources import Batch, Key, Shard, Source, open_source
 from dl2c_runtime import Constraint, EmptyDomainWarning, Input, Result
-from dl2c_runtime.models.isolation import isolated, local_model
+from dl2c_runtime.models.copies import local_model
+from dl2c_runtime.models.isolation import isolated
 from dl2c_runtime.models.placement import moved, placement
 from dl2c_runtime.violations import counts
 

@@ -14,11 +14,11 @@ from torch import Tensor
 from dl2c_runtime.env import BATCH, CPU, Env, seeded
 from dl2c_runtime.exported import Exported, Origin
 from dl2c_runtime.models.calls import Call, input_dtypes
-from dl2c_runtime.models.isolation import isolated, local_model
+from dl2c_runtime.models.copies import local_model
+from dl2c_runtime.models.isolation import isolated
 from dl2c_runtime.models.placement import moved, placement
 from dl2c_runtime.models.probe import Probe, as_binding
 from dl2c_runtime.plan import Plan
-from dl2c_runtime.searching.answering import Answering
 from dl2c_runtime.searching.search import Search, detached
 from dl2c_runtime.signature import Signature
 
@@ -205,6 +205,8 @@ class Query(_Runnable):
     def _solve(
         self, env: Env, options: Options, began: float
     ) -> tuple[Answer, KeyboardInterrupt | None]:
+        from dl2c_runtime.searching.answering import Answering  # which training does not need
+
         assert self._search
         checked: list[Answer] = []
 

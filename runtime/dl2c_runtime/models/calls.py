@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from dl2c_runtime.env import BATCH, Env, Shape, match_shape
-from dl2c_runtime.models.isolation import source_of
+from dl2c_runtime.models.copies import source_of
 from dl2c_runtime.models.layers import (
     Site,
     declared_result,

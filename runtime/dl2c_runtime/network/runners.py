@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 
 from dl2c_runtime.env import HALVES
 from dl2c_runtime.models.calls import Call
-from dl2c_runtime.models.isolation import is_sharded_module
+from dl2c_runtime.models.copies import is_sharded_module
 from dl2c_runtime.network import folding, smoothing
 from dl2c_runtime.network.graph import SIZES, Network, compiled, copied, graph_of, is_functional
 from dl2c_runtime.network.recording import Recording, Untraceable, record

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from dl2c_runtime.models.calls import Call
-from dl2c_runtime.models.isolation import source_of
+from dl2c_runtime.models.copies import source_of
 from dl2c_runtime.network.graph import Network, compiled, graph_of
 from dl2c_runtime.network.recording import Untraceable, record
 from dl2c_runtime.network.runners import Networks, Traces, agrees, leaves, may_communicate
