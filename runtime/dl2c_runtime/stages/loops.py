@@ -91,14 +91,17 @@ def launch(
     program: Any, tensors: Sequence[Tensor | None], sizes: list[int], batch: int, footprint: int
 ) -> None:
     """Runs a `machine.Program` on contiguous CPU tensors, or raises a `ValueError`."""
-    _launch(program, [x if x is None else _in_memory(x) for x in tensors], sizes, batch, footprint)
+    if not _are_in_memory(tensors):
+        # A kernel only ever reads a lazy tensor, so a copy can stand in for it.
+        tensors = [x.clone() if x is not None and internals.is_lazy(x) else x for x in tensors]
+        if not _are_in_memory(tensors):
+            raise ValueError("a CPU kernel needs contiguous tensors in the host's plain memory")
+    _launch(program, tensors, sizes, batch, footprint)
 
 
-def _in_memory(x: Tensor) -> Tensor:
-    x = x.clone() if internals.is_lazy(x) else x  # a kernel only ever reads such a tensor
-    if x.numel() and not (internals.are_plain([x], CPU) and x.is_contiguous()):
-        raise ValueError("a CPU kernel needs contiguous tensors in the host's plain memory")
-    return x
+def _are_in_memory(tensors: Sequence[Tensor | None]) -> bool:
+    filled = [x for x in tensors if x is not None and x.numel()]
+    return internals.are_plain(filled, CPU) and all(map(Tensor.is_contiguous, filled))
 
 
 def _launch(
