@@ -26,6 +26,7 @@ class Scale:
     weight: float = 2.0
     eps: float = 0.0  # in training only: at 1/20, equal shares for all groups cost nothing
     views: int = 2
+    semantic_weight: float = 0.3
 
 
 SCALES = {
@@ -49,23 +50,30 @@ def main(argv: Sequence[str] | None = None) -> None:
     train, validation, test = splits
     labelled, unlabelled = train[: len(train) // 4], train.x[len(train) // 4 :]
     rule = experiment.spec("groups", logic=given.logic).one_group
+    same_group = partial(experiment.spec("same_group").same_group, group=images.coarse_of_fine())
 
-    def run(weight: float) -> tuple[Scores, Curve]:
-        model = network().to(DEVICE)
-        chosen, others = (experiment.batches(len(s), given.batch) for s in (labelled, unlabelled))
-
+    def one_group_loss(model: nn.Module, x: Tensor) -> Tensor:
         def mean_of_views(x: Tensor) -> Tensor:
             """The rule holds for this mean only if each view is sure of the same group."""
             views = [model(perturb(x)).log_softmax(1) for _ in range(given.views)]
             return torch.stack(views).logsumexp(0)
+
+        return rule(N=mean_of_views, x=x, eps=given.eps).loss
+
+    def same_group_loss(model: nn.Module, x: Tensor) -> Tensor:
+        return same_group(N=model, a=perturb(x), b=perturb(x)).loss
+
+    def run(penalty: Callable[[nn.Module, Tensor], Tensor], weight: float) -> tuple[Scores, Curve]:
+        model = network().to(DEVICE)
+        chosen, others = (experiment.batches(len(s), given.batch) for s in (labelled, unlabelled))
 
         def loss(step: int) -> Tensor:
             batch = labelled[next(chosen)]
             total = F.cross_entropy(model(perturb(batch.x)), batch.y)
             if not weight:
                 return total
-            out = rule(N=mean_of_views, x=unlabelled[next(others)], eps=given.eps)
-            return total + weight * step / given.steps * out.loss.mean()
+            cost = penalty(model, unlabelled[next(others)]).mean()
+            return total + weight * step / given.steps * cost
 
         def measure(batch: Images) -> dict[str, Tensor]:
             logits = model(batch.x)
@@ -81,7 +89,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         curve = experiment.fit(model, optimiser, given.steps, loss, validate)
         return test.average(measure), curve
 
-    experiment.compare(given, {"baseline": partial(run, 0), "rule": partial(run, given.weight)})
+    variants = {
+        "baseline": partial(run, one_group_loss, 0),
+        "rule": partial(run, one_group_loss, given.weight),
+        "semantic": partial(run, same_group_loss, given.semantic_weight),
+    }
+    experiment.compare(given, variants)
 
 
 if __name__ == "__main__":

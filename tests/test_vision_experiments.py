@@ -27,8 +27,25 @@ def run(tmp_path):
 
 
 def test_groups_makes_the_network_sure_of_a_group(run):
-    found = run("groups")
+    found = run("groups", "--semantic-weight 3")
     assert found["rule"]["satisfied"] > found["baseline"]["satisfied"]
+    assert found["semantic"]["satisfied"] > found["baseline"]["satisfied"] + 0.1
+
+
+@pytest.mark.parametrize("digits", [1, 4])
+def test_digits_are_learned_from_sums_alone(run, digits):
+    found = run("addition", f"--digits {digits} --only baseline rule")
+    assert found["baseline"]["digit_accuracy"] < 0.4
+    assert found["rule"]["digit_accuracy"] > 0.9
+
+
+def test_a_hierarchy_is_broken_less_after_training_and_never_after_decoding(run):
+    found = run("hierarchy", "--weight 3")
+    assert found["baseline"]["violated"] > 0.3
+    assert found["semantic"]["violated"] < found["baseline"]["violated"] / 2
+    assert found["product"]["violated"] < found["baseline"]["violated"]
+    assert found["semantic-label"]["decoded_coarse"] > found["baseline"]["decoded_coarse"] + 0.3
+    assert all(scores["decoded_violated"] == 0 for scores in found.values())
 
 
 def test_shortest_paths_are_learned_with_no_labels(run):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.experiment import DEVICE, Scores
+from common.experiment import DEVICE, Scores, spec
 
 # The name in torchvision, the shape of an image, and the number of classes.
 DATASETS = {
@@ -56,6 +56,11 @@ def load(
         raise SystemExit(f"{arguments.data} does not hold {name}: its images have another shape")
     kept = round(len(train) * (1 - held_out))
     return train[:kept], train[kept:], train[kept:] if arguments.tune else test
+
+
+def coarse_of_fine() -> Tensor:
+    """The coarse class of each of CIFAR-100's fine classes. `groups.dl2` lists them in fives."""
+    return spec("groups").GROUPS.flatten().argsort().to(DEVICE) // 5
 
 
 def _images(pixels: np.ndarray, labels: np.ndarray) -> Images:
