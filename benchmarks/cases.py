@@ -152,13 +152,13 @@ def chunking(batch: int) -> Case:
         torch.arange(1, 23, 2),
         torch.arange(2, 23, 2),
     )
-    counted = token[:, 1:, None, None] & ~torch.eye(11, dtype=torch.bool)
 
     def by_hand(logits: Tensor) -> Tensor:
         p = logits.softmax(2)
         b, i = p[..., begins], p[..., inside]
-        gaps = (b + i - b * i)[:, :-1, :, None].log() - (-i[:, 1:, None]).log1p()
-        return (gaps.relu() * counted).sum((1, 2, 3))
+        gaps = i[:, 1:].log() - (b + i - b * i)[:, :-1].log()
+        losses = torch.cat([-(-i[:, :1]).log1p(), gaps.relu()], 1)
+        return (losses * token[..., None]).sum((1, 2))
 
     def bindings(logits: Tensor) -> dict[str, Any]:
         return {"Tagger": logits, "token": token, "B": begins, "I": inside}

@@ -30,14 +30,14 @@ class Scale(NamedTuple):
     dropout: float = 0.2
 
 
+# Under `product`, unsure judgements can meet the rules while their winners break them.
+LOGICS = ["s_product", "semantic"]
 SCALES = {
     "smoke": Scale(None, 24, 1e-2, symmetry=0.3, transitivity=0.5),
     "small": Scale("sentence-transformers/all-MiniLM-L6-v2", 800, 1e-3, 0.3, 1.6),
     "published": Scale("google-bert/bert-base-uncased", 34_000, 3e-5, 0.1, 0.01, 48, 0.1),
 }
 RULES = experiment.spec("nli")
-# Under `product`, unsure judgements can meet the rules while their winners break them.
-SYMMETRY, TRANSITIVITY = (x.using("s_product") for x in (RULES.symmetry, RULES.transitivity))
 
 
 class CrossEncoder(nn.Module):
@@ -106,19 +106,20 @@ def evaluate(model: nn.Module, pairs: list[Pair]) -> Scores:
 
 
 def train(
-    data: Splits[Pair], vectors: dict[Words, Tensor] | None, scale: Scale, ruled: bool
+    data: Splits[Pair], vectors: dict[Words, Tensor] | None, scale: Scale, variant: str
 ) -> tuple[Scores, Curve]:
     model = (BiEncoder(vectors, scale) if vectors else CrossEncoder(scale)).to(DEVICE)
     examples = drawn(siblings(data.train), scale.batch)
+    if variant in LOGICS:
+        symmetry, transitivity = RULES.symmetry.using(variant), RULES.transitivity.using(variant)
 
     def loss(_: int) -> Tensor:
         p, h, z, labels = zip(*next(examples), strict=True)
         judge = cache(model)  # all three losses read (p, h)
         total = nn.functional.cross_entropy(judge(p, h), torch.tensor(labels, device=DEVICE))
-        if ruled:
-            symmetry = SYMMETRY(NLI=judge, p=p, h=h).loss
-            transitivity = TRANSITIVITY(NLI=judge, p=p, h=h, z=z).loss
-            total += (scale.symmetry * symmetry + scale.transitivity * transitivity).mean()
+        if variant in LOGICS:
+            total += scale.symmetry * symmetry(NLI=judge, p=p, h=h).loss.mean()
+            total += scale.transitivity * transitivity(NLI=judge, p=p, h=h, z=z).loss.mean()
         return total
 
     optimiser = torch.optim.AdamW(model.parameters(), scale.learning_rate, fused=True)
@@ -133,7 +134,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     smoke = arguments.scale == "smoke"
     data = toy_text.pairs() if smoke else corpora.snli(arguments.data, full=published)
     run = partial(train, data, None if published else sentence_vectors(data, scale), scale)
-    experiment.compare(arguments, {"baseline": partial(run, False), "rules": partial(run, True)})
+    experiment.compare(arguments, {x: partial(run, x) for x in ("baseline", *LOGICS)})
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """Entity types and relations in CoNLL04, with the rule that a relation fixes its arguments' types.
 
-The boundaries of the entities are given. Every ordered pair in a sentence is classified.
+The boundaries of the entities are given. Every ordered pair in a sentence is classified. Each
+variant is scored on its likeliest labels, and again after `decode`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import permutations
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -14,7 +16,7 @@ from torch import Tensor, nn
 from common import corpora, experiment, toy_text
 from common.corpora import ENTITY_TYPES, RELATIONS, Linked, Splits
 from common.experiment import DEVICE, Curve, Scores
-from common.spans import overlap_scores
+from common.spans import after_decode, overlap_scores
 from common.text_batches import by_length, drawn
 from common.text_encoders import Pretrained, frozen, mean_over, present
 from common.text_networks import BiLSTM, feed_forward
@@ -36,6 +38,14 @@ SCALES = {
     "published": Scale("google-bert/bert-base-cased", 256, 2000, 5e-5, dropout=0.1),
 }
 RULES = experiment.spec("relations")
+# The rule once more, to count violations without dl2c.
+ARGUMENTS = {
+    "Live_In": ("Peop", "Loc"),
+    "OrgBased_In": ("Org", "Loc"),
+    "Located_In": ("Loc", "Loc"),
+    "Work_For": ("Peop", "Org"),
+    "Kill": ("Peop", "Peop"),
+}
 
 
 class Mentions(NamedTuple):
@@ -105,6 +115,47 @@ def length(sentence: Linked) -> int:
     return len(sentence.words)
 
 
+@torch.no_grad()
+def by_sentence(
+    model: Extractor, sentences: list[Linked]
+) -> Iterator[tuple[Linked, Tensor, Tensor]]:
+    """Each sentence, with logits of its types [entities, 4] and links [entities, entities, 6]."""
+    for batch in by_length(sentences, 32, length):
+        head, tail = model(batch)
+        counts = [len(sentence.entities) for sentence in batch]
+        pairs = [count * (count - 1) for count in counts]
+        logits = model.entity(head).split(pairs), model.relation(head, tail).split(pairs)
+        for sentence, count, of_heads, of_pairs in zip(batch, counts, *logits, strict=True):
+            links = of_pairs.new_zeros(count, count, len(RELATIONS))
+            links[~torch.eye(count, dtype=torch.bool, device=DEVICE)] = of_pairs
+            yield sentence, of_heads[:: count - 1], links
+
+
+def evaluate(model: Extractor, sentences: list[Linked], decode: bool = False) -> Scores:
+    found, wanted, typed, satisfied, wrong = set(), set(), [], [], 0
+    for index, (sentence, types, links) in enumerate(by_sentence(model, sentences)):
+        logits = {"types": types[None], "links": links[None]}
+        chosen = {name: own.argmax(-1) for name, own in logits.items()}
+        if decode:
+            chosen = RULES.sentence.decode(**logits).labels
+        certain = {x: nn.functional.one_hot(chosen[x], logits[x].shape[-1]).float() for x in logits}
+        satisfied += RULES.sentence(**certain).satisfied.tolist()
+        kinds = [ENTITY_TYPES[kind] for kind in chosen["types"][0].tolist()]
+        typed += [kind == span.kind for kind, span in zip(kinds, sentence.entities, strict=True)]
+        wanted |= {(index, pair, name) for pair, name in sentence.relations.items()}
+        table = chosen["links"][0].tolist()
+        for head, tail in permutations(range(len(kinds)), 2):
+            if name := RELATIONS[table[head][tail]]:
+                found.add((index, (head, tail), name))
+                wrong += (kinds[head], kinds[tail]) != ARGUMENTS[name]
+    return {
+        **overlap_scores(found, wanted),
+        "entity accuracy": fmean(typed),
+        "satisfied": fmean(satisfied),
+        "violated": wrong / max(1, len(found)),  # a share of the relations that were found
+    }
+
+
 def train(
     data: Splits[Linked], stored: nn.Module | None, scale: Scale, variant: str
 ) -> tuple[Scores, Curve]:
@@ -124,28 +175,11 @@ def train(
             total += scale.weight * rule(head=head, tail=tail).loss.mean()
         return total
 
-    @torch.no_grad()
-    def evaluate(sentences: list[Linked]) -> Scores:
-        tally, typed, found, wanted = RULES.argument_types.violations(), [], [], []
-        for batch in by_length(sentences, 32, length):
-            (head, tail), (kind, relation, first) = model(batch), gold(batch)
-            tally.update(rule(head=head, tail=tail))
-            typed += (model.entity(head).argmax(1) == kind)[first].tolist()
-            found += model.relation(head, tail).argmax(1).tolist()
-            wanted += relation.tolist()
-        rates = tally.compute().whole
-        related = ({(k, name) for k, name in enumerate(names) if name} for names in (found, wanted))
-        return {
-            **overlap_scores(*related),
-            "entity accuracy": sum(typed) / len(typed),
-            "satisfied": 1 - rates.violated / max(1, rates.fired),
-            "relations with wrong types": rates.violated,
-        }
-
     optimiser = torch.optim.AdamW(model.parameters(), scale.learning_rate, fused=True)
-    validate = partial(evaluate, data.validation)
+    validate = partial(evaluate, model, data.validation)
     curve = experiment.fit(model, optimiser, scale.steps, loss, validate, keep_best="f1")
-    return evaluate(data.test), curve
+    test = partial(evaluate, model, data.test)
+    return test() | after_decode(test(decode=True)), curve
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,12 +1,14 @@
 """Semantic role labelling with 3% of the labels, and four rules about roles.
 
-The predicates are given. Tags are decoded with Viterbi's algorithm, and the rules are judged on
-the decoded tags. In training, the rules also see sentences whose roles and senses are hidden.
+The predicates are given. Each variant is scored on its likeliest valid BIO tags, as Viterbi's
+algorithm would find them, and again after `decode` with all the rules. In training, the rules also
+see sentences whose roles and senses are hidden.
 """
 
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +17,7 @@ from torch import Tensor, nn
 from common import corpora, experiment, toy_text
 from common.corpora import Frames, Parsed, Splits
 from common.experiment import DEVICE, Curve, Scores
-from common.spans import TagSet, overlap_scores
+from common.spans import TagSet, after_decode, overlap_scores
 from common.text_batches import by_length, drawn
 from common.text_encoders import Pretrained, frozen, padded, present
 from common.text_networks import BiLSTM, feed_forward, without_dropout
@@ -26,7 +28,7 @@ class Scale(NamedTuple):
     width: int
     steps: int
     learning_rate: float
-    weight: float = 8
+    weights: dict[str, float]  # of the rules, under each logic
     labelled: int = 375
     sentences: int = 1500  # those that the rules see, the labelled ones among them
     largest: float = 150  # in words times verbs: the rules skip larger sentences in training
@@ -35,11 +37,19 @@ class Scale(NamedTuple):
     checks: int = 5
 
 
+WEIGHTS = {"godel": 2.0, "semantic": 2.0}
 SCALES = {
-    "smoke": Scale(None, 32, 9, 2e-2, labelled=8, dropout=0, checks=1),
-    "small": Scale("distilbert/distilbert-base-uncased", 128, 800, 3e-3),
+    "smoke": Scale(None, 32, 9, 2e-2, WEIGHTS, labelled=8, dropout=0, checks=1),
+    "small": Scale("distilbert/distilbert-base-uncased", 128, 800, 3e-3, WEIGHTS),
     "published": Scale(
-        "FacebookAI/roberta-base", 768, 1500, 3e-5, 1, sentences=375, largest=torch.inf, dropout=0.5
+        "FacebookAI/roberta-base",
+        768,
+        1500,
+        3e-5,
+        dict.fromkeys(WEIGHTS, 1.0),
+        sentences=375,
+        largest=torch.inf,
+        dropout=0.5,
     ),
 }
 RULES, UNIQUE = experiment.spec("srl"), experiment.spec("unique_roles")
@@ -86,74 +96,139 @@ def size(sentence: Parsed) -> int:
     return len(sentence.words) * len(sentence.propositions)
 
 
+def lengthened(roles: Tensor) -> Tensor:
+    """Adds tokens that are in no span, up to a multiple of 16. Each length is compiled once."""
+    tokens = roles.shape[-2]
+    roles = nn.functional.pad(roles, (0, 0, 0, -tokens % 16), value=-torch.inf)
+    roles[..., tokens:, 0] = 0
+    return roles
+
+
 class Knowledge:
     """Applies the rules to a batch's logits."""
 
     def __init__(self, tags: TagSet, frames: Frames) -> None:
         self.tags, self.frames = tags, frames
         role = {kind: index for index, kind in enumerate(tags.kinds)}
-        self.core = [role[kind] for kind in CORE]
         references = [kind for kind in role if kind.startswith("R-") and kind[2:] in role]
-        self.references = {
+        self.tables = {
+            "B": tags.begin,
+            "I": tags.inside,
+            "core": [role[kind] for kind in CORE],
             "reference": [role[kind] for kind in references],
             "referent": [role[kind[2:]] for kind in references],
         }
 
-    def __call__(self, batch: list[Parsed], roles: Tensor, senses: Tensor) -> dict[str, Any]:
+    def allowed(self, batch: list[Parsed]) -> Tensor:
+        """Whether the lexicon gives a core role to a sense: [batch, verbs, senses, roles]."""
         rolesets = [
             [[self.frames.get((p.lemma, sense), ()) for sense in SENSES] for p in s.propositions]
             for s in batch
         ]
-        allowed = padded([[[x in f for x in CORE] for f in p] for p in s] for s in rolesets)
+        return padded([[[x in f for x in CORE] for f in p] for p in s] for s in rolesets)
+
+    def barred(self, batch: list[Parsed], senses: Tensor) -> Tensor:
+        """The core roles that each verb's likeliest sense lacks, if the lexicon lists it."""
+        allowed = self.allowed(batch).take_along_dim(senses.argmax(2)[..., None, None], 2)[:, :, 0]
+        return allowed.any(2, keepdim=True) & ~allowed
+
+    def godel(self, batch: list[Parsed], roles: Tensor, senses: Tensor) -> dict[str, Any]:
+        allowed = self.allowed(batch)
         token = present([(*sentence.words, "end") for sentence in batch])
-        verb = present(rolesets)
+        verb = present([sentence.propositions for sentence in batch])
         given = {"SRL": roles, "verb": verb, "token": token}
-        tables = {"B": self.tags.begin, "I": self.tags.inside}
+        core = [self.tags.begin[role] for role in self.tables["core"]]
         # Overlap costs the square of the number of roles, and only long spans can break it.
         predicted = roles.argmax(3).unique().tolist()
         long = [tag for tag in self.tags.inside if tag in predicted] or self.tags.inside[:1]
         return {
-            "unique roles": UNIQUE.unique_roles(**given, core=[tables["B"][k] for k in self.core]),
+            "unique roles": UNIQUE.unique_roles(**given, core=core),
             "frames": RULES.frames(
-                **given,
-                **tables,
-                Sense=senses,
-                listed=allowed.any(3),
-                allowed=allowed,
-                core=self.core,
+                **given, **self.tables, Sense=senses, listed=allowed.any(3), allowed=allowed
             ),
-            "references": RULES.references(**given, **tables, **self.references),
+            "references": RULES.references(**given, **self.tables),
             "overlap": RULES.overlap(**given, B=[tag - 1 for tag in long], I=long),
         }
 
+    def semantic(self, batch: list[Parsed], roles: Tensor, senses: Tensor) -> dict[str, Any]:
+        """The rules that are small enough to count exactly, with each verb as a sample."""
+        verb = present([sentence.propositions for sentence in batch])
+        given = {"SRL": lengthened(roles[verb]), "barred": self.barred(batch, senses)[verb]}
+        given = {name: value[:, None] for name, value in given.items()} | self.tables
+        return {
+            "unique roles": RULES.unique(**given),
+            "frames": RULES.framed(**given),
+            "references": RULES.referred(**given),
+        }
 
-@torch.no_grad()
-def evaluate(model: Labeller, knowledge: Knowledge, sentences: list[Parsed]) -> Scores:
-    tags, found, wanted, violated = knowledge.tags, set(), set(), Counter()
-    for batch in by_length(sentences, 16, size):
-        roles, senses = model(batch)
-        decoded = tags.viterbi(roles)
-        for sentence, rows in zip(batch, decoded.tolist(), strict=True):
-            for proposition, row in zip(sentence.propositions, rows, strict=False):
-                spans = tags.spans(row[: len(sentence.words)])
-                found |= {(id(proposition), span) for span in spans}
-                wanted |= {(id(proposition), span) for span in proposition.arguments}
-        certain = CERTAIN * nn.functional.one_hot(decoded, len(tags.names))
-        broken = {name: ~out.satisfied for name, out in knowledge(batch, certain, senses).items()}
-        broken["any rule"] = torch.stack(list(broken.values())).any(0)
-        violated.update({name: flags.sum().item() for name, flags in broken.items()})
+    def valid_tags(self, roles: Tensor) -> Tensor:
+        """The likeliest BIO tags [verbs, tokens], from logits [verbs, tokens, tags]."""
+        found = RULES.bio.decode(SRL=lengthened(roles)[:, None], **self.tables)
+        return found.labels["SRL"][:, 0, : roles.shape[1]]
+
+    def hold(self, chosen: Tensor, barred: Tensor) -> bool:
+        """Whether one sentence's tags obey every rule."""
+        certain = nn.functional.one_hot(chosen, len(self.tags.names)).float()
+        return bool(
+            RULES.every_rule(SRL=certain[None], barred=barred[None], **self.tables).satisfied
+        )
+
+    def obedient_tags(self, roles: Tensor, barred: Tensor) -> Tensor:
+        """The likeliest tags of one sentence that obey every rule."""
+        found = RULES.every_rule.decode(
+            SRL=lengthened(roles)[None], barred=barred[None], **self.tables
+        )
+        return found.labels["SRL"][0, :, : roles.shape[1]]
+
+
+def broken_rules(tags: TagSet, rows: list[list[int]], barred: list[list[bool]]) -> dict[str, bool]:
+    """Judges the tags of one sentence without dl2c."""
+    spans = [tags.spans(row) for row in rows]
+    counts = [Counter(span.kind for span in own) for own in spans]
     return {
-        **overlap_scores(found, wanted),
-        "satisfied": 1 - violated.pop("any rule") / len(sentences),
-        **{f"{name} violated": count / len(sentences) for name, count in violated.items()},
+        "tags": not all(map(tags.valid, rows)),
+        "unique roles": any(count[role] > 1 for count in counts for role in CORE),
+        "frames": any(
+            count[role] and lacks
+            for count, own in zip(counts, barred, strict=True)
+            for role, lacks in zip(CORE, own, strict=True)
+        ),
+        "references": any(
+            role.startswith("R-") and role[2:] in tags.kinds and not count[role[2:]]
+            for count in counts
+            for role in count
+        ),
+        "overlap": any(
+            a.start < b.start < a.stop < b.stop
+            for a, b in combinations(sorted(span for own in spans for span in own), 2)
+        ),
     }
 
 
-def holding_outside(roles: Tensor) -> Tensor:
-    """The same probabilities, but a rule can no longer be met by taking words out of spans."""
-    logp = roles.log_softmax(3)
-    in_a_span = logp[..., 1:].logsumexp(3, keepdim=True)
-    return torch.cat([logp[..., :1].detach(), logp[..., 1:] - in_a_span + in_a_span.detach()], 3)
+@torch.no_grad()
+def evaluate(
+    model: Labeller, knowledge: Knowledge, sentences: list[Parsed], decode: bool = False
+) -> Scores:
+    tags, found, wanted, shares = knowledge.tags, set(), set(), Counter()
+    for batch in by_length(sentences, 16, size):
+        roles, senses = model(batch)
+        verb = present([sentence.propositions for sentence in batch])
+        roles, counts = roles[verb], verb.sum(1).tolist()
+        columns = roles, knowledge.valid_tags(roles), knowledge.barred(batch, senses)[verb]
+        for sentence, logits, chosen, barred in zip(
+            batch, *(column.split(counts) for column in columns), strict=True
+        ):
+            logits, chosen = logits[:, : len(sentence.words)], chosen[:, : len(sentence.words)]
+            # The solver is slow, and valid tags that happen to obey the rest are its answer too.
+            if decode and not knowledge.hold(chosen, barred):
+                chosen = knowledge.obedient_tags(logits, barred)
+            for proposition, row in zip(sentence.propositions, chosen.tolist(), strict=True):
+                found |= {(id(proposition), span) for span in tags.spans(row)}
+                wanted |= {(id(proposition), span) for span in proposition.arguments}
+            broken = broken_rules(tags, chosen.tolist(), barred.tolist())
+            shares.update({f"{name} violated": flag for name, flag in broken.items()})
+            shares.update(violated=any(broken.values()), satisfied=knowledge.hold(chosen, barred))
+    return overlap_scores(found, wanted) | {x: n / len(sentences) for x, n in shares.items()}
 
 
 def supervised_loss(model: Labeller, tags: TagSet, batch: list[Parsed]) -> Tensor:
@@ -183,16 +258,17 @@ def train(
             batch = next(unlabelled)
             with without_dropout(model):
                 roles, senses = model(batch)
-            roles = holding_outside(roles) if variant == "rules-held" else roles
             # Senses stay fixed, since one that the lexicon lacks would escape the frames.
-            results = knowledge(batch, roles, senses.detach()).values()
-            total += scale.weight * sum(x.loss.sum() for x in results) / sum(map(size, batch))
+            rules = knowledge.semantic if variant == "semantic" else knowledge.godel
+            losses = sum(x.loss.sum() for x in rules(batch, roles, senses.detach()).values())
+            total += scale.weights[variant] * losses / sum(map(size, batch))
         return total
 
     optimiser = torch.optim.AdamW(model.parameters(), scale.learning_rate, fused=True)
     validate = partial(evaluate, model, knowledge, data.validation)
     curve = experiment.fit(model, optimiser, scale.steps, loss, validate, checks=scale.checks)
-    return evaluate(model, knowledge, data.test), curve
+    test = partial(evaluate, model, knowledge, data.test)
+    return test() | after_decode(test(decode=True)), curve
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -204,7 +280,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         words = (sentence.words for sentence in data.together())
         stored = frozen(scale.encoder, words, num_hidden_layers=4)
     run = partial(train, data, frames, stored, scale)
-    experiment.compare(arguments, {x: partial(run, x) for x in ("baseline", "rules", "rules-held")})
+    experiment.compare(arguments, {x: partial(run, x) for x in ("baseline", *WEIGHTS)})
 
 
 if __name__ == "__main__":

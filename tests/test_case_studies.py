@@ -107,11 +107,13 @@ def test_chunking(backend):
 
     scores.data[:, 0, 1] += 5
     scores.data[::2, 1, 4] += 5
+    scores.data[3, 0, 2] += 9
 
     def conjuncts(b, p):
-        for t, x in product(where(token[b])[:-1], range(2)):
+        yield from (1 - p[0, tag] for tag in inside)
+        for t, x in product(where(token[b])[1:], range(2)):
             yield PRODUCT.implies(
-                PRODUCT.either(p[t, begin[x]], p[t, inside[x]]), 1 - p[t + 1, inside[1 - x]]
+                p[t, inside[x]], PRODUCT.either(p[t - 1, begin[x]], p[t - 1, inside[x]])
             )
 
     out = load("chunking", backend).transitions(

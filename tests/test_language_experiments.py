@@ -34,10 +34,10 @@ def run(load, tmp_path):
 
 def test_nli_becomes_transitive(run):
     scores = run("nli")
-    assert (
-        scores["rules"]["transitivity violated"] < scores["baseline"]["transitivity violated"] / 2
-    )
-    assert scores["rules"]["accuracy"] > 0.5
+    before = scores.pop("baseline")["transitivity violated"]
+    assert set(scores) == {"s_product", "semantic"}
+    for own in scores.values():
+        assert own["transitivity violated"] < before / 2 and own["accuracy"] > 0.5
 
 
 @pytest.mark.parametrize("task", ["nli", "qa"])
@@ -46,15 +46,25 @@ def test_attention_goes_to_related_words(task, run):
     assert scores["augment"]["satisfied"] > max(0.9, scores["baseline"]["satisfied"])
 
 
-def test_chunking_makes_fewer_invalid_transitions(run):
+def assert_decode_obeys(scores):
+    """dl2c counts `satisfied`, and plain code counts `violated`."""
+    for own in scores.values():
+        assert (own["decoded satisfied"], own["decoded violated"]) == (1, 0)
+
+
+def test_chunking_makes_fewer_invalid_sentences_and_none_after_decode(run):
     scores = run("chunking")
-    invalid = {name: own["invalid transitions"] for name, own in scores.items()}
-    assert max(invalid["augment"], invalid["both-ways"]) < invalid["baseline"] / 2
-    assert scores["loss"]["accuracy"] > 0.7 and scores["loss"] != scores["baseline"]
+    assert_decode_obeys(scores)
+    assert all(x["satisfied"] + x["violated"] == pytest.approx(1) for x in scores.values())
+    violated = {name: own["violated"] for name, own in scores.items()}
+    assert max(violated["augment"], violated["semantic"]) < violated["baseline"]
+    assert scores["product"]["accuracy"] > 0.7 and scores["product"] != scores["baseline"]
 
 
 def test_srl_learns_roles(run):
-    assert all(scores["f1"] > 0.3 for scores in run("srl").values())
+    scores = run("srl")
+    assert_decode_obeys(scores)
+    assert all(own["f1"] > 0.3 for own in scores.values())
 
 
 @pytest.mark.parametrize(
@@ -74,12 +84,47 @@ def test_srl_binds_each_rule_to_its_tags(broken, first, second, load):
     chosen = [[tags.names.index(name) for name in [*row.split(), "O"]] for row in (first, second)]
     roles = torch.eye(len(tags.names), device=srl.DEVICE)[chosen, :][None]
     senses = torch.eye(len(srl.SENSES), device=srl.DEVICE)[0].expand(1, 2, -1)
-    results = srl.Knowledge(tags, {("see", "01"): {"ARG0", "ARG1"}})(batch, roles, senses)
+    knowledge = srl.Knowledge(tags, {("see", "01"): {"ARG0", "ARG1"}})
+    results = knowledge.godel(batch, roles, senses)
     assert {name for name, result in results.items() if not result.satisfied} == {broken} - {None}
+
+    barred = knowledge.barred(batch, senses)[0]
+    verdicts = srl.broken_rules(tags, chosen, barred.tolist())
+    assert {name for name in verdicts if verdicts[name]} == {broken} - {None}
+    decoded = knowledge.obedient_tags(roles[0], barred).tolist()
+    assert not any(srl.broken_rules(tags, decoded, barred.tolist()).values())
+    assert (decoded == chosen) == (broken is None)
+
+
+def test_srl_rules_agree_with_plain_code_on_random_spans(load):
+    srl = load("srl")
+    tags = srl.TagSet([*srl.CORE, "R-ARG0", "ARGM"])
+    knowledge, seen = srl.Knowledge(tags, {}), set()
+    logits = torch.randn(200, 2, 6, len(tags.names), device=srl.DEVICE)
+    logits[..., tags.inside] += 2
+    chosen = knowledge.valid_tags(logits.flatten(0, 1)).view(200, 2, 6)
+    for rows, barred in zip(chosen, torch.rand(200, 2, 6, device=srl.DEVICE) < 0.05, strict=True):
+        verdicts = srl.broken_rules(tags, rows.tolist(), barred.tolist())
+        assert knowledge.hold(rows, barred) != any(verdicts.values())
+        seen.add(tuple(name for name in verdicts if verdicts[name]))
+    assert {(), ("overlap",), ("frames",), ("references",)} <= seen
 
 
 def test_relations_get_arguments_of_the_right_types(run):
-    assert all(min(x["f1"], x["satisfied"]) > 0.9 for x in run("relations").values())
+    scores = run("relations")
+    assert_decode_obeys(scores)
+    assert all(min(x["f1"], x["satisfied"]) > 0.9 for x in scores.values())
+
+
+def test_decode_repairs_the_relations_of_an_untrained_model(load):
+    relations = load("relations")
+    sentences = relations.toy_text.links().test
+    encoder = relations.frozen(None, (sentence.words for sentence in sentences))
+    model = relations.Extractor(encoder, relations.SCALES["smoke"]).to(relations.DEVICE)
+    model.relation.judge[-1].bias.data[-1] += 9  # everyone kills everything
+    before, after = (relations.evaluate(model, sentences, decode) for decode in (False, True))
+    assert before["violated"] > 0.5 > before["satisfied"]
+    assert (after["violated"], after["satisfied"]) == (0, 1)
 
 
 @pytest.mark.parametrize(
@@ -91,16 +136,14 @@ def test_data_with_no_public_loader_is_asked_for(script, file, load, tmp_path):
             load(script).main(options)
 
 
-def test_viterbi_finds_the_likeliest_valid_tags(load):
-    tags, logits = load("common.spans").TagSet("XY"), torch.randn(20, 4, 5)
+def test_only_valid_tags_survive_the_trip_through_spans(load):
+    tags = load("common.spans").TagSet("XY")
     valid = [
         path
         for path in product(range(5), repeat=4)
         if all(b not in tags.inside or a in (b - 1, b) for a, b in pairwise((0, *path)))
     ]
-    paths = torch.tensor(valid)
-    assert torch.equal(tags.viterbi(logits), paths[logits[:, range(4), paths].sum(2).argmax(1)])
-    assert all(tuple(tags.tags(tags.spans(path), 4)) == path for path in valid)
+    assert list(filter(tags.valid, product(range(5), repeat=4))) == valid
 
 
 def test_the_bilstm_ignores_padding(load):

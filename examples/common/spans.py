@@ -3,9 +3,6 @@
 from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
 from common.experiment import Scores
 
 
@@ -43,20 +40,13 @@ class TagSet:
                 spans.append(Span(index, index + 1, kind))
         return spans
 
-    def viterbi(self, logits: Tensor) -> Tensor:
-        """The likeliest tags in which I-X follows only B-X or I-X, from logits [..., T, tags]."""
-        barred = logits.new_zeros(len(self.names), len(self.names))  # [tag, previous tag]
-        barred[self.inside] = -torch.inf
-        barred[self.inside, self.begin] = barred[self.inside, self.inside] = 0
-        best, trail = logits[..., 0, :] + barred[:, 0], []
-        for scores in logits.unbind(-2)[1:]:
-            best, previous = (best[..., None, :] + barred).max(-1)
-            best = best + scores
-            trail.append(previous)
-        path = [best.argmax(-1, keepdim=True)]
-        for previous in reversed(trail):
-            path.append(previous.gather(-1, path[-1]))
-        return torch.cat(path[::-1], -1)
+    def valid(self, tags: Sequence[int]) -> bool:
+        """Whether every I-X follows B-X or I-X."""
+        return self.tags(self.spans(tags), len(tags)) == list(tags)
+
+
+def after_decode(scores: Scores) -> Scores:
+    return {f"decoded {name}": value for name, value in scores.items()}
 
 
 def overlap_scores(found: Set[object], gold: Set[object]) -> Scores:
