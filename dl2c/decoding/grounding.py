@@ -177,7 +177,8 @@ class Grounder:
         if node not in self._values:
             with np.errstate(all="ignore"):
                 value = np.asarray(self._value(node))
-            self._values[node] = np.broadcast_to(value, self.shape(node.shape))
+            shape = self.shape(node.shape)
+            self._values[node] = value if value.shape == shape else np.broadcast_to(value, shape)
         return self._values[node]
 
     def _value(self, node: Node) -> Any:
@@ -326,6 +327,6 @@ def _mapped(function: Callable[..., Expression], arrays: Sequence[Any], dtype: A
 
 def _plain(array: np.ndarray, dtype: Any) -> np.ndarray:
     """An array of numbers, if it holds no term."""
-    if any(isinstance(x, Term) for x in array.flat):
+    if any(issubclass(kind, Term) for kind in set(map(type, array.flat))):
         return array
     return np.array(array.tolist(), {BOOL: bool, INT: np.int64}.get(dtype)).reshape(array.shape)

@@ -6,6 +6,7 @@ against the formula itself, so no tolerance of the solver can let a broken rule 
 """
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -44,6 +45,8 @@ class Solver:
                 rows.append(dict.fromkeys(range(start, start + variable.size), sign) | {ONE: -sign})
         rows += _rows(form, conjuncts.difference(self._with_data))
         self._common = _matrix([*rows, *form.definitions], form.columns)
+        width = int(self._bounds[-1])
+        self._of_labels = _matrix([row for row in rows if max(row, default=0) < width], width)
 
     def best(
         self, problem: Problem, operands: Sequence[Any], scores: Tensor
@@ -81,7 +84,7 @@ class Solver:
             chosen = dict(zip(problem.labels, labels.tolist(), strict=True))
             concrete = Grounder(algebra, problem.draws, problem.lengths, operands, chosen)
             concrete.measure(nodes, concrete)
-            if concrete.truth(root):
+            if not (is_first and self._breaks_a_row(labels)) and concrete.truth(root):
                 return labels
             if is_first and self._is_whole:
                 rows += _rows(form, [algebra.given(x, known) for x in self._with_data])
@@ -104,6 +107,13 @@ class Solver:
             if columns is None:
                 return None
             labels = np.flatnonzero(columns[: len(costs)]) - self._bounds[:-1]
+
+    def _breaks_a_row(self, labels: np.ndarray) -> bool:
+        """Spots most broken labellings, at far less cost than the formula does."""
+        matrix, least = self._of_labels
+        columns = np.zeros(matrix.shape[1])
+        columns[self._bounds[:-1] + labels] = 1
+        return self._is_whole and bool((matrix @ columns < least - _SLACK).any())
 
 
 def _rows(form: LinearForm, formulas: Iterable[Expression]) -> list[Row]:
@@ -150,20 +160,27 @@ def _cheapest(
         return values
     rest, least = matrix[:, is_free], least - matrix @ values
     binds = rest.minimum(0) @ np.ones(rest.shape[1]) < least
-    found = optimize.milp(
+    solve = partial(
+        optimize.milp,
         # HiGHS stops within an absolute gap of 1e-6, which this makes 1e-9 of a logit.
         1e3 * np.pad(costs, (0, width - len(costs)))[is_free],
         constraints=optimize.LinearConstraint(rest[binds], least[binds]),
-        integrality=1,
         bounds=(0, 1),
-        options={"mip_rel_gap": 0},
     )
+    # The best fractional solution costs far less to find, and is often whole already.
+    found = solve(integrality=0, options={"presolve": False})
+    if found.status != 2 and not (found.success and _is_whole(found.x)):
+        found = solve(integrality=1, options={"mip_rel_gap": 0})
     if found.status == 2:
         return None
     if not found.success:
         raise RuntimeError(f"the solver failed to decode a sample: {found.message}")
     values[is_free] = found.x.round()
     return values
+
+
+def _is_whole(values: np.ndarray) -> bool:
+    return bool((np.abs(values - values.round()) <= _SLACK).all())
 
 
 def _propagated(
