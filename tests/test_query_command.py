@@ -8,7 +8,8 @@ from click.testing import CliRunner
 from PIL import Image
 from safetensors.torch import save_file
 
-from dl2c.cli import app, images
+from dl2c import images
+from dl2c.cli import app
 
 MODELS = """
 import torch

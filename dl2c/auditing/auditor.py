@@ -1,6 +1,5 @@
 """Measures the constraints on one batch after another, and adds up what it finds."""
 
-import math
 import re
 import time
 import warnings
@@ -15,11 +14,13 @@ from torch import Tensor, distributed
 
 from dl2c.auditing import columns, forms, worst
 from dl2c.auditing.findings import Audit, Findings
+from dl2c.auditing.opening import opened
 from dl2c.auditing.pairs import with_partners
 from dl2c.auditing.predictions import Predictions
 from dl2c.auditing.probes import probes_of
+from dl2c.auditing.request import Key, Request
 from dl2c.auditing.samples import each_tensor
-from dl2c.auditing.sources import Batch, Key, Shard, Source, open_source
+from dl2c.auditing.sources import Batch, Shard, Source
 from dl2c_runtime import Constraint, EmptyDomainWarning, Input, Result
 from dl2c_runtime.models.copies import local_model
 from dl2c_runtime.models.isolation import isolated
@@ -72,14 +73,14 @@ class Auditor:
         batch_size: int | None,
         fields: Mapping[str, Key],
         labels: Key | Literal[False] | None,
+        resize: str,
     ) -> Source:
         """Opens the data, and settles which field each input reads."""
-        typed = [own for own in self._inputs.values() if own.kind != "any"]
-
-        def fit(shapes: Sequence[Sequence[int]]) -> int:
-            return sum(max([0, *(forms.fit(shape, own) for shape in shapes)]) for own in typed)
-
-        source = open_source(data, batch_size, _elements(list(self._inputs.values())), fit)
+        models = list(self._bindings.values())
+        request = Request(
+            self._constraints, self._inputs, models, batch_size, fields, labels, resize, self._notes
+        )
+        source = opened(data, request)
         declared = dict.fromkeys(x for own in self._constraints for x in own.signature.columns)
         self._columns = columns.match([*declared], self._inputs, source.sample(), fields, labels)
         self._has_named_labels = labels is not None and labels is not False
@@ -188,11 +189,3 @@ def _unmet(constraint: Constraint, result: Result) -> Counter[int]:
     totals = (satisfied & ~fired & ~result.empty[:, None]).sum(0).tolist()
     # A definition may hide the variable's name, and then any rule may be the searched one.
     return Counter({i: n for i, n in enumerate(totals) if searched[i] or not any(searched)})
-
-
-def _elements(inputs: Sequence[Input]) -> int | None:
-    """Returns the size of a sample's largest real input, if the spec states every size."""
-    if any(own.kind == "any" or str in map(type, own.shape) for own in inputs):
-        return None
-    reals = [own for own in inputs if own.kind not in ("int", "bool")]
-    return max((math.prod(map(int, own.shape)) for own in reals), default=None)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dl2c.auditing.forms import as_tensor, fit
 from dl2c.auditing.pixels import is_integer
-from dl2c.auditing.sources import Key
+from dl2c.auditing.request import Key
 from dl2c_runtime import Input
 
 _LABELS = ("y", "label", "labels", "target", "targets")

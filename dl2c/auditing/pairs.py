@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from torch.utils._pytree import tree_leaves
 
+from dl2c.auditing.request import Key
 from dl2c.auditing.samples import form, sample_at, stacked
-from dl2c.auditing.sources import Batch, Key
+from dl2c.auditing.sources import Batch
 
 _ELEMENTS, _NARROWEST, _WIDEST = 2**24, 64, 2**16  # of a window
 

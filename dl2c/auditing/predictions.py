@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dl2c.auditing.probes import ModelProbe, Observation
-from dl2c.auditing.sources import Key
+from dl2c.auditing.request import Key
 
 _FEWEST = 10  # samples from which it means anything that they all get one class
 _RARE = 0.1  # classes that hold a smaller share of the labels between them may go unpredicted

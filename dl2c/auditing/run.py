@@ -17,7 +17,9 @@ from torch import distributed
 from dl2c import api
 from dl2c.auditing.auditor import Auditor, AuditSettings
 from dl2c.auditing.findings import Audit
-from dl2c.auditing.sources import Key, Shard
+from dl2c.auditing.image_fields import RESIZES
+from dl2c.auditing.request import Key
+from dl2c.auditing.sources import Shard
 from dl2c.diagnostics import SpecWarning
 from dl2c_runtime import Constraint
 
@@ -38,6 +40,7 @@ def audit(
     seed: int = 0,
     worst: int = 8,
     pixel_max: float | None = None,
+    resize: str = "crop",
     device: torch.device | str | None = None,
     sharded: bool = False,
     progress: bool = True,
@@ -52,11 +55,13 @@ def audit(
             raise ValueError(f"{name} must be an integer of at least {least}, not {number!r}")
     if pixel_max is not None and not 0 < pixel_max < math.inf:
         raise ValueError(f"pixel_max must be a positive number, not {pixel_max!r}")
+    if resize not in RESIZES:
+        raise ValueError(f"resize must be {' or '.join(map(repr, RESIZES))}, not {resize!r}")
     search = _search_options(steps, restarts) | {"seed": seed}
     constraints = [own.options(**search) for own in constraints_in(rules)]
     settings = AuditSettings(seed, worst, steps, pixel_max, device)
     auditor = Auditor(constraints, {**(bindings or {}), **named}, settings)
-    source = auditor.open(data, batch_size, fields or {}, labels)
+    source = auditor.open(data, batch_size, fields or {}, labels, resize)
     shard = Shard(distributed.get_rank(), distributed.get_world_size()) if sharded else Shard(0, 1)
     batches = auditor.batches(source, shard)
 

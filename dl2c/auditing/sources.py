@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.utils import data as torch_data
 
 from dl2c.auditing.archive import Archive, Header
+from dl2c.auditing.image_fields import is_image
+from dl2c.auditing.request import Key
 from dl2c.auditing.samples import length
 
-Key = str | int
 _USUAL, _ELEMENTS = 64, 2**19
 _EVERY_SAMPLE = (
     torch_data.SequentialSampler,
@@ -30,6 +31,7 @@ class Batch(NamedTuple):
     indices: Sequence[int]  # in the data set, or in the order of iteration
     fields: Mapping[Key, Any]
     partners: Mapping[Key, Any] = {}  # fields of other samples, one for each of these
+    origins: Sequence[str] = ()  # where a person finds each sample, such as its file or row
 
 
 class Shard(NamedTuple):
@@ -139,7 +141,9 @@ class _Stream(torch_data.IterableDataset[Any]):
 Fit = Callable[[list[tuple[int, ...]]], int]
 
 
-def open_source(data: Any, size: int | None, elements: int | None, fit: Fit) -> Source:
+def open_source(
+    data: Any, size: int | None, elements: int | None, fit: Fit, collate: Callable[[list[Any]], Any]
+) -> Source:
     """A `DataLoader` keeps its own batch size unless `size` is given.
 
     `elements` is the size of a sample's largest real input, if the spec states it.
@@ -157,9 +161,13 @@ def open_source(data: Any, size: int | None, elements: int | None, fit: Fit) -> 
     if (isinstance(data, list) or is_nested) and data and _batch_evidence(data[0], fit) > 0:
         return Source(data)
     if not isinstance(data, torch_data.IterableDataset) and (
-        source := _in_batches(data, usual or 1)
+        source := _in_batches(data, usual or 1, collate)
     ):
-        return source if usual else open_source(data, _default_size(source.sample()), None, fit)
+        return (
+            source
+            if usual
+            else open_source(data, default_size(source.sample()), None, fit, collate)
+        )
     if isinstance(data, Iterable):
         items = iter(data)
         first = list(itertools.islice(items, 1))
@@ -167,33 +175,37 @@ def open_source(data: Any, size: int | None, elements: int | None, fit: Fit) -> 
         whole = itertools.chain(first, items)
         if evidence > 0 or not (evidence or isinstance(data, torch_data.IterableDataset)):
             return Source(whole)
-        loader = torch_data.DataLoader(_Stream(whole), usual or _USUAL, generator=torch.Generator())
+        loader = torch_data.DataLoader(
+            _Stream(whole), usual or _USUAL, collate_fn=collate, generator=torch.Generator()
+        )
         return Source(loader)
     raise TypeError(
-        f"data must be a .npz file, a Dataset or a DataLoader, not {type(data).__name__}"
+        f"data must be a path, a table, a Dataset or a DataLoader, not {type(data).__name__}"
     )
 
 
 def _batch_evidence(item: Any, fit: Fit) -> int:
     """Returns a number above 0 if the item fits the spec better as a batch than as a sample."""
     values = _by_key(item).values()
+    if any(map(is_image, values)):
+        return -1
     shapes = [
         tuple(np.shape(x)) for x in values if isinstance(x, Tensor | np.ndarray | int | float)
     ]
     return fit([shape[1:] for shape in shapes if shape]) - fit(shapes)
 
 
-def _in_batches(data: Any, size: int) -> Source | None:
+def _in_batches(data: Any, size: int, collate: Callable[[list[Any]], Any]) -> Source | None:
     if isinstance(data, str | os.PathLike):
         return _File(Path(data), size)
     if isinstance(data, Mapping | Tensor | np.ndarray | tuple):
         return _Arrays(_by_key(data), size)
     if isinstance(data, Sized) and hasattr(data, "__getitem__"):
-        return _Indexed(data, range(len(data)), size)
+        return _Indexed(data, range(len(data)), size, collate_fn=collate)
     return None
 
 
-def _default_size(sample: Mapping[Key, Any]) -> int:
+def default_size(sample: Mapping[Key, Any]) -> int:
     """The size of images and vectors foretells a model's memory. That of text or ids does not."""
     counts = [
         math.prod(x.shape[1:])

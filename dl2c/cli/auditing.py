@@ -13,8 +13,8 @@ import click
 
 from dl2c.cli import common
 from dl2c.cli.common import INTERRUPTED, NOT_FOUND, reporting_errors, say
-from dl2c.cli.outputs import OutputFolder
 from dl2c.diagnostics import nearest
+from dl2c.outputs import OutputFolder
 
 _SHARE = click.FloatRange(0, 1)
 _FIGURES, _PICTURE = "audit.json", "counterexamples.png"
@@ -26,7 +26,7 @@ _FIGURES, _PICTURE = "audit.json", "counterexamples.png"
     "--data",
     required=True,
     metavar="SOURCE",
-    help="A .npz file, or a Dataset or DataLoader as file.py:name.",
+    help="A .npz file, a folder of images, or a Dataset or DataLoader as file.py:name.",
 )
 @common.bind_option
 @click.option("--rule", multiple=True, metavar="NAME", help="Audit only this constraint.")
@@ -52,6 +52,12 @@ _FIGURES, _PICTURE = "audit.json", "counterexamples.png"
 @common.device_option
 @common.logic_option
 @common.pixel_max_option
+@click.option(
+    "--resize",
+    type=click.Choice(["crop", "stretch"]),
+    default="crop",
+    help="How an image of another size gets the declared one.",
+)
 @common.json_option
 def audit(
     spec: Path,
@@ -144,7 +150,7 @@ def _chosen(module: Any, names: Sequence[str]) -> Any:
 
 
 def _data(source: str, loader: Any) -> Any:
-    if source.lower().endswith(".npz") or ":" not in source:
+    if os.path.exists(source) or ":" not in source:
         return Path(source)
     found = loader.load(source)
     return found() if inspect.isfunction(found) else found

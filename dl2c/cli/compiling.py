@@ -9,8 +9,8 @@ import click
 
 from dl2c.cli import common
 from dl2c.cli.common import ERROR, print_source, report, reporting_errors
-from dl2c.cli.outputs import check_not_input, write_file
 from dl2c.diagnostics import Diagnostic, SpecError
+from dl2c.outputs import check_not_input, write_file
 
 _IR_HEAD = "# The IR of a spec, written by dl2c.\n"
 # A module's docstring says who wrote it. Comments, such as a licence, may stand above it.

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dl2c import api
-from dl2c.cli import images
+from dl2c import api, images
 from dl2c.diagnostics import nearest
 from dl2c_runtime.extras import require
 

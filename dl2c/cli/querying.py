@@ -13,7 +13,7 @@ import click
 from dl2c import api
 from dl2c.cli import common
 from dl2c.cli.common import INTERRUPTED, NOT_FOUND, reporting_errors, say
-from dl2c.cli.outputs import OutputFolder, check_not_input, write_file
+from dl2c.outputs import OutputFolder, check_not_input, write_file
 
 _CLOSEST = "closest."  # so that a closest point is not mistaken for an answer
 _VERDICT = rb"(sat|unsat|timeout|unknown)\s*(\n|\Z)"
@@ -114,7 +114,7 @@ def _white(outline: Any) -> int:
 def _is_image(shape: Sequence[int]) -> bool:
     import torch
 
-    from dl2c.cli import images
+    from dl2c import images
 
     return images.is_image(torch.empty(shape, device="meta"))
 
@@ -139,7 +139,7 @@ def _arrays(answer: Any) -> Iterator[tuple[str, bytes]]:
 
 
 def _pictures(answer: Any, white: float) -> Iterator[tuple[str, bytes]]:
-    from dl2c.cli import images
+    from dl2c import images
 
     for name, tensor in answer.values.items():
         if images.is_image(tensor):

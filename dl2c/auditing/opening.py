@@ -1,0 +1,33 @@
+"""Chooses the reader for a data set."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dl2c.auditing import forms
+from dl2c.auditing.folders import ImageFolder
+from dl2c.auditing.request import Request
+from dl2c.auditing.sources import Source, open_source
+from dl2c_runtime import Input
+
+
+def opened(data: Any, request: Request) -> Source:
+    if isinstance(data, str | os.PathLike) and os.path.isdir(data):
+        return ImageFolder(Path(data), request)
+    inputs = list(request.inputs.values())
+    typed = [own for own in inputs if own.kind != "any"]
+
+    def fit(shapes: Sequence[Sequence[int]]) -> int:
+        return sum(max([0, *(forms.fit(shape, own) for shape in shapes)]) for own in typed)
+
+    return open_source(data, request.batch_size, _elements(inputs), fit, request.images.collate)
+
+
+def _elements(inputs: Sequence[Input]) -> int | None:
+    """Returns the size of a sample's largest real input, if the spec states every size."""
+    if any(own.kind == "any" or str in map(type, own.shape) for own in inputs):
+        return None
+    reals = [own for own in inputs if own.kind not in ("int", "bool")]
+    return max((math.prod(map(int, own.shape)) for own in reals), default=None)

@@ -1,0 +1,46 @@
+"""What an audit asks of its data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+from dl2c.auditing.image_fields import ImageReader
+from dl2c.tables.names import class_lists
+from dl2c_runtime import Call, Constraint, Input
+
+Key = str | int
+
+
+@dataclass
+class Request:
+    constraints: Sequence[Constraint]
+    inputs: Mapping[str, Input]  # that some rule reads
+    models: Sequence[Any]
+    batch_size: int | None
+    fields: Mapping[str, Any]
+    labels: Key | Literal[False] | None
+    resize: str
+    notes: dict[str, None]  # on how the data was read, each once and in order
+
+    @cached_property
+    def images(self) -> ImageReader:
+        return ImageReader(self.inputs.values(), self.resize, self.notes)
+
+    @cached_property
+    def class_lists(self) -> list[list[str]]:
+        """Lists of class names in the order of their indices, with the spec's own first."""
+        specs = dict.fromkeys(spec_of(own) for own in self.constraints)
+        return [names for spec in specs for names in class_lists(spec, self.models)]
+
+    @property
+    def class_counts(self) -> set[int]:
+        """The numbers of classes that the models' declared outputs could stand for."""
+        calls = (x for own in self.constraints for x in own.plan.steps if isinstance(x, Call))
+        sizes = ((1, *x.shape)[-1] for call in calls for x in call.outputs if x.layer is None)
+        return {max(2, size) for size in sizes if isinstance(size, int)}
+
+
+def spec_of(constraint: Constraint) -> str:
+    recipe: Any = constraint.origin()
+    return recipe.args[0]

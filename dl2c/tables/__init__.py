@@ -1,0 +1,1 @@
+"""Reads tables, and runs scikit-learn estimators as models. Training never imports it."""
