@@ -70,6 +70,7 @@ def write_module(spec: Spec, options: Mapping[str, str | int | None]) -> str:
         render(prefixed(f"{rule.name} = ", RuleWriter(module, spec, rule).record(backend)), 1)
         for rule in spec.rules
     ]
+    records[:0] = [render(prefixed(f"{x} = ", code), 1) for x, code in module.records.values()]
     typing = "from typing import TYPE_CHECKING\n\n" if kernels else ""
     stored = ", ".join(f"{items(name)}: {items(value)}" for name, value in options.items())
     if spec.has_late_query:

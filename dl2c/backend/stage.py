@@ -41,6 +41,7 @@ class Module:
     reserved: frozenset[str]
     kernels: frozenset[str]  # which kinds: triton, simd
     tables: dict[object, tuple[str, Code]] = field(default_factory=dict)
+    records: dict[object, tuple[str, Code]] = field(default_factory=dict)
     functions: list[str] = field(default_factory=list)
 
     def table(self, node: Node) -> str:

@@ -9,6 +9,7 @@ from dl2c.backend.plan import Planner, SearchPlan, Stage, Step
 from dl2c.backend.stage import Module, StageWriter, of_sizes
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
+from dl2c.ir.record_types import FieldType, RecordType
 from dl2c.ir.rule import AugmentRule, ConstraintRule, Declaration, QueryRule, Rule, Spec, Variable
 from dl2c.ir.sizes import Shape
 
@@ -149,7 +150,19 @@ class RuleWriter:
             *shape,
             passed_to=items(self._passed_to(name)) or None,
             default=None if default is None else items(default),
+            record=self._record(declaration.record),
         )
+
+    def _record(self, record: RecordType | None) -> str | None:
+        """The name that the module gives to the description of a record."""
+        if record is None:
+            return None
+        described = self._module.records
+        if record not in described:
+            fields = items([_field(field) for field in record.fields], raw=True)
+            code = call("rt.Record", items(record.name), fields)
+            described[record] = self._module.namer.fresh(f"{record.name}_record".upper()), code
+        return described[record][0]
 
     def _is_called_once(self, model: str) -> bool:
         """For its result alone, and outside any search."""
@@ -249,6 +262,7 @@ class RuleWriter:
                     anchor=_anchor(variable, plan.search.condition),
                     update=None if steps is None else self._plan(steps),
                     passed_to=items(variable.destinations(self._nodes)) or None,
+                    record=self._record(variable.node.attrs.get("record")),
                 )
             )
         return call(
@@ -263,6 +277,16 @@ class RuleWriter:
             open=plan.open_key and items(plan.open_key),
             is_divisible=None if plan.is_divisible else "False",
         )
+
+
+def _field(field: FieldType) -> Code:
+    blank = FieldType(field.name, field.kind, field.start)
+    given = {name: x for name, x in vars(field).items() if x != getattr(blank, name)}
+    return call(
+        "rt.Field",
+        *map(items, (field.name, field.kind, field.start)),
+        **{name: items(list(x) if isinstance(x, tuple) else x) for name, x in given.items()},
+    )
 
 
 def _limits(variable: Variable, keys: dict[str, str]) -> list[Code]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from dl2c.diagnostics import Fault
 from dl2c.frontend.builtins import probabilities
 from dl2c.frontend.context import Context, as_integer, prefer_integers
-from dl2c.frontend.indexing import clipped, in_range
+from dl2c.frontend.indexing import clipped, in_range, index
 from dl2c.frontend.tensor_formulas import (
     Layout,
     TensorFormula,
@@ -24,17 +24,21 @@ from dl2c.frontend.values import (
     is_searched,
     joint_defined,
     joint_mask,
+    literal,
     promote,
 )
 from dl2c.ir import ops
 from dl2c.ir.node import Node
-from dl2c.ir.types import BOOL, INT, broadcast
+from dl2c.ir.types import BOOL, INT, REAL, broadcast
 
 _SPELLINGS = {"==": "=", "≤": "<=", "≥": ">=", "≠": "!="}
 
 
 def _normal(relation: str, a: Value, b: Value) -> tuple[str, Value, Value]:
     relation = _SPELLINGS.get(relation, relation)
+    if a.categories and b.categories and a.categories != b.categories:
+        listed = " and ".join(f"{{{', '.join(x.categories[:8])}}}" for x in (a, b))
+        raise Fault(f"these have different categories: {listed}", "list both in one order")
     for one, other in ((a, b), (b, a)):
         if one.dtype is INT and (one.axes or not one.weak) and other.dtype is not INT:
             prefer_integers(other)
@@ -50,6 +54,8 @@ def compare_elements(relation: str, a: Value, b: Value) -> Value:
 def compare(context: Context, relation: str, a: Value, b: Value) -> Node:
     """A comparison as a formula, which is about every element."""
     relation, a, b = _normal(relation, a, b)
+    if bound := _on_searched_category(context, relation, a, b):
+        return closed(context, bound)
     if relation == "!=":
         return ops.not_(compare(context, "=", a, b))
     return ops.and_(
@@ -60,6 +66,8 @@ def compare(context: Context, relation: str, a: Value, b: Value) -> Node:
 def compare_each(context: Context, relation: str, a: Value, b: Value) -> TensorFormula:
     """A comparison as one formula for each element."""
     relation, a, b = _normal(relation, a, b)
+    if bound := _on_searched_category(context, relation, a, b):
+        return bound
     if relation == "!=":
         return joined(ops.not_, [compare_each(context, "=", a, b)])
     return joined(ops.and_, _conjuncts(context, relation, a, b, each=True))
@@ -78,6 +86,28 @@ def as_probability(value: Value) -> Value:
         f"expected a formula, but this is a term of type {describe(as_number(value))}",
         "compare it with something, as in `... > 0`",
     )
+
+
+def _on_searched_category(
+    context: Context, relation: str, a: Value, b: Value
+) -> TensorFormula | None:
+    """`=` or `!=` between a searched field and a given category, in a form that is a region."""
+    field, other = (a, b) if a.integer else (b, a)
+    is_category = field.categories and (
+        other.categories or other.size in range(len(field.categories))
+    )
+    if relation not in ("=", "!=") or not (field.integer and is_category):
+        return None
+    if other.rank or is_searched(other):
+        return None
+    if field.flags:
+        flag = index(context, field.flags, [other])
+        return compare_each(context, ">" if relation == "=" else "<", flag, literal(0.5, REAL))
+    if relation == "=":
+        return None
+    below, above = (apply(op, *promote(other, literal(1, REAL))) for op in (ops.sub, ops.add))
+    sides = [(field, below), (above, field)]
+    return joined(ops.or_, [compare_each(context, "<=", *pair) for pair in sides])
 
 
 def _conjuncts(

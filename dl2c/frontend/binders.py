@@ -4,18 +4,27 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-from lark import Tree
+from lark import Token, Tree
 
 from dl2c.diagnostics import Fault
-from dl2c.frontend import connectives, expressions, membership, quantifiers, shortlist
+from dl2c.frontend import (
+    connectives,
+    expressions,
+    fields,
+    indexing,
+    membership,
+    quantifiers,
+    shortlist,
+)
 from dl2c.frontend.context import Context
 from dl2c.frontend.inlining import called_builtin
-from dl2c.frontend.parser import span_of
-from dl2c.frontend.values import Value
+from dl2c.frontend.parser import span_of, unquoted
+from dl2c.frontend.values import Value, as_number, describe, of_size, unmasked
 from dl2c.frontend.visiting import each, visiting
 from dl2c.ir import ops, sizes
 from dl2c.ir.node import Node
-from dl2c.ir.types import INT
+from dl2c.ir.record_types import RecordType
+from dl2c.ir.types import INT, REAL
 
 
 def collection(context: Context, value: Value, tree: Tree) -> membership.Collection:
@@ -23,7 +32,7 @@ def collection(context: Context, value: Value, tree: Tree) -> membership.Collect
     reader = context.statement.reader
     with visiting(context, tree):
         if tree.data == "set":
-            return membership.of_items(each(context, expressions.term, tree.children))
+            return membership.of_items(expressions.compared(context, tree.children, value))
         if tree.data == "formula":
             hint = "write `[low, high]` for a closed interval, `{a, b}` for a set, or `a < t < b`"
             raise Fault("round brackets make neither an interval nor a set", hint)
@@ -32,11 +41,11 @@ def collection(context: Context, value: Value, tree: Tree) -> membership.Collect
             return membership.of_range(context, value, ends)
         is_written = tree.data == "list" and len(tree.children) == 2
         found = (
-            membership.Interval(*each(context, expressions.term, tree.children))
+            membership.Interval(*expressions.compared(context, tree.children, value))
             if is_written
             else membership.of_tensor(context, expressions.term(context, tree))
         )
-        if not found.ends or any(end.dtype is not INT for end in (value, *found.ends)):
+        if not found.ends or any((x.integer or x).dtype is not INT for x in (value, *found.ends)):
             return found
         a, b = map(reader.text, tree.children) if is_written else _ends(reader.text(tree))
         message = "a pair after `in` is an interval, which also holds all that lies between"
@@ -54,14 +63,53 @@ def _ends(pair: str) -> tuple[str, str]:
 
 def searched(context: Context, binder: Any) -> tuple[str, quantifiers.Searched]:
     """The name and variable of a binder such as `int k[3] in [0, 5]`, with its bounds."""
-    kind, name, *sizes, bound = binder.children
+    (name,), (*parts, bound) = names_of(binder), binder.children
     with visiting(context, binder):
-        own = expressions.shape(context, *sizes) if sizes else ()
-        variable = quantifiers.searched(context, str(name), own, str(kind or "real"))
+        variable = (_like if binder.data == "searched_like" else _typed)(context, *parts)
         if bound:
             written = collection(context, variable.value, bound).formula(context, variable.value)
             variable.assumed.append(written)
-    return str(name), variable
+    return name, variable
+
+
+def names_of(binder: Any) -> list[str]:
+    """The variables that a binder brings in."""
+    head = binder.children[binder.data in ("searched", "searched_scalar")]
+    return [str(name) for name in ([head] if isinstance(head, Token) else head.children)]
+
+
+def _typed(
+    context: Context, kind: Token | None, name: Token, sizes: Tree | None = None
+) -> quantifiers.Searched:
+    is_declared = kind and kind in context.statement.known_names()
+    record = context.statement.lookup(kind) if kind and is_declared else None
+    if not isinstance(record, RecordType):
+        shape = expressions.shape(context, sizes) if sizes else ()
+        return quantifiers.searched(context, str(name), shape, str(kind or "real"))
+    if sizes:
+        raise Fault("a record is one row, so it takes no shape", f"write `{kind} {name}`")
+    variable = quantifiers.searched(context, str(name), (record.width,), record=record)
+    return variable._replace(assumed=fields.possible(context, variable.value, record.fields, None))
+
+
+def _like(context: Context, name: Token, tree: Tree, excepted: Any) -> quantifiers.Searched:
+    base = unmasked(expressions.term(context, tree), "copied by `like`")
+    as_number(base)  # which refuses `any`
+    kind = str(base.dtype) if base.dtype is not REAL or base.kind != "prob" else "prob"
+    variable = quantifiers.searched(context, str(name), base.shape, kind, base.record)
+    row = replace(variable.value, kind=base.kind)
+    if not base.record:
+        if excepted:
+            raise Fault(
+                f"`except` names fields of a record, but this is {describe(base)}",
+                "declare a `record`, or fix elements, as in `z[1:] = x[1:] -> ...`",
+            )
+        return variable._replace(value=row)
+    free = base.record.fields
+    if excepted:
+        tokens = excepted.scan_values(lambda token: True)
+        free = tuple(dict.fromkeys(fields.named(base.record, unquoted(x)) for x in tokens))
+    return variable._replace(assumed=fields.possible(context, row, free, excepted and base))
 
 
 def quantified(
@@ -82,16 +130,16 @@ def quantified(
                         span_of(use),
                     )
             name, variable = searched(replace(context, axes=outer.axes), binder)
-            value = variable.value
+            values = {name: variable.value}
             variables.append(variable.node)
             bounds += variable.assumed
         else:
-            name = str(binder.children[0])
             with visiting(context, binder):
-                context, value, more = _finite_variable(context, name, binder.children[1])
+                context, values, more = _finite_variables(context, binder)
             limits += more
-            finite.add(name)
-        context = context.bind(name, replace(value, node=value.node.named(name)))
+            finite.update(values)
+        for name, value in values.items():
+            context = context.bind(name, replace(value, node=value.node.named(name)))
 
     over = tuple(axis.size for axis in context.axes[len(outer.axes) :])
     if guard and not over:
@@ -106,7 +154,7 @@ def quantified(
         if variables or not universal or body.data != "implication":
             hint = "write `forall top 4 i in range(T): antecedent -> conclusion`"
             raise Fault("`top` needs a finite `forall` whose body is an implication", hint)
-        names = [str(binder.children[0]) for binder in binders.children]
+        names = [name for binder in binders.children for name in names_of(binder)]
         return _shortlisted(outer, context, names, limits, guard, body, _count(outer, top))
     result, *mask = _guarded(context, limits, guard, body)
     if over:
@@ -153,15 +201,34 @@ def _shortlisted(
     return ops.shortlisted(versions[0], ops.and_(*versions))
 
 
+def _finite_variables(
+    context: Context, binder: Any
+) -> tuple[Context, dict[str, Value], list[Value]]:
+    (head, domain), names = binder.children, names_of(binder)
+    is_row = not isinstance(head, Token)
+    context, value, guards = _finite_variable(context, None if is_row else names[0], domain)
+    if not is_row:
+        return context, {names[0]: value}, guards
+    if len(set(names)) < len(names):
+        raise Fault("two of these variables have one name")
+    if value.shape[:1] != (len(names),):
+        raise Fault(
+            f"{len(names)} variables cannot unpack a row of type {describe(value)}",
+            f"range over a tensor of shape [n, {len(names)}], such as `[[0, 1], [1, 2]]` for pairs",
+        )
+    items = {x: indexing.index(context, value, [of_size(i)]) for i, x in enumerate(names)}
+    return context, items, guards
+
+
 def _finite_variable(
-    context: Context, name: str, domain: Tree
+    context: Context, name: str | None, domain: Tree
 ) -> tuple[Context, Value, list[Value]]:
     if called_builtin(context, domain) == "range":
         ends = each(context, expressions.term, domain.children[1:])
         value, guards = quantifiers.over_range(context, ends)
         return replace(context, axes=(*context.axes, value.axes[0])), value, guards
     value, axis, guards = quantifiers.over_tensor(context, expressions.term(context, domain))
-    if domain.data == "list" and len(domain.children) == 2:
+    if name and domain.data == "list" and len(domain.children) == 2:
         pair = ", ".join(map(context.statement.reader.text, domain.children))
         context.statement.reader.refuse(
             f"`{name} in [{pair}]` can mean two values or an interval",

@@ -120,7 +120,7 @@ def plain(context: Context, tree: Tree) -> Tree:
 
 def chain(context: Context, children: Sequence[Any]) -> list[tuple[str, Value, Value]]:
     """The relation and the two sides of each link of `a < b <= c`."""
-    values = each(context, expressions.term, children[::2])
+    values = expressions.compared(context, children[::2])
     if any(value.is_set and value.rank for value in values):
         raise Fault("a set cannot be compared", "write `t in {a, b}` or `t not in {a, b}`")
     sides = pairwise(values)

@@ -11,6 +11,7 @@ from dl2c.frontend.readings import Reader
 from dl2c.frontend.values import Axis, Value, as_number, describe
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
+from dl2c.ir.record_types import RecordType
 from dl2c.ir.rule import Declaration, IndexUse
 from dl2c.ir.sizes import Shape, Size
 from dl2c.ir.types import INT, REAL
@@ -41,7 +42,7 @@ class Argument:
     inlining: tuple[Definition, ...]
 
 
-Symbol: TypeAlias = Value | Model | Definition | Argument
+Symbol: TypeAlias = Value | Model | Definition | Argument | RecordType
 
 
 class Reported(Exception):
@@ -61,6 +62,7 @@ class Statement:
 
     lookup: Callable[[str], Symbol | None]
     known_names: Callable[[], set[str]]
+    choices: Callable[[], Mapping[str, list[Value]]]  # the labels and categories, by their text
     diagnostics: list[Diagnostic]
     reader: Reader
     integer_params: frozenset[str] = frozenset()

@@ -7,12 +7,14 @@ from typing import Any
 from lark import Token, Tree
 
 from dl2c.diagnostics import Diagnostic, Fault
-from dl2c.frontend import expressions, hints
+from dl2c.frontend import categories, expressions, hints
 from dl2c.frontend.context import Context, Definition, Model, Reported, Statement, Symbol
-from dl2c.frontend.parser import span_of
+from dl2c.frontend.parser import span_of, unquoted
 from dl2c.frontend.readings import Reader
+from dl2c.frontend.record_statements import declared_record
 from dl2c.frontend.values import Value, as_real, describe, of_node, of_size
 from dl2c.ir import ops, sizes
+from dl2c.ir.record_types import RecordType
 from dl2c.ir.rule import Declaration
 from dl2c.ir.sizes import Shape
 from dl2c.ir.types import ANY, BOOL, INT, REAL, Type
@@ -35,6 +37,7 @@ class Declarations:
         self._sites: dict[str, tuple[Token, Tree, int]] = {}
         self._symbols: dict[str, Symbol | None] = {}  # None after a fault
         self._resolving: set[str] = set()
+        self._choices = _choices(statements)
         for statement in statements:
             if statement.data not in RULES:
                 self._enter(statement)
@@ -49,11 +52,17 @@ class Declarations:
 
     def context(self, integer_params: frozenset[str] = frozenset()) -> Context:
         return Context(
-            Statement(self.lookup, self.names, self.diagnostics, self.reader, integer_params)
+            Statement(
+                self.lookup, self.names, self.choices, self.diagnostics, self.reader, integer_params
+            )
         )
 
     def names(self) -> set[str]:
         return {*self._sites, *self.sizes}
+
+    def choices(self) -> dict[str, list[Value]]:
+        """The labels and the categories, by their text."""
+        return self._choices
 
     def resolve_all(self) -> list[Symbol]:
         for name in self._sites:
@@ -74,12 +83,14 @@ class Declarations:
     def _enter(self, statement: Tree) -> None:
         head: Any = statement.children[0]
         for position, token in enumerate([head] if isinstance(head, Token) else head.children):
-            if token in self._sites:
-                hint = f"it is first declared on line {self._sites[token][0].line}"
+            # A label in quotes takes no name away from the spec.
+            key = f'"{unquoted(token)}"' if token.type == "STRING" else str(token)
+            if key in self._sites:
+                hint = f"it is first declared on line {self._sites[key][0].line}"
                 message = f"`{token}` is declared twice"
                 self.diagnostics.append(Diagnostic(message, span_of(token), hint))
             else:
-                self._sites[str(token)] = token, statement, position
+                self._sites[key] = token, statement, position
 
     def _resolve(self, name: str) -> Symbol | None:
         if name not in self._symbols:
@@ -100,6 +111,9 @@ class Declarations:
             self._symbols[name] = symbol
         return self._symbols[name]
 
+    def _record(self, name: Token, *fields: Tree) -> RecordType:
+        return declared_record(name, fields, self._constant)
+
     def _model(self, name: Token, type: Tree, *inner: Any) -> Model:
         parts: dict[str, dict[str, Shape]] = {"layer": {}, "weight": {}, "attention": {}}
         for part in inner:
@@ -109,8 +123,7 @@ class Declarations:
                     'write `l1[32]`, `"a.3"[32]`, `weight "fc.bias"[10]` or `attention "a"[T, T]`'
                 )
                 raise Fault("this is not a layer, a weight or an attention", hint, span_of(part))
-            label = label[1:-1] if label.type == "STRING" else str(label)
-            parts[str(word[0]) if word else "layer"][label] = self._shape(shape)
+            parts[str(word[0]) if word else "layer"][unquoted(label)] = self._shape(shape)
         if type.data != "results":
             return Model(self._declare(name, "model", type), parts)
         results: dict[str, tuple[str, Shape]] = {}
@@ -125,7 +138,8 @@ class Declarations:
 
     def _input(self, name: Token, type: Tree) -> Value:
         declaration = self._declare(name, "input", type)
-        return Value(ops.input_(key=str(name), type=declaration.type), kind=_kind(declaration))
+        node = ops.input_(key=str(name), type=declaration.type)
+        return Value(node, kind=_kind(declaration), record=declaration.record)
 
     def _param(self, name: Token, type: Tree | None, default: Tree | None) -> Value:
         value = self._constant(default, "a param's default") if default else None
@@ -145,12 +159,14 @@ class Declarations:
             declaration = replace(declaration, default=value.node["value"].array.tolist())
         self.bindings[str(name)] = declaration
         node = ops.param(key=str(name), type=declaration.type, untyped=untyped)
-        return Value(node, kind=_kind(declaration), weak=True)
+        return Value(node, kind=_kind(declaration), weak=True, record=declaration.record)
 
     def _const(self, name: Token, tree: Tree) -> Value:
         value = self._constant(tree, "a const")
         named = of_node(ops.constant(value.node["value"].array, value.dtype, str(name)))
-        return replace(named, is_set=value.is_set, is_label=value.is_label)
+        return replace(
+            named, is_set=value.is_set, is_label=value.is_label, categories=value.categories
+        )
 
     def _definition(self, name: Token, parameters: Tree | None, body: Tree) -> Definition:
         names = tuple(map(str, parameters.children)) if parameters else ()
@@ -171,10 +187,13 @@ class Declarations:
     def _declare(self, name: Token, role: str, type: Tree) -> Declaration:
         kind, shape = type.children
         kinds = _KINDS[role]
+        records = [own for own, site in self._sites.items() if site[1].data == "record"]
+        if kind in records:
+            return self._declare_row(name, role, type)
         if kind not in kinds:
             raise Fault(
                 f"`{kind}` is not a type for {'an' if role == 'input' else 'a'} {role}",
-                hints.for_type(str(kind), kinds),
+                hints.for_type(str(kind), [*kinds, *records * (role != "model")]),
                 span_of(kind),
             )
         if kind == "any" and shape:
@@ -183,6 +202,20 @@ class Declarations:
         self.bindings[str(name)] = Declaration(str(name), role, str(kind), own, span_of(name))
         return self.bindings[str(name)]
 
+    def _declare_row(self, name: Token, role: str, type: Any) -> Declaration:
+        record, shape = self.lookup(type.children[0]), type.children[1]
+        assert isinstance(record, RecordType)
+        if role == "model" or shape:
+            raise Fault(
+                "a record is one row, of an input, a param or a searched variable",
+                f"declare this with a plain shape, such as `real[{record.width}]`",
+                span_of(type),
+            )
+        own = Type(REAL, (record.width,), role != "param")
+        declaration = Declaration(str(name), role, "real", own, span_of(name), record=record)
+        self.bindings[str(name)] = declaration
+        return declaration
+
     def _shape(self, tree: Tree) -> Shape:
         shape = expressions.shape(self.context(), tree)
         for size, item in zip(shape, tree.children, strict=True):
@@ -190,6 +223,19 @@ class Declarations:
                 message = "a declared size must be a constant or one name"
                 raise Fault(message, "give this size a name of its own", span_of(item))
         return shape
+
+
+def _choices(statements: Sequence[Any]) -> dict[str, list[Value]]:
+    choices: dict[str, list[Value]] = {}
+    for statement in statements:
+        if statement.data == "labels":
+            for position, token in enumerate(statement.children[0].children):
+                label = replace(of_size(position), is_label=True)
+                choices.setdefault(unquoted(token), []).append(label)
+        for listed in statement.find_data("categories") if statement.data == "record" else ():
+            for name, value in categories.of_field(tuple(map(unquoted, listed.children))).items():
+                choices.setdefault(name, []).append(value)
+    return choices
 
 
 def _kind(declaration: Declaration) -> str:

@@ -1,7 +1,7 @@
 """Lowers terms: checks names, types and shapes, and builds their nodes."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -15,7 +15,9 @@ from dl2c.frontend import (
     atoms,
     binders,
     builtins,
+    categories,
     connectives,
+    fields,
     hints,
     indexing,
     models,
@@ -23,12 +25,13 @@ from dl2c.frontend import (
 from dl2c.frontend.builtins import BUILTINS, CONSTANTS, FUNCTIONS
 from dl2c.frontend.context import Context, Model, as_size
 from dl2c.frontend.inlining import called_builtin, inline, named_symbol
-from dl2c.frontend.parser import number
+from dl2c.frontend.parser import number, unquoted
 from dl2c.frontend.tensor_formulas import as_term
 from dl2c.frontend.values import Value, apply, as_number, describe, literal
 from dl2c.frontend.visiting import TooLarge, each, visiting
 from dl2c.ir import ops, sizes
 from dl2c.ir.node import Node
+from dl2c.ir.record_types import RecordType
 from dl2c.ir.sizes import Shape
 from dl2c.ir.types import ANY, BOOL, INT, REAL
 
@@ -70,6 +73,11 @@ def named(context: Context, name: str) -> Value:
     symbol = context.lookup(name)
     if isinstance(symbol, Value):
         return symbol
+    if isinstance(symbol, RecordType):
+        advice = f"declare a row, as in `input x: {name}` or `forall {name} a: ...`"
+        raise Fault(f"`{name}` is a record, which is a type", advice)
+    if not symbol and name not in CONSTANTS and (choice := categories.alone(context, name)):
+        return choice
     if symbol or name in FUNCTIONS:
         raise Fault(f"`{name}` must be called", f"write `{name}(...)`")
     if name in CONSTANTS:
@@ -83,16 +91,40 @@ def named(context: Context, name: str) -> Value:
 
 
 def _number(context: Context, token: str) -> Value:
+    token = token.replace("_", "")
     fits = token.isdigit() and len(token) < 20 and int(token) < 2**63
     return literal(int(token), INT) if fits else literal(number(token), REAL)
 
 
 def _string(context: Context, token: str) -> Value:
-    raise Fault("a string can only name a layer or a weight")
+    if choice := categories.alone(context, unquoted(token)):
+        return choice
+    hint = nearest(unquoted(token), context.statement.choices())
+    raise Fault(
+        f"{token} is not a label or a category", hint or f"declare it, as in `labels {token}`"
+    )
+
+
+def compared(context: Context, trees: Sequence[Tree], field: Value | None = None) -> list[Value]:
+    """Terms that are compared with each other, or with `field`. A field names its categories."""
+    lowered: dict[int, Value] = {}
+    if context.statement.choices():
+        others = [tree for tree in trees if not categories.may_be_one(context, tree)]
+        lowered = dict(zip(map(id, others), each(context, term, others), strict=True))
+    known = [value.categories for value in (field, *lowered.values()) if value and value.categories]
+
+    def lower(context: Context, tree: Tree) -> Value:
+        own = lowered.get(id(tree)) or (known and categories.beside(context, known[0], tree))
+        return own or term(context, tree)
+
+    return each(context, lower, trees)
 
 
 def _set(context: Context, *trees: Tree) -> Value:
-    items = builtins.stack(each(context, term, trees))
+    listed = each(context, term, trees)
+    items = builtins.stack(listed)
+    if len(shared := {item.categories for item in listed}) == 1:
+        items = replace(items, categories=shared.pop())
     return replace(items, is_set=True) if items.rank == 1 else items
 
 
@@ -187,8 +219,10 @@ def _check_scores(context: Context, scores: Value) -> None:
 
 
 def _attribute(context: Context, tree: Any) -> Value | models.Inner:
-    owner, name = tree.children[0], str(tree.children[1])
+    owner, name = tree.children[0], unquoted(tree.children[1])
     value, reader = term(context, owner), context.statement.reader
+    if value.record:
+        return fields.read(value, fields.named(value.record, name))
     model = _model_of(context, value) if value.call else None
     if model and value.dtype is ANY and name in model.results:
         return models.result(model, name, value, context.statement.dialect)

@@ -10,6 +10,7 @@ from lark import Tree
 
 from dl2c.diagnostics import Diagnostic, Fault, SpecError
 from dl2c.frontend import arguments, hints
+from dl2c.frontend.binders import names_of
 from dl2c.frontend.builtins import CONSTANTS, FUNCTIONS
 from dl2c.frontend.connectives import formula
 from dl2c.frontend.context import Context, Definition, NeedsIntegers, Reported
@@ -168,11 +169,12 @@ def _unknown_names(definition: Definition, declarations: Declarations) -> list[D
     """A definition is checked in full where it is used. This much is checked even if it is not."""
     body: Tree = definition.body
     bound = {
-        str(binder.children[binder.data != "finite"])
+        name
         for binders in body.find_data("binders")
         for binder in binders.children
+        for name in names_of(binder)
     }
-    known = {*definition.parameters, *bound, *declarations.names()}
+    known = {*definition.parameters, *bound, *declarations.names(), *declarations.choices()}
     given = (argument for call in body.find_data("call") for argument in call.children[1:])
     keywords = {found[0] for found in map(arguments.keyword, given) if found}
     return [

@@ -12,6 +12,7 @@ from dl2c.frontend import hints
 from dl2c.ir.rule import LogicChoice
 
 STATEMENTS = (
+    "record",
     "model",
     "input",
     "param",
@@ -122,6 +123,11 @@ def number(token: str) -> float:
     return float(token.replace("∞", "inf"))
 
 
+def unquoted(token: str) -> str:
+    """Returns the text of a word or of a string."""
+    return str(token[1:-1] if token[0] in "\"'" else token)
+
+
 def _explain(error: UnexpectedInput, text: str) -> tuple[Diagnostic, int]:
     position = error.pos_in_stream or 0
     token = error.token if isinstance(error, UnexpectedToken) else None
@@ -152,8 +158,13 @@ def _explain(error: UnexpectedInput, text: str) -> tuple[Diagnostic, int]:
 def _describe(accepted: set[str]) -> str:
     if "NUMBER" in accepted:
         return "expected a term or a formula"
-    if accepted == {"_IN", "LSQB", "NAME"}:
-        return "a variable needs a set, as in `i in range(10)`, or a shape, as in `z[3]` or `t[]`"
+    if "_LIKE" in accepted:
+        return (
+            "a variable needs a set, as in `i in range(10)`, or a shape, as in `z[3]` or `t[]`; "
+            "several fields after `except` go in braces"
+        )
+    if "FIELD" in accepted:
+        return "expected `}` or a field, such as `age: int in [18, 100]` or `sex: {female, male}`"
     if "_CONSTRAINT" in accepted:
         operator = "an operator, or " if "PLUS" in accepted else ""
         return f"expected {operator}a statement: {', '.join(STATEMENTS)}"

@@ -1,7 +1,7 @@
 """What the variables of a quantifier stand for."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dl2c.diagnostics import Fault
 from dl2c.frontend import arithmetic, hints
@@ -11,6 +11,7 @@ from dl2c.frontend.indexing import index
 from dl2c.frontend.values import Axis, Value, apply, describe, of_size, promote
 from dl2c.ir import ops, sizes
 from dl2c.ir.node import Node
+from dl2c.ir.record_types import RecordType
 from dl2c.ir.sizes import Shape, Size
 from dl2c.ir.types import ANY, INT, REAL, Type
 
@@ -62,7 +63,9 @@ class Searched(NamedTuple):
     assumed: list[Node]  # the bound that its type implies, if any
 
 
-def searched(context: Context, name: str, shape: Shape, kind: str = "real") -> Searched:
+def searched(
+    context: Context, name: str, shape: Shape, kind: str = "real", record: RecordType | None = None
+) -> Searched:
     if context.axes:
         raise Fault(
             f"`{name}` is searched, so it cannot stand under a finite quantifier",
@@ -70,15 +73,16 @@ def searched(context: Context, name: str, shape: Shape, kind: str = "real") -> S
             "give it one more axis",
         )
     if kind not in _SEARCHED_KINDS:
-        hint = hints.for_type(kind, _SEARCHED_KINDS)
+        hint = hints.for_type(kind, (*_SEARCHED_KINDS, "the name of a record"))
         raise Fault(f"`{kind}` is not a type for a searched variable", hint)
     taken = context.statement.variable_names
     candidates = (name, *(f"{name}_{n}" for n in range(2, len(taken) + 3)))
     unique = next(candidate for candidate in candidates if candidate not in taken)
     taken.add(unique)
-    whole = {"whole": True} if kind in ("int", "bool") else {}
-    node = ops.variable(key=f"{unique}*", type=Type(REAL, shape, True), **whole)
-    plain = Value(node)
+    marks: dict[str, Any] = {"whole": True} if kind in ("int", "bool") else {}
+    marks |= {"record": record} if record else {}
+    node = ops.variable(key=f"{unique}*", type=Type(REAL, shape, True), **marks)
+    plain = Value(node, record=record)
     if kind == "real":
         return Searched(node, plain, [])
     if kind == "int":

@@ -29,6 +29,7 @@ class QueryScope:
         called = {call.children[0].children[0] for call in calls if call.children[0].data == "name"}
         # A binding may be named like a function that the query does not call, such as `count`.
         self._own_names = {*CONSTANTS, "range", "None", *called.intersection(FUNCTIONS)}
+        self._own_names |= declarations.choices().keys() - called
         self._symbols: dict[str, Symbol | None] = {}
         self.declared: dict[str, Declaration] = {}  # as the query sees them
 
@@ -38,6 +39,7 @@ class QueryScope:
             Statement(
                 self._lookup,
                 lambda: {*self._declarations.names(), *bound},
+                self._declarations.choices,
                 self._declarations.diagnostics,
                 self._declarations.reader,
                 integer_params,

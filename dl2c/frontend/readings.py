@@ -17,6 +17,7 @@ from dl2c.ir.sizes import Shape
 # A stored module says which edition its spec is in. The first refused none of these texts.
 EDITION = 2
 _LONGEST_TEXT = 200
+_COMMENT = re.compile(r"""("[^"\n]*"|'[^'\n]*')|#.*""")  # a string may hold a `#`
 _BOUND_OPS = (*ops.MOVES, ops.add, ops.sub, ops.mul, ops.div, ops.neg, ops.abs_, ops.cast, ops.like)
 
 
@@ -38,7 +39,7 @@ class Reader:
 
     def text(self, tree: Tree) -> str:
         written = self.source.text[tree.meta.start_pos : tree.meta.end_pos]
-        return " ".join(re.sub("#.*", "", written).split())[:_LONGEST_TEXT]
+        return " ".join(_COMMENT.sub(r"\1", written).split())[:_LONGEST_TEXT]
 
     def refuse(self, message: str, hint: str, tree: Tree | None = None) -> None:
         """Returns only for a stored spec of the first edition, which keeps its reading."""

@@ -11,6 +11,7 @@ from typing import Any
 from dl2c.diagnostics import Fault
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node, Op
+from dl2c.ir.record_types import RecordType
 from dl2c.ir.sizes import Shape, Size
 from dl2c.ir.types import ANY, BOOL, INT, REAL, DType, broadcast
 
@@ -39,6 +40,9 @@ class Value:
     weak: bool = False  # made of literals and params alone
     is_set: bool = False  # its last axis was written in braces
     is_label: bool = False  # it holds only constants that `labels` declares
+    record: RecordType | None = None  # set on a whole row
+    categories: tuple[str, ...] = ()  # the names that its integers stand for
+    flags: "Value | None" = None  # set on a one-hot field, which reads as an index
 
     @property
     def shape(self) -> Shape:
@@ -61,14 +65,13 @@ class Value:
 
     def moved(self, node: Node, **changes: Any) -> "Value":
         """The same elements, or some of them, in another arrangement."""
-        lost = dict.fromkeys(("offset", "scores", "integer", "call"))
+        lost = dict.fromkeys(("offset", "scores", "integer", "call", "record", "flags"))
         return replace(self, node=node, **{"nonzero": (), **lost, **changes})
 
     def computed(self, node: Node, **changes: Any) -> "Value":
         """Other elements along the same quantifier axes."""
-        return self.moved(
-            node, **{"kind": "real", "bounds": None, "is_set": False, "is_label": False} | changes
-        )
+        plain = {"kind": "real", "bounds": None, "is_set": False, "is_label": False}
+        return self.moved(node, **plain | {"categories": ()} | changes)
 
     def at(self, axes: Sequence[Axis], rank: int | None = None) -> Node:
         """The node laid out along `axes`, then `rank` axes of its own, for broadcasting."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 from dl2c.diagnostics import Source, Span
 from dl2c.ir import ops
 from dl2c.ir.node import Node
+from dl2c.ir.record_types import RecordType
 from dl2c.ir.sizes import Size
 from dl2c.ir.types import Type
 
@@ -31,6 +32,7 @@ class Declaration:
     type: Type
     span: Span
     default: Any = None
+    record: RecordType | None = None  # its kind is then real
 
 
 @dataclass(frozen=True)

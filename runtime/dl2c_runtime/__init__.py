@@ -11,6 +11,7 @@ from dl2c_runtime.fast_path import FallbackWarning
 from dl2c_runtime.models.calls import Call, Output, Weight
 from dl2c_runtime.plan import Count, Measure, Plan
 from dl2c_runtime.query import Answer, LateQuery, Query
+from dl2c_runtime.records import Field, Record
 from dl2c_runtime.result import Result
 from dl2c_runtime.searching.search import Search
 from dl2c_runtime.searching.variable import Variable, Within
@@ -35,6 +36,7 @@ __all__ = [
     "Edit",
     "EmptyDomainWarning",
     "FallbackWarning",
+    "Field",
     "Input",
     "Kernel",
     "LateQuery",
@@ -45,6 +47,7 @@ __all__ = [
     "Param",
     "Plan",
     "Query",
+    "Record",
     "Result",
     "Search",
     "Signature",

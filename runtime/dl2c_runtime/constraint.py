@@ -14,6 +14,7 @@ from dl2c_runtime.env import FIXED_DTYPES, Env, is_free_to_read
 from dl2c_runtime.exported import Exported, Origin
 from dl2c_runtime.extras import require
 from dl2c_runtime.plan import Count, Plan
+from dl2c_runtime.records import records_of
 from dl2c_runtime.result import LazyVerdicts, Result
 from dl2c_runtime.searching.refuting import Budget, add_witnesses
 from dl2c_runtime.searching.search import Search, search_device
@@ -45,6 +46,7 @@ class Constraint(Exported):
         self.name, self.backend, self.origin = name, backend, origin
         self.signature, self.plan, self._searches = signature, loss, searches
         self.variables = [variable for search in searches for variable in search.variables]
+        self.records = records_of([*signature.bindings, *self.variables])
         self._witness_names = [*(variable.name for variable in self.variables), *defined]
         self._witnesses, self._verdicts = witnesses, verdicts
         self.rules = list(rules)  # the text of each comma-separated rule

@@ -1,10 +1,11 @@
-"""Checks that probabilities and logits are what the spec declares them to be."""
+"""Checks that probabilities, logits and rows are what the spec declares them to be."""
 
 import math
 
 from torch import Tensor
 
 from dl2c_runtime.env import HALVES, is_free_to_read, widened
+from dl2c_runtime.records import Record
 from dl2c_runtime.stages import internals
 
 _RANGES = {"prob": (0.0, 1.0, "from 0 to 1"), "logprob": (-math.inf, 0.0, "at most 0")}
@@ -35,6 +36,16 @@ class RangeCheck:
                 )
         if not is_free:
             self._passed = source
+
+    def rows(self, label: str, record: Record, rows: Tensor) -> None:
+        if not _has_values(rows) or (self._passed and not is_free_to_read(rows)):
+            return
+        if found := record.misfit(rows):
+            row, field, fault = found
+            place = f"in row {row} of {label}" if rows.ndim > 1 else f"in {label}"
+            raise ValueError(f"{place}, field `{field.name}` of {record.name} {fault}")
+        if not is_free_to_read(rows):
+            self._passed = record
 
 
 def refuse_probabilities(model: str, scores: Tensor) -> bool:

@@ -19,6 +19,7 @@ from dl2c_runtime.models.isolation import isolated
 from dl2c_runtime.models.placement import moved, placement
 from dl2c_runtime.models.probe import Probe, as_binding
 from dl2c_runtime.plan import Plan
+from dl2c_runtime.records import Record, records_of
 from dl2c_runtime.searching.search import Search, detached
 from dl2c_runtime.signature import Signature
 
@@ -42,6 +43,7 @@ class Answer:
     seconds: float = 0.0
     evaluations: int = 0
     start: dict[str, Tensor] = field(default_factory=dict, repr=False)  # of the first restart
+    records: dict[str, Record] = field(default_factory=dict, repr=False)  # for values that are rows
     _point: dict[str, Any] = field(
         default_factory=dict, repr=False, compare=False
     )  # what was searched
@@ -259,7 +261,9 @@ class Query(_Runnable):
         tensors = [env[f"#value{index}"][0] for index in range(count + self._returned)]
         found = dict(zip(self._variables, tensors, strict=False))
         status = "not_found" if failures else "found"
-        return Answer(status, found, tuple(tensors[count:]), failures, _point=values)
+        records = records_of(self._search.variables if self._search else ())
+        returned = tuple(tensors[count:])
+        return Answer(status, found, returned, failures, records=records, _point=values)
 
     def _misfits(self, env: Env) -> Iterator[Failure]:
         """A model that takes integers would see another point, if it were given other numbers."""

@@ -18,6 +18,7 @@ from dl2c_runtime.env import (
     match_shape,
 )
 from dl2c_runtime.probabilities import RangeCheck
+from dl2c_runtime.records import Record
 
 _NUMBERS = {"int": numbers.Integral, "bool": bool}
 
@@ -45,6 +46,7 @@ class Input:
     kind: str
     shape: Shape = ()
     passed_to: Sequence[str] = ()  # these models, if nothing else reads it
+    record: Record | None = None  # its fields, if it is a row of a table
     _check_range: RangeCheck = field(default_factory=RangeCheck, compare=False, repr=False)
     default = None
 
@@ -64,6 +66,8 @@ class Input:
             )
         env[self.name] = _converted(f"input {self.name}", value, self.kind)
         self._check_range(f"input {self.name}", self.kind, env[self.name])
+        if self.record:
+            self._check_range.rows(f"input {self.name}", self.record, env[self.name])
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,7 @@ class Param:
     kind: str
     shape: Shape = ()
     default: Any = None
+    record: Record | None = None
     _default_tensor: list[Tensor] = field(default_factory=list, compare=False, repr=False)
     _check_range: RangeCheck = field(default_factory=RangeCheck, compare=False, repr=False)
 
@@ -92,6 +97,8 @@ class Param:
         match_shape(env, label, value.shape, self.shape)
         env[self.name] = _converted(label, value, self.kind)
         self._check_range(label, self.kind, env[self.name])
+        if self.record:
+            self._check_range.rows(label, self.record, env[self.name])
 
     def _tensor(self, label: str, value: Any) -> Tensor:
         try:

@@ -11,6 +11,7 @@ import torch
 from dl2c_runtime.env import Env, rows
 from dl2c_runtime.models.calls import input_dtypes
 from dl2c_runtime.plan import Plan
+from dl2c_runtime.records import Record
 from dl2c_runtime.regions.ball import Ball
 from dl2c_runtime.regions.box import Box, rounded_inward
 from dl2c_runtime.regions.integers import Integers
@@ -47,6 +48,7 @@ class Variable:
     update: Plan | None = None  # recomputes the parts that depend on other variables
     # Where it goes unchanged: a model, the argument's position, and the number of arguments.
     passed_to: Sequence[tuple[str, int, int]] = ()
+    record: Record | None = None  # its fields, if it is a row of a table
 
     @property
     def key(self) -> str:
