@@ -79,6 +79,10 @@ TERMS = {
     "softmax(big)[::7] * norm2(big)": "big.softmax(0)[::7] * big.norm()",
     "sum(reshape(big, 750, 2), 1) * sum(big)": "big.view(750, 2).sum(1) * big.sum()",
     "sum(big[:, None] * x, 1)[3:]": "(big[:, None] * x).sum(1)[3:]",
+    "sin(pi * x) * cos(y) + tan(tanh(x)) + atan2(x, y) + atan2(a, -1)": "(torch.pi * x).sin() * y.cos() + x.tanh().tan() + x.atan2(y) + a.atan2(-a**0)",
+    "floor(3 * x) * y + round(3 * y) + sign(x) * sign(k) + where(x > y, x * a, 2)": "(3 * x).floor() * y + (3 * y).round() + x.sign() * k.sign() + torch.where(x > y, x * a, 2)",
+    "one_hot(idx, 4) @ M + cumsum(x) * dot(x, y) + cumsum(M.T, 1)[:, k] + cumsum(idx)[:, None]": "M[idx] + x.cumsum(0) * (x @ y) + M.cumsum(0)[k] + idx.cumsum(0)[:, None]",
+    "sort(M, axis=0)[1:] * sort(x) + cumsum(S, 0)[-1] + transpose(rotate(M[:, 1:], 90))[1:, :1]": "M.sort(0)[0][1:] * x.sort()[0] + S.sum(0) + M[:, 1:].rot90().T[1:, :1]",
 }
 
 

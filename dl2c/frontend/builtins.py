@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from dl2c.diagnostics import Fault
-from dl2c.frontend import arithmetic
-from dl2c.frontend.context import as_axis, as_size
+from dl2c.frontend import arithmetic, images
+from dl2c.frontend.context import as_axis, as_integer, as_size
 from dl2c.frontend.values import (
     Value,
     apply,
@@ -25,7 +25,7 @@ from dl2c.frontend.values import (
 )
 from dl2c.ir import logarithms, ops, sizes
 from dl2c.ir.node import Node, Op
-from dl2c.ir.types import INT, REAL
+from dl2c.ir.types import BOOL, INT, REAL
 
 Builtin = Callable[..., Value]
 
@@ -157,14 +157,18 @@ def _argmax(x: Value, axis: Value | None = None) -> Value:
     chosen = as_axis(axis, x.rank)
     if x.shape[chosen] == 0:
         raise Fault("an empty term has no largest element")
-    flags = []
-    if x.dtype is REAL:
-        flags.append(everywhere(apply(lambda v: ops.eq(v, v), replace(x, defined=None))))
     return x.computed(
         ops.argmax(x.node, axis=len(x.axes) + chosen),
         bounds=(0, sizes.normal(x.shape[chosen] - 1)),
-        defined=joint_defined([x], *flags),
+        defined=_defined_without_nan(x),
     )
+
+
+def _defined_without_nan(x: Value) -> Value | None:
+    """A NaN has no place in an order, so whatever follows from the order of `x` is then unknown."""
+    if x.dtype is not REAL:
+        return x.defined
+    return joint_defined([x], everywhere(apply(lambda v: ops.eq(v, v), replace(x, defined=None))))
 
 
 def _class(x: Value) -> Value:
@@ -248,7 +252,114 @@ def _reshape(x: Value, *shape: Value) -> Value:
     return x.moved(ops.reshape(x.node, shape=(*(axis.size for axis in x.axes), *wanted)))
 
 
+def _whole(op: Op) -> Builtin:
+    return lambda x: apply(op, x) if x.dtype is REAL else as_number(x)
+
+
+def _sign(x: Value) -> Value:
+    x = as_number(x)
+    if x.dtype is INT:
+        return replace(apply(ops.sign, x), bounds=(-1, 1))
+    # The op gives 0 at NaN. The floor of this clamp is NaN there, and otherwise 0.
+    return apply(
+        lambda v: ops.add(ops.sign(v), ops.floor(ops.at_most(ops.at_least(v, 0), 0))),
+        x,
+    )
+
+
+def _where(condition: Value, a: Value, b: Value) -> Value:
+    if condition.dtype is not BOOL:
+        if condition.kind not in ("prob", "multilabel"):
+            raise Fault(
+                f"`where` takes a condition first, but this is {describe(condition)}",
+                "compare it with something, as in `where(x > 0, a, b)`",
+            )
+        condition = apply(lambda p: ops.lt(0.5, p), probabilities(condition))
+    sides = [a, b] if a.dtype is b.dtype is BOOL else promote(a, b)
+    chosen = apply(ops.where, condition, *(replace(x, defined=None) for x in sides))
+    if a.defined or b.defined:  # an index that is out of range matters only where it is chosen
+        flags = [x.defined or literal(True, BOOL) for x in sides]
+        is_known = fill_masked(apply(ops.where, replace(condition, defined=None), *flags), True)
+        chosen = replace(chosen, defined=joint_defined([chosen], everywhere(is_known)))
+    first, second = (x.bounds for x in sides)
+    if first and second and chosen.dtype is INT:
+        ends = sizes.smaller(first[0], second[0]), sizes.larger(first[1], second[1])
+        chosen = replace(chosen, bounds=ends)
+    return replace(chosen, kind=a.kind if a.kind == b.kind else "real")
+
+
+def _one_hot(label: Value, classes: Value) -> Value:
+    label = as_integer(unmasked(label, "given to `one_hot`"), "the label of `one_hot`")
+    count = as_size(classes, "the number of classes")
+    if sizes.at_most(count, 0):
+        raise Fault("`one_hot` needs at least one class")
+    if label.size is not None and (
+        sizes.at_most(label.size, -1) or sizes.at_most(count, label.size)
+    ):
+        raise Fault(f"there is no label {label.size} among {count} classes, which count from 0")
+    column = label.moved(ops.restore_axes(label.node, [label.node.rank]))
+    hits = apply(ops.eq, column, Value(ops.iota(size=count)))
+    low, high = label.bounds or (-1, count)
+    if not (sizes.at_most(0, low) and sizes.at_most(high + 1, count)):
+        found = reduction(ops.some, replace(hits, defined=None), [label.rank])
+        hits = replace(hits, defined=joint_defined([hits], everywhere(found)))
+    return as_real(hits)
+
+
+def _cumsum(x: Value, axis: Value | None = None) -> Value:
+    x = as_number(unmasked(x, "given to `cumsum`"))
+    return x.computed(ops.cumsum(x.node, len(x.axes) + as_axis(axis or of_size(-1), x.rank)))
+
+
+def _sort(x: Value, axis: Value | None = None) -> Value:
+    x = as_number(unmasked(x, "sorted"))
+    node = ops.sort(x.node, axis=len(x.axes) + as_axis(axis or of_size(-1), x.rank))
+    return x.moved(node, defined=_defined_without_nan(x))
+
+
+def _dot(a: Value, b: Value) -> Value:
+    if a.rank != 1 or a.shape != b.shape:
+        raise Fault(
+            f"`dot` takes two vectors of one length, but these are {describe(a)} and {describe(b)}",
+            "write `a @ b` for a matrix product, or `sum(a * b)` to add up every product",
+        )
+    return _sum(arithmetic.multiply(a, b))
+
+
+def transpose(x: Value, first: Value | None = None, second: Value | None = None) -> Value:
+    x, order = unmasked(x, "transposed"), list(range(x.node.rank))
+    if first and second:
+        a, b = (len(x.axes) + as_axis(axis, x.rank) for axis in (first, second))
+        order[a], order[b] = b, a
+    elif first or x.rank > 2:
+        hint = "name the two axes to swap, as in `transpose(x, 0, 1)`"
+        raise Fault(f"it is not clear which axes of {describe(x)} to swap", hint)
+    elif x.rank == 2:
+        order[-2:] = order[-1], order[-2]
+    return x.moved(ops.view(x.node, axes=tuple(order)), is_set=False)
+
+
+# A query's bindings may have these names, as they could before the language did.
+LATER_BUILTINS: dict[str, Builtin] = {
+    "sin": _unary(ops.sin),
+    "cos": _unary(ops.cos),
+    "tan": _unary(ops.tan),
+    "atan2": lambda y, x: apply(ops.atan2, *promote(as_real(y), as_real(x))),
+    "floor": _whole(ops.floor),
+    "round": _whole(ops.round_),
+    "sign": _sign,
+    "where": _where,
+    "one_hot": _one_hot,
+    "cumsum": _cumsum,
+    "sort": _sort,
+    "dot": _dot,
+    "transpose": transpose,
+    "rotate": images.rotate,
+    "translate": images.translate,
+    "zoom": images.zoom,
+}
 BUILTINS: dict[str, Builtin] = {
+    **LATER_BUILTINS,
     "abs": lambda x: apply(ops.abs_, as_number(x)),
     "exp": _exp,
     "log": _log,
@@ -277,4 +388,4 @@ BUILTINS: dict[str, Builtin] = {
 }
 # These take formulas, so `connectives` lowers them.
 FUNCTIONS = (*BUILTINS, "all", "any", "count", "xor")
-CONSTANTS = {"inf": lambda: literal(math.inf, REAL)}
+CONSTANTS = {"inf": lambda: literal(math.inf, REAL), "pi": lambda: literal(math.pi, REAL)}

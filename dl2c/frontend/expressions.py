@@ -176,7 +176,7 @@ def _call_builtin(context: Context, name: str, given: tuple[Tree, ...]) -> Value
             keywords["axis"] = term(context, trees.pop())
         if len(trees) == spread + 1:
             trees[spread:] = trees[spread].children
-    values = each(context, term, trees)
+    values = each(replace(context, conditional=True) if name == "where" else context, term, trees)
     try:
         signature.bind(*values, **keywords)
     except TypeError:
@@ -235,6 +235,10 @@ def _attribute(context: Context, tree: Any) -> Value | models.Inner:
                 tree,
             )
         return (builtins.probabilities if name == "p" else builtins.log_probabilities)(value)
+    if name == "T" and value.dtype is not ANY:
+        is_layer = model and (name in model.parts["layer"] or (model.bindings and value.rank < 2))
+        if not is_layer:
+            return builtins.transpose(value)
     hint = hints.for_attribute(name, FUNCTIONS)
     if not model:
         raise Fault(f"a term has no `.{name}`", hint or "it has `.p` and `.logp`")

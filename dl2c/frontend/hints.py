@@ -1,6 +1,6 @@
 """What to suggest for a word that the language lacks. A hint never proposes another meaning.
 
-A name that merely looks like a built-in, as `sin` looks like `min`, is usually another function.
+A name that merely looks like a built-in, as `sinh` looks like `sin`, is usually another function.
 """
 
 import difflib
@@ -21,6 +21,12 @@ _FUNCTIONS = {
     "ln": "write `log(x)`",
     "log2": "write `log(x) / log(2)`",
     "log10": "write `log(x) / log(10)`",
+    "ceil": "write `-floor(-x)`",
+    "atan": "write `atan2(x, 1)`",
+    "arctan": "write `atan2(x, 1)`",
+    "arctan2": "write `atan2(y, x)`",
+    "permute": "swap two axes at a time, as in `transpose(x, 0, 1)`",
+    "shift": "write `translate(x, right, down)`",
     "argmin": "write `argmax(-x)`",
     "softmin": "write `softmax(-x)`",
     "amax": "write `max(x, axis=0)`",

@@ -6,7 +6,7 @@ from lark import Tree
 
 from dl2c.diagnostics import Fault
 from dl2c.frontend import outside
-from dl2c.frontend.builtins import CONSTANTS, FUNCTIONS
+from dl2c.frontend.builtins import FUNCTIONS, LATER_BUILTINS
 from dl2c.frontend.context import Context, Model, Statement, Symbol
 from dl2c.frontend.declarations import Declarations
 from dl2c.frontend.values import Value
@@ -28,7 +28,8 @@ class QueryScope:
         calls = (call for statement in statements for call in statement.find_data("call"))
         called = {call.children[0].children[0] for call in calls if call.children[0].data == "name"}
         # A binding may be named like a function that the query does not call, such as `count`.
-        self._own_names = {*CONSTANTS, "range", "None", *called.intersection(FUNCTIONS)}
+        functions = called.intersection(FUNCTIONS).difference(LATER_BUILTINS)
+        self._own_names = {"inf", "range", "None", *functions}
         self._own_names |= declarations.choices().keys() - called
         self._symbols: dict[str, Symbol | None] = {}
         self.declared: dict[str, Declaration] = {}  # as the query sees them

@@ -20,7 +20,7 @@ _RANGES = {
     **dict.fromkeys((ops.log_softmax, ops.log_sigmoid), (-math.inf, 0.0)),
     **dict.fromkeys((ops.abs_, ops.relu, ops.exp, ops.sqrt), (0.0, math.inf)),
     **dict.fromkeys((ops.norm1, ops.norm2, ops.norm_inf), (0.0, math.inf)),
-    ops.tanh: (-1.0, 1.0),
+    **dict.fromkeys((ops.tanh, ops.sin, ops.cos), (-1.0, 1.0)),
 }
 
 
@@ -45,7 +45,7 @@ def lint(rule: Rule, logic: Logic) -> Iterator[Diagnostic]:
         yield warning(f"`{rule.name}` can never be {outcome}", hint)
     elif not isinstance(rule, AugmentRule):
         hint = (
-            "none flows through integers, `argmax` or `detach`, or from data to a model; "
+            "none flows through integers, rounding, `argmax` or `detach`, or from data to a model; "
             "compare real outputs, or write `class(v) = c` or `count(...)`; "
             "arithmetic on classes has one under `using semantic`"
         )
@@ -177,7 +177,9 @@ def _sloped(formula: Node) -> set[Node]:
     learned = {node for node in nodes if node.op in (ops.output, ops.weight)}
     sloped = learned or {node for node in nodes if node.op in ops.BINDINGS and node.dtype is REAL}
     for node in nodes:
-        passes = node.dtype is TRUTH or (node.dtype is REAL and node.op is not ops.detach)
+        passes = node.dtype is TRUTH or (
+            node.dtype is REAL and node.op not in (ops.detach, *ops.STEPWISE)
+        )
         if passes and not sloped.isdisjoint(node.args[:1] if node.op is ops.like else node.args):
             sloped.add(node)
     return sloped

@@ -47,7 +47,7 @@ def lower_query(rule: QueryRule, logic: Logic) -> QueryRule:
     )
     goal, amounts = rule.searches[0].goal, Degrees(logic)
     with located(rule.body.span):
-        aim = _per_sample(Degrees(AIM).of_any(with_slopes(goal)))
+        aim = _per_sample(Degrees(AIM).of_any(_past_rounding(with_slopes(goal))))
         parts = [
             Part(part.texts, _per_sample(verdict(part.holds)), _per_sample(amounts.of(part.holds)))
             for part in rule.parts
@@ -62,7 +62,7 @@ def lower_query(rule: QueryRule, logic: Logic) -> QueryRule:
 
 
 def _with_margins(search: Search) -> Search:
-    goal = _past_clamps(with_slopes(search.goal))
+    goal = _past_rounding(_past_clamps(with_slopes(search.goal)))
     search, margin = replace(search, ranked=_ranked(goal)), Degrees(MARGIN).of_any(goal)
     if not search.condition:
         return replace(search, goal=_per_sample(margin))
@@ -84,6 +84,17 @@ def _past_clamps(goal: Node) -> Node:
         and node.args[0].args[0].shape == node.shape
     }
     return graph.substitute([goal], clamps)[0]
+
+
+def _past_rounding(goal: Node) -> Node:
+    """A search takes `floor`, `round` and `sign` to rise with their operand."""
+
+    def sloped(node: Node) -> Node | None:
+        if node.op not in ops.STEPWISE or not node.dtype.is_float:
+            return None
+        return ops.slopes(node, node.args[0], ops.constant(True, BOOL))
+
+    return graph.rewrite([goal], sloped)[0]
 
 
 def _per_sample(node: Node) -> Node:

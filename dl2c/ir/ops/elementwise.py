@@ -174,6 +174,28 @@ log_sigmoid = _elementwise(
 tanh = _elementwise(
     "tanh", "{0}.tanh()", "tm.tanh({0})", np.tanh, lambda g, y, x: [scale(g, sub(1, mul(y, y)))]
 )
+sin: Op = _elementwise(
+    "sin", "{0}.sin()", "tl.sin({0})", np.sin, lambda g, y, x: [scale(g, cos(x))]
+)
+cos: Op = _elementwise(
+    "cos", "{0}.cos()", "tl.cos({0})", np.cos, lambda g, y, x: [scale(neg(g), sin(x))]
+)
+tan = _elementwise(
+    "tan", "{0}.tan()", "tm.tan({0})", np.tan, lambda g, y, x: [scale(g, add(mul(y, y), 1))]
+)
+
+
+def _atan2_derivative(g: Node, angle: Node, y: Node, x: Node) -> list[Node]:
+    square = add(mul(x, x), mul(y, y))
+    return [scale(g, div(x, square)), scale(neg(g), div(y, square))]
+
+
+atan2 = _elementwise(
+    "atan2", "torch.atan2({0}, {1})", "tm.atan2({0}, {1})", np.arctan2, _atan2_derivative
+)
+floor = _elementwise("floor", "{0}.floor()", "tl.floor({0})", np.floor)
+round_ = _elementwise("round", "{0}.round()", "tm.nearest({0})", np.rint)  # a tie goes to even
+STEPWISE = (sign, floor, round_)  # whose slope is 0
 
 _MAXIMUM, _MINIMUM = "tm.maximum({0}, {1})", "tm.minimum({0}, {1})"
 maximum = _elementwise(

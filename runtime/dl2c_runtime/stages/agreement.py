@@ -25,6 +25,7 @@ _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 # In turn, the operations to which nearly equal numbers are equal. Noise would seldom make a tie.
 _TYING = frozenset[str](), _COMPARISONS | {"sub", "rsub"}, frozenset[str](), _COMPARISONS
 _ROUNDED = {"add", "sub", "rsub", "mul", "div", "pow", "sqrt", "exp", "log", "sigmoid", "tanh"}
+_ROUNDED |= {"sin", "cos", "tan", "atan2"}
 _ROUNDED |= {"sum", "nansum", "cumsum", "softmax", "matmul", "linalg_vector_norm", *_LOGS_OF_SUMS}
 
 

@@ -1,7 +1,7 @@
 """Functions of one element that both kinds of kernel use, in terms of each one's primitives."""
 
 # mypy: disable-error-code="no-untyped-def, name-defined"
-# Triton reads annotations as kernel types, and `bound` supplies tl, INF, divide and fmod.
+# Triton reads annotations as kernel types, and `bound` supplies tl, INF, divide, fmod and sqrt.
 # ruff: noqa: F821
 
 from collections.abc import Callable
@@ -51,8 +51,42 @@ def tanh(x):
     return tl.where(x < 0, -size, size)
 
 
+def tan(x):
+    return divide(tl.sin(x), tl.cos(x))
+
+
+def halved(tangent):
+    """Returns the tangent of half the angle."""
+    return divide(tangent, 1 + sqrt(1 + tangent * tangent))
+
+
+def atan2(y, x):
+    one, pi = tl.full((1, 1, 1), 1, x.dtype), tl.full((1, 1, 1), 3.141592653589793, x.dtype)
+    rise, run = tl.abs(y), tl.abs(x)
+    is_steep = rise > run
+    ratio = divide(tl.where(is_steep, run, rise), tl.where(is_steep, rise, run))
+    ratio = tl.where(rise == run, tl.where(rise == 0, 0, one), ratio)
+    # The angle is now below pi / 4. A sixteenth of it is small enough for six terms of the series.
+    small = halved(halved(halved(halved(ratio))))
+    square = small * small
+    series = 1 / 5 - square * (1 / 7 - square * (1 / 9 - square * (1 / 11)))
+    angle = 16 * small * (1 - square * (1 / 3 - square * series))
+    angle = tl.where(is_steep, pi * 0.5 - angle, angle)
+    # A reciprocal shows the sign of a zero.
+    angle = tl.where((x < 0) | (divide(one, x) < 0), pi - angle, angle)
+    return tl.where((y < 0) | (divide(one, y) < 0), -angle, angle)
+
+
+def nearest(x):
+    """Returns the nearest whole number, and the even one at a tie."""
+    low = tl.floor(x)
+    is_odd = tl.floor(low * 0.5) * 2 != low
+    return tl.where((x - low > 0.5) | ((x - low == 0.5) & is_odd), low + 1, low)
+
+
 def bound(scope: dict[str, Any], wrap: Callable[[Any], Any] = lambda f: f) -> dict[str, Any]:
     """Adds each function to `scope`, where it finds the names that it uses."""
-    for function in (finite, sign, remainder, sigmoid, log1p, expm1, log_sigmoid, tanh):
+    logistic = sigmoid, log1p, expm1, log_sigmoid, tanh
+    for function in (finite, sign, remainder, nearest, tan, halved, atan2, *logistic):
         scope[function.__name__] = wrap(FunctionType(function.__code__, scope))
     return scope

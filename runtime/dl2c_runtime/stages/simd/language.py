@@ -52,6 +52,12 @@ class Language:
     def floor(self, x: Value) -> Value:
         return self._code.intrinsic("floor", x)
 
+    def sin(self, x: Value) -> Value:
+        return self._code.intrinsic("sin", x)
+
+    def cos(self, x: Value) -> Value:
+        return self._code.intrinsic("cos", x)
+
     def divide(self, a: Value, b: Value) -> Value:
         return a / b
 
