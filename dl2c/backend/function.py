@@ -55,5 +55,5 @@ def expanded(roots: Sequence[Node], is_native: Callable[[Op], object]) -> list[N
 def detached_from_calls(roots: Sequence[Node], key: Callable[[Node], str]) -> list[Node]:
     """With what other steps give replaced by locals, so that the stage stands alone."""
     roots = [root.with_args(root.args[:1]) if root.op is ops.top else root for root in roots]
-    outputs = [node for node in body(roots) if node.op in (ops.output, ops.stored, ops.counted)]
+    outputs = [node for node in body(roots) if node.op in ops.FROM_STEPS]
     return graph.substitute(roots, {x: ops.local(key=key(x), type=x.type) for x in outputs})

@@ -29,7 +29,7 @@ class Stage:
     gradient: str
 
 
-Step = Stage | Node  # a node is a model call, a weight, a measure or a count
+Step = Stage | Node  # a node is a model call, a pullback, a weight, a measure or a count
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Planner:
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
         self.keys: dict[Node, str] = {}
-        self.outputs: dict[Node, list[Node]] = {}  # of each call
+        self.outputs: dict[Node, list[Node]] = {}  # of each call or pullback
         self._taken: set[str] = set()
 
     def key(self, node: Node, hint: str = "") -> str:
@@ -129,6 +129,7 @@ class Planner:
                 [*roots, *filter(None, [search.open])],
                 lambda node: node in moving or not late.isdisjoint(function.size_names([node])),
             )
+        moving = _with_differentiated_calls([*roots, *filter(None, [search.open])], moving)
         hints = {
             node: f"%{variable.name}.{part}"
             for variable in search.variables
@@ -212,7 +213,7 @@ class Planner:
         steps: list[Step] = []
         ready: set[Node] = set()
         for node in graph.walk(last.results.values()):
-            if node.op is ops.output:
+            if node.op in (ops.output, ops.pulled):
                 self._note_output(node)
             elif node in done:
                 continue
@@ -223,14 +224,16 @@ class Planner:
                 steps += [node] * (node.op is ops.measure)
             elif node.op is ops.weight:
                 steps.append(node)
-            elif node.op in (ops.call, ops.counted):
-                computed = [x for x in node.args if not ops.is_given(x) and x not in ready]
+            elif node.op in (ops.call, ops.pullback, ops.counted):
+                operands = node.args
+                if node.op is ops.pullback:
+                    operands = tuple(x for x in node.args[2::2] if not is_ones(x))
+                computed = [x for x in operands if not ops.is_given(x) and x not in ready]
                 ready.update(computed)
                 if computed:
                     results = {self.argument_key(x): x for x in computed}
-                    steps.append(
-                        Stage(f"{node.attrs.get('model', 'count')}_arguments", results, upstream)
-                    )
+                    name = "grad" if node.op is ops.pullback else node.attrs.get("model", "count")
+                    steps.append(Stage(f"{name}_arguments", results, upstream))
                 steps.append(node)
         results = {
             key: node
@@ -253,6 +256,20 @@ class Planner:
         ]
         layer = f".{node['layer']}" if node["layer"] is not None else ""
         return f"{call['model']}({', '.join(arguments)[:60]}){layer}"
+
+
+def is_ones(node: Node) -> bool:
+    while node.op in ops.VIEWS:
+        node = node.args[0]
+    value = ops.value_of(node)
+    return value is not None and bool((value == 1).all())
+
+
+def _with_differentiated_calls(roots: Sequence[Node], moving: set[Node]) -> set[Node]:
+    """A pullback needs the graph of its call, so that call is made again whenever it is."""
+    while calls := {x.args[0] for x in moving if x.op is ops.pullback} - moving:
+        moving = graph.dependents(roots, (moving | calls).__contains__)
+    return moving
 
 
 def _side_by_side(nodes: Sequence[Node]) -> Node:

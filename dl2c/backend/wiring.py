@@ -5,7 +5,7 @@ from collections import defaultdict
 from dl2c.backend import function
 from dl2c.backend.layout import Code, call, items
 from dl2c.backend.names import Namer
-from dl2c.backend.plan import Planner, SearchPlan, Stage, Step
+from dl2c.backend.plan import Planner, SearchPlan, Stage, Step, is_ones
 from dl2c.backend.stage import Module, StageWriter, of_sizes
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
@@ -170,7 +170,7 @@ class RuleWriter:
         is_plain = isinstance(self._rule, ConstraintRule) and not self._rule.searches
         if others or use.op is not ops.call or use["lead"] or not is_plain:
             return False
-        return [x["layer"] for x in self._readers[use]] == [None]
+        return [x.attrs.get("layer", "") for x in self._readers[use]] == [None]
 
     def _passed_to(self, name: str) -> list[str]:
         """The models that an input goes to, if their outputs could make it needless."""
@@ -201,15 +201,48 @@ class RuleWriter:
             return call(
                 "rt.Weight", items(step["model"]), self._output(step, step["path"], step.shape)
             )
-        outputs = self._planner.outputs[step]
+        if step.op is ops.pullback:
+            return self._pullback(step)
+        outputs, places = self._planner.outputs[step], self._differentiated_places(step)
         return call(
-            "rt.Call",
+            "rt.TapedCall" if places else "rt.Call",
             items(step["model"]),
             items([self._planner.argument_key(x) for x in step.args]),
             items([self._output(x, x["layer"], x["shape"]) for x in outputs], raw=True),
             lead=str(len(step["lead"])) if step["lead"] else None,
             keywords=items(list(step.attrs.get("keywords", ()))) or None,
+            tape=items(self._planner.key(step)) if places else None,
+            places=items(places) or None,
         )
+
+    def _pullback(self, step: Node) -> Code:
+        planner, (taped, *pairs) = self._planner, step.args
+        seeds = [
+            (planner.key(result), None if is_ones(seed) else planner.argument_key(seed))
+            for result, seed in zip(pairs[::2], pairs[1::2], strict=True)
+        ]
+
+        def source(owner: Node, place: int) -> tuple[str, int]:
+            return planner.key(owner), place if owner.op is ops.call else place // 2 - 1
+
+        gradients = [
+            (planner.key(x), *source(x.args[1], x["place"])) for x in planner.outputs[step]
+        ]
+        is_nested = any(x.op is ops.pullback and x.args[1].args[0] is step for x in planner.outputs)
+        return call(
+            "rt.Pullback",
+            *(items(x) for x in (taped["model"], planner.key(taped), planner.key(step))),
+            seeds=items(seeds),
+            gradients=items(gradients),
+            places=items([source(step, x)[1] for x in self._differentiated_places(step)]) or None,
+            is_first="True" if pairs[0].op is ops.output else None,
+            is_nested="True" if is_nested else None,
+        )
+
+    def _differentiated_places(self, step: Node) -> list[int]:
+        """Returns the places of the operands of a call or a pullback that have gradients taken."""
+        results = (x for own in self._planner.outputs.values() for x in own)
+        return sorted({x["place"] for x in results if x.op is ops.pulled and x.args[1] is step})
 
     def _output(self, node: Node, layer: str | None, shape: Shape) -> Code:
         return call(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from dl2c.diagnostics import Fault
-from dl2c.frontend import arithmetic, images
+from dl2c.frontend import arithmetic, gradient, images
 from dl2c.frontend.context import as_axis, as_integer, as_size
 from dl2c.frontend.values import (
     Value,
@@ -341,6 +341,7 @@ def transpose(x: Value, first: Value | None = None, second: Value | None = None)
 
 # A query's bindings may have these names, as they could before the language did.
 LATER_BUILTINS: dict[str, Builtin] = {
+    "grad": gradient.grad,
     "sin": _unary(ops.sin),
     "cos": _unary(ops.cos),
     "tan": _unary(ops.tan),

@@ -143,6 +143,8 @@ def _strength(context: Context, tree: Tree, root: Node) -> Node:
     for node in graph.walk([root]):
         if node.op in (ops.variable, ops.top):
             raise Fault("an `augment` takes only plain, finite quantifiers", span=node.span)
+        if node.op is ops.pullback:
+            raise Fault("an `augment` cannot take `grad` through a model", span=node.span)
     value = term(context, tree)
     if value.rank or value.node.batched:
         raise Fault("a strength must be a number or a scalar param", span=span_of(tree))

@@ -1,7 +1,8 @@
 """Reverse mode, from IR to IR. Each op's own rule is in the op table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
+from typing import Protocol, TypeAlias
 
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node, located
@@ -10,28 +11,52 @@ from dl2c.ir.types import INT, REAL
 _MANY_PADS = 12
 
 
-def gradients(seeds: Mapping[Node, Node], inputs: Sequence[Node]) -> list[Node | None]:
+Cotangents: TypeAlias = Iterable[tuple[Node, Node | None]]  # each beside the node that gets it
+
+
+class ChainRule(Protocol):
+    def passes(self, node: Node) -> bool:
+        """Whether a cotangent can flow through `node`."""
+
+    def __call__(self, node: Node, cotangent: Node | None) -> Cotangents:
+        """Returns what `node` hands back to the nodes before it."""
+
+
+class _WithinStage:
+    def passes(self, node: Node) -> bool:
+        return bool(node.op.derivative) and node.dtype.is_float
+
+    def __call__(self, node: Node, cotangent: Node | None) -> Cotangents:
+        if cotangent is None:
+            return []
+        assert node.op.derivative
+        return zip(node.args, node.op.derivative(cotangent, node, *node.args), strict=True)
+
+
+_WITHIN_STAGE = _WithinStage()
+
+
+def gradients(
+    seeds: Mapping[Node, Node], inputs: Sequence[Node], rule: ChainRule = _WITHIN_STAGE
+) -> list[Node | None]:
     """The cotangent of each input, given that of each output. None means that it is zero."""
     sources = set(inputs)
     nodes = graph.walk(seeds, sources.__contains__)
     active = set(sources)
     for node in nodes:
-        if node.op.derivative and node.dtype.is_float and not active.isdisjoint(node.args):
+        if not active.isdisjoint(node.args) and rule.passes(node):
             active.add(node)
 
     received = {output: [seed] for output, seed in seeds.items() if output in active}
     totals: dict[Node, Node] = {}
     for node in reversed(nodes):
-        if node not in received:
+        if node not in active:
             continue
         with located(node.span):
-            total = reduce(ops.add, _with_pads_joined(received.pop(node)))
-            total = totals[node] = ops.broadcast_to(total, node.shape, node.batched)
-            if node in sources:
-                continue
-            assert node.op.derivative
-            parts = node.op.derivative(total, node, *node.args)
-            for arg, part in zip(node.args, parts, strict=True):
+            if node in received:
+                total = reduce(ops.add, _with_pads_joined(received.pop(node)))
+                totals[node] = ops.broadcast_to(total, node.shape, node.batched)
+            for arg, part in () if node in sources else rule(node, totals.get(node)):
                 if part and arg in active:
                     received.setdefault(arg, []).append(summed_to(part, arg))
     return [totals.get(node) for node in inputs]

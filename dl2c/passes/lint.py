@@ -174,7 +174,7 @@ def _covers_everything(node: Node, is_or: bool) -> bool:
 def _sloped(formula: Node) -> set[Node]:
     """The nodes whose gradient reaches a model or, in a rule with no model, an input or a param."""
     nodes = graph.walk([formula])
-    learned = {node for node in nodes if node.op in (ops.output, ops.weight)}
+    learned = {node for node in nodes if node.op in (ops.output, ops.pulled, ops.weight)}
     sloped = learned or {node for node in nodes if node.op in ops.BINDINGS and node.dtype is REAL}
     for node in nodes:
         passes = node.dtype is TRUTH or (

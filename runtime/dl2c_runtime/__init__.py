@@ -9,6 +9,7 @@ from dl2c_runtime.augmentation import Attachment, Augmentation, Edit
 from dl2c_runtime.constraint import Constraint, EmptyDomainWarning
 from dl2c_runtime.fast_path import FallbackWarning
 from dl2c_runtime.models.calls import Call, Output, Weight
+from dl2c_runtime.models.pullbacks import Pullback, TapedCall
 from dl2c_runtime.plan import Count, Measure, Plan
 from dl2c_runtime.query import Answer, LateQuery, Query
 from dl2c_runtime.records import Field, Record
@@ -46,12 +47,14 @@ __all__ = [
     "Output",
     "Param",
     "Plan",
+    "Pullback",
     "Query",
     "Record",
     "Result",
     "Search",
     "Signature",
     "Stage",
+    "TapedCall",
     "Variable",
     "Violations",
     "Weight",

@@ -85,12 +85,18 @@ call = Op("call", lambda *args, model, lead, keywords=(): Type(ANY, (), True))
 # One of several declared results has its name as `layer`, a `kind`, and a `place`: its position and
 # their number. A layer that is read `by_attribute` must not also be a field of the result.
 output = Op("output", lambda call, shape, **_: Type(REAL, call["lead"] + shape, True))
+# A backward pass through a call, from pairs of a result and its seed. The results are outputs of
+# the call, or they are all what one earlier pass `pulled`.
+pullback = Op("pullback", lambda call, *pairs: Type(ANY, (), True))
+# The gradient that a pass gives for operand `place` of the call, or of an earlier pass.
+pulled = Op("pulled", lambda pullback, step, place: step.args[place].type)
 # Computed by a stage of its own, so that the stages that read it can still be one kernel.
 stored = Op("stored", lambda x: x.type)
 # -log P(formula), of a `LabelFormula`. It is a step between two stages, as a model call is.
 counted = Op("counted", lambda *operands, formula: Type(REAL, (), True))
 
 BINDINGS = (input_, param, weight, variable, local)
+FROM_STEPS = (output, pulled, stored, counted)
 
 
 def is_result(node: Node) -> bool:
@@ -100,4 +106,4 @@ def is_result(node: Node) -> bool:
 
 def is_given(node: Node) -> bool:
     """Whether a fused function receives `node`, as opposed to computing it."""
-    return node.op in BINDINGS or node.op in (output, stored, counted)
+    return node.op in BINDINGS or node.op in FROM_STEPS

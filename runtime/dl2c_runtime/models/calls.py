@@ -3,7 +3,7 @@
 import math
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import FunctionType, MethodType
@@ -72,7 +72,11 @@ class Call:
         if isinstance(model, Tensor):  # the caller has made this call already
             env[self.outputs[0].key] = self.checked(env, self.outputs[0], model)
             return
-        arguments = [env[key] for key in self.arguments]
+        self.run(env, [env[key] for key in self.arguments], env.runner)
+
+    def run(self, env: Env, arguments: Sequence[Any], runner: Callable[..., Any] | None) -> None:
+        """Calls the model, or `runner` in its place, and puts the outputs in `env`."""
+        model = env[self.model]
         if self._computed:
             arguments = [
                 _in_precision_of(model, value) if key.startswith("%") else value
@@ -81,9 +85,7 @@ class Call:
         lead = arguments[0].shape[: 1 + self.lead] if self.lead else ()
         if lead:
             arguments = [argument.flatten(0, self.lead) for argument in arguments]
-        values = (
-            env.runner(self, model, arguments) if env.runner else self.forward(model, arguments)
-        )
+        values = runner(self, model, arguments) if runner else self.forward(model, arguments)
         for output, value in zip(self.outputs, values, strict=True):
             env[output.key] = self.checked(env, output, value, lead)
 

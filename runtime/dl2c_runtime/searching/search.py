@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dl2c_runtime.env import BATCH, CPU, Env
 from dl2c_runtime.models.placement import placement
+from dl2c_runtime.models.pullbacks import TapedCall
 from dl2c_runtime.network.runners import Networks, Traces
 from dl2c_runtime.plan import Plan
 from dl2c_runtime.searching.history import History
@@ -73,6 +74,10 @@ class Search:
     def _replays(self, env: Env, is_query: bool) -> "Replays | None":
         from dl2c_runtime.replaying.replays import Replays
 
+        # A graph holds a model's recording, and `grad` needs the model itself.
+        steps = *self.margin.steps, *(self.condition.steps if self.condition else ())
+        if any(isinstance(step, TapedCall) for step in steps):
+            return None
         # A query's stages are torch code under every backend but `compile`.
         is_wanted = env.backend in (("torch",) if is_query else ("auto", "triton"))
         return Replays(self.history, env.backend, is_query) if is_wanted else None

@@ -1,0 +1,180 @@
+"""The steps of `grad`: a model call that keeps its graph, and backward passes through that graph.
+
+The compiler differentiates all the arithmetic around a model. So each pass here must give partial
+derivatives, of one call alone, with its other arguments and its seeds held fixed.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from dl2c_runtime.env import Env
+from dl2c_runtime.models.calls import Call, Output
+
+
+@dataclass
+class _Gate:
+    """It is shut while a pullback runs, so that nothing flows on through a seed."""
+
+    is_shut: bool = False
+
+
+@dataclass
+class _Tape:
+    """The graph of one call, and of the pullbacks through it."""
+
+    # What may be differentiated by: a step's key and a place among its operands give each one.
+    sources: dict[tuple[str, int], Tensor] = field(default_factory=dict)
+    results: dict[str, Tensor] = field(default_factory=dict)
+    gate: _Gate = field(default_factory=_Gate)
+
+    def publish(self, env: Env, key: str, result: Tensor) -> None:
+        self.results[key] = result
+        env[key] = result if torch.is_grad_enabled() else result.detach()
+
+
+class TapedCall(Call):
+    """Keeps its graph under the key `tape`, for derivatives by the arguments at `places`."""
+
+    def __init__(
+        self,
+        model: str,
+        arguments: Sequence[str],
+        outputs: Sequence[Output],
+        *,
+        tape: str,
+        places: Sequence[int],
+        **others: Any,
+    ) -> None:
+        super().__init__(model, arguments, outputs, **others)
+        self.tape, self.places = tape, places
+
+    def __call__(self, env: Env) -> None:
+        tape, trains = _Tape(), torch.is_grad_enabled()
+        # Attention's fused kernels have no second derivative.
+        with _recording(), sdpa_kernel(SDPBackend.MATH):
+            arguments = [env[key] for key in self.arguments]
+            for place in self.places:
+                x = arguments[place]
+                x = x.view_as(x) if trains and x.requires_grad else _leaf(x)
+                arguments[place] = tape.sources[self.tape, place] = x
+            # A search's rewrite of the model may have other slopes, so the model itself runs.
+            self.run(env, arguments, None)
+        for output in self.outputs:
+            tape.publish(env, output.key, env[output.key])
+        env[self.tape] = tape
+
+
+@dataclass(frozen=True)
+class Pullback:
+    """One backward pass through a `TapedCall`, from its outputs or from earlier gradients."""
+
+    model: str
+    tape: str
+    key: str
+    seeds: Sequence[tuple[str, str | None]]  # the key of each result, and of its seed; None is 1
+    gradients: Sequence[tuple[str, str, int]]  # the key of each, then the source that it is by
+    places: Sequence[int] = ()  # of the seeds that a later pass differentiates by
+    is_first: bool = False  # it starts from the model's outputs
+    is_nested: bool = False  # a later pass starts from its gradients
+
+    def __call__(self, env: Env) -> None:
+        tape: _Tape = env[self.tape]
+        trains = torch.is_grad_enabled()
+        with _recording():
+            results = [tape.results[key] for key, _ in self.seeds]
+            seeds = [
+                self._seed(env, tape, place, result, trains) for place, result in enumerate(results)
+            ]
+            sources = [tape.sources[owner, place] for _, owner, place in self.gradients]
+            live = [place for place, result in enumerate(results) if result.requires_grad]
+            if self.is_first and len(live) < len(results):
+                raise self._no_gradient("its result")
+            tape.gate.is_shut = True
+            try:
+                found = (
+                    torch.autograd.grad(
+                        [results[place] for place in live],
+                        sources,
+                        [seeds[place] for place in live],
+                        retain_graph=True,
+                        create_graph=trains or self.is_nested,
+                        allow_unused=True,
+                    )
+                    if live
+                    else [None] * len(sources)
+                )
+            finally:
+                tape.gate.is_shut = False
+        for (key, _, place), source, gradient in zip(self.gradients, sources, found, strict=True):
+            if gradient is None and self.is_first:
+                raise self._no_gradient(f"its argument {place + 1}")
+            tape.publish(env, key, torch.zeros_like(source) if gradient is None else gradient)
+        if self.is_first and self.is_nested:
+            self._check_second_derivatives(results, sources)
+
+    def _seed(self, env: Env, tape: _Tape, place: int, result: Tensor, trains: bool) -> Tensor:
+        key = self.seeds[place][1]
+        if key is None:
+            return torch.ones_like(result)
+        seed = env[key]
+        if trains and seed.requires_grad:
+            seed = _Gated.apply(seed, tape.gate) if self.is_nested else seed
+        else:
+            seed = _leaf(seed).requires_grad_(place in self.places)
+        tape.sources[self.key, place] = seed
+        return seed.to(result.dtype)
+
+    def _no_gradient(self, part: str) -> ValueError:
+        return ValueError(
+            f"`grad` needs the gradient of model {self.model}, but autograd finds none for {part}; "
+            "the model must compute with torch, outside `no_grad` and with no `detach`, "
+            "and must use each argument that the variable enters"
+        )
+
+    def _check_second_derivatives(self, results: list[Tensor], sources: list[Tensor]) -> None:
+        """Autograd takes the second derivative of a `once_differentiable` function to be 0."""
+        pending: list[Any] = [x.grad_fn for x in results]
+        seen = {None, *(x.grad_fn for x in sources)}
+        while pending:
+            if (node := pending.pop()) in seen:
+                continue
+            seen.add(node)
+            if isinstance(node, BackwardCFunction) and _is_once_differentiable(node):
+                raise ValueError(
+                    f"`grad` needs a second derivative of model {self.model}, "
+                    f"but {type(node).__name__} can be differentiated only once"
+                )
+            pending += [following for following, _ in node.next_functions]
+
+
+def _is_once_differentiable(node: Any) -> bool:
+    code = node._forward_cls.backward.__code__
+    return code.co_qualname.startswith("once_differentiable")
+
+
+class _Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, seed: Tensor, gate: _Gate) -> Tensor:
+        ctx.gate = gate
+        return seed.view_as(seed)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None]:
+        return None if ctx.gate.is_shut else gradient, None
+
+
+@contextmanager
+def _recording() -> Iterator[None]:
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def _leaf(x: Tensor) -> Tensor:
+    return (x.clone() if x.is_inference() else x.detach()).requires_grad_()
