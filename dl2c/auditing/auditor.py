@@ -52,6 +52,10 @@ class Auditor:
         if not self._inputs:
             raise ValueError("these rules read no input, so there is nothing to audit over")
 
+        for own in constraints:
+            bindings |= own.adapted(
+                {k: x for k, x in bindings.items() if k in own.signature.models}
+            )
         self._bindings = {name: local_model(value) for name, value in bindings.items()}
         models = [x for own in constraints for x in own.signature.models if x in bindings]
         self._device, precision = placement(self._bindings[name] for name in models)
@@ -74,13 +78,23 @@ class Auditor:
         fields: Mapping[str, Key],
         labels: Key | Literal[False] | None,
         resize: str,
+        decimal: str | None,
     ) -> Source:
         """Opens the data, and settles which field each input reads."""
         models = list(self._bindings.values())
         request = Request(
-            self._constraints, self._inputs, models, batch_size, fields, labels, resize, self._notes
+            self._constraints,
+            self._inputs,
+            models,
+            batch_size,
+            fields,
+            labels,
+            resize,
+            decimal,
+            self._notes,
         )
         source = opened(data, request)
+        fields, labels = source.choices(request)
         declared = dict.fromkeys(x for own in self._constraints for x in own.signature.columns)
         self._columns = columns.match([*declared], self._inputs, source.sample(), fields, labels)
         self._has_named_labels = labels is not None and labels is not False

@@ -12,7 +12,7 @@ from dl2c.auditing.pixels import is_integer
 from dl2c.auditing.request import Key
 from dl2c_runtime import Input
 
-_LABELS = ("y", "label", "labels", "target", "targets")
+LABELS = ("y", "label", "labels", "target", "targets")
 
 
 @dataclass
@@ -49,7 +49,7 @@ def match(
             placed, needed, {k: as_tensor(x) for k, x in sample.items()}, chosen, named
         )
         # An input that no rule reads has not been checked for rivals.
-        unsure = [x for x in _LABELS if not {x, f"{x}2"} & {*needed, *chosen}]
+        unsure = [x for x in LABELS if not {x, f"{x}2"} & {*needed, *chosen}]
         keys = {name: key for name, key in keys.items() if name not in unsure}
         spare = [key for key in sample if key not in keys.values()]
     else:
@@ -58,11 +58,11 @@ def match(
             if len(spelt.get(name, ())) > 1:
                 raise _undecided(name, spelt[name])
         keys = {name: own[0] for name, own in spelt.items() if own} | dict(chosen)
-        spare = [key for name in _LABELS for key in _spellings(name, sample)]
+        spare = [key for name in LABELS for key in _spellings(name, sample)]
 
     if labels is None:  # the spec's own `y` comes first, but a target may be another class
-        stated = [keys[name] for name in _LABELS[:3] if name in keys]
-        targets = [keys[name] for name in _LABELS[3:] if name in keys]
+        stated = [keys[name] for name in LABELS[:3] if name in keys]
+        targets = [keys[name] for name in LABELS[3:] if name in keys]
         columns = Columns(labels=stated or list(dict.fromkeys(targets + spare)))
     else:
         columns = Columns(labels=[] if labels is False else [labels])
@@ -80,13 +80,14 @@ def match(
     return columns
 
 
+def spellings_of(name: str) -> list[str]:
+    """Returns the names under which a data set may hold an input."""
+    patterns = "{}", "{}_test", "test_{}"
+    return list(dict.fromkeys(x.format(own) for own in (name, name.upper()) for x in patterns))
+
+
 def _spellings(name: str, sample: Mapping[Key, Any]) -> list[Key]:
-    others = dict.fromkeys(
-        pattern.format(own)
-        for own in (name, name.upper())
-        for pattern in ("{}", "{}_test", "test_{}")
-    )
-    return [name] if name in sample else [key for key in others if key in sample]
+    return [name] if name in sample else [key for key in spellings_of(name) if key in sample]
 
 
 def _by_place(
@@ -110,7 +111,7 @@ def _by_place(
         ) if name in needed else is_of_kind, is_of_kind
 
     if labels is not None and labels not in keys.values():
-        takers = [x for x in _LABELS[:3] if kinds.get(x) in ("int", "bool") and x not in keys]
+        takers = [x for x in LABELS[:3] if kinds.get(x) in ("int", "bool") and x not in keys]
         keys |= dict.fromkeys(takers[:1], labels)
     for name in [name for name in kinds if name not in keys]:
         free = [key for key in sample if key not in keys.values()]

@@ -10,10 +10,14 @@ from dl2c.auditing import forms
 from dl2c.auditing.folders import ImageFolder
 from dl2c.auditing.request import Request
 from dl2c.auditing.sources import Source, open_source
+from dl2c.auditing.table_rows import TableRows, expected_names
+from dl2c.tables.opening import open_table
 from dl2c_runtime import Input
 
 
 def opened(data: Any, request: Request) -> Source:
+    if table := open_table(data, expected_names(request), request.decimal):
+        return TableRows(table, request)
     if isinstance(data, str | os.PathLike) and os.path.isdir(data):
         return ImageFolder(Path(data), request)
     inputs = list(request.inputs.values())

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from dl2c.auditing.image_fields import ImageReader
 from dl2c.tables.names import class_lists
-from dl2c_runtime import Call, Constraint, Input
+from dl2c_runtime import Call, Constraint, Input, Model, Output
 
 Key = str | int
 
@@ -21,6 +21,7 @@ class Request:
     fields: Mapping[str, Any]
     labels: Key | Literal[False] | None
     resize: str
+    decimal: str | None
     notes: dict[str, None]  # on how the data was read, each once and in order
 
     @cached_property
@@ -34,11 +35,22 @@ class Request:
         return [names for spec in specs for names in class_lists(spec, self.models)]
 
     @property
+    def has_classifier(self) -> bool:
+        """Whether some model's output could be scores for classes."""
+        declared = (x for own in self.constraints for x in own.signature.bindings)
+        kinds = {x.kind for x in declared if isinstance(x, Model)}
+        return bool(kinds - {"real"}) or any([*x.shape] not in ([], [1]) for x in self._outputs)
+
+    @property
     def class_counts(self) -> set[int]:
         """The numbers of classes that the models' declared outputs could stand for."""
-        calls = (x for own in self.constraints for x in own.plan.steps if isinstance(x, Call))
-        sizes = ((1, *x.shape)[-1] for call in calls for x in call.outputs if x.layer is None)
+        sizes = ((1, *output.shape)[-1] for output in self._outputs)
         return {max(2, size) for size in sizes if isinstance(size, int)}
+
+    @property
+    def _outputs(self) -> list[Output]:
+        calls = (x for own in self.constraints for x in own.plan.steps if isinstance(x, Call))
+        return [output for call in calls for output in call.outputs if output.layer is None]
 
 
 def spec_of(constraint: Constraint) -> str:

@@ -32,7 +32,7 @@ def audit(
     bindings: Mapping[str, Any] | None = None,
     /,
     *,
-    fields: Mapping[str, Key] | None = None,
+    fields: Mapping[str, Any] | None = None,
     labels: Key | Literal[False] | None = None,
     batch_size: int | None = None,
     steps: int | None = None,
@@ -41,6 +41,7 @@ def audit(
     worst: int = 8,
     pixel_max: float | None = None,
     resize: str = "crop",
+    decimal: str | None = None,
     device: torch.device | str | None = None,
     sharded: bool = False,
     progress: bool = True,
@@ -57,11 +58,13 @@ def audit(
         raise ValueError(f"pixel_max must be a positive number, not {pixel_max!r}")
     if resize not in RESIZES:
         raise ValueError(f"resize must be {' or '.join(map(repr, RESIZES))}, not {resize!r}")
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
     search = _search_options(steps, restarts) | {"seed": seed}
     constraints = [own.options(**search) for own in constraints_in(rules)]
     settings = AuditSettings(seed, worst, steps, pixel_max, device)
     auditor = Auditor(constraints, {**(bindings or {}), **named}, settings)
-    source = auditor.open(data, batch_size, fields or {}, labels, resize)
+    source = auditor.open(data, batch_size, fields or {}, labels, resize, decimal)
     shard = Shard(distributed.get_rank(), distributed.get_world_size()) if sharded else Shard(0, 1)
     batches = auditor.batches(source, shard)
 

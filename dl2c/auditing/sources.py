@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from torch.utils import data as torch_data
 
 from dl2c.auditing.archive import Archive, Header
 from dl2c.auditing.image_fields import is_image
-from dl2c.auditing.request import Key
+from dl2c.auditing.request import Key, Request
 from dl2c.auditing.samples import length
 
 _USUAL, _ELEMENTS = 64, 2**19
@@ -57,6 +57,10 @@ class Source:
             raise ValueError("the data set is empty")
         return _fields(self._first[0])
 
+    def choices(self, request: Request) -> tuple[Mapping[str, Key], Key | Literal[False] | None]:
+        """Returns the fields that the user chose for inputs and for the labels, as its keys."""
+        return request.fields, request.labels
+
     def batches(self, keys: Sequence[Key], shard: Shard) -> Iterator[Batch]:
         def counted() -> Iterator[tuple[range, Mapping[Key, Any]]]:
             start = 0
@@ -96,7 +100,7 @@ class _Arrays(Source):
         self._arrays, self._size = arrays, size
 
     def sample(self) -> Mapping[Key, Any]:
-        return {key: _tensor(x[:1]) for key, x in self._arrays.items()}
+        return {key: as_field(x[:1]) for key, x in self._arrays.items()}
 
     def batches(self, keys: Sequence[Key], shard: Shard) -> Iterator[Batch]:
         lengths = {key: len(self._arrays[key]) for key in keys}
@@ -106,7 +110,7 @@ class _Arrays(Source):
         groups = (range(count)[start : start + self._size] for start in range(0, count, self._size))
         return (
             Batch(
-                n, rows, {key: _tensor(self._arrays[key][rows.start : rows.stop]) for key in keys}
+                n, rows, {key: as_field(self._arrays[key][rows.start : rows.stop]) for key in keys}
             )
             for n, rows in shard.of(groups)
         )
@@ -237,10 +241,11 @@ def _by_key(batch: Any) -> Mapping[Key, Any]:
 
 
 def _fields(batch: Any) -> Mapping[Key, Any]:
-    return {key: _tensor(value) for key, value in _by_key(batch).items()}
+    return {key: as_field(value) for key, value in _by_key(batch).items()}
 
 
-def _tensor(value: Any) -> Any:
+def as_field(value: Any) -> Any:
+    """Returns a numpy array as a tensor, or as a list if it holds no numbers."""
     if not isinstance(value, np.ndarray):
         return value
     if value.dtype.kind not in "biuf":

@@ -26,15 +26,16 @@ _FIGURES, _PICTURE = "audit.json", "counterexamples.png"
     "--data",
     required=True,
     metavar="SOURCE",
-    help="A .npz file, a folder of images, or a Dataset or DataLoader as file.py:name.",
+    help="A CSV, Parquet or .npz file, a folder of images, or a data set as file.py:name.",
 )
 @common.bind_option
+@common.trust_option
 @click.option("--rule", multiple=True, metavar="NAME", help="Audit only this constraint.")
 @click.option(
     "--field",
     multiple=True,
     metavar="INPUT=KEY",
-    help="The array, key or place that an input reads.",
+    help="The column, array, key or place that an input or a field reads.",
 )
 @click.option("--labels", metavar="KEY", help="The field with the labels.")
 @click.option("--no-labels", is_flag=True, help="Measure no accuracy.")
@@ -58,11 +59,15 @@ _FIGURES, _PICTURE = "audit.json", "counterexamples.png"
     default="crop",
     help="How an image of another size gets the declared one.",
 )
+@click.option(
+    "--decimal", type=click.Choice([".", ","]), help="A table's decimal mark, if it is in doubt."
+)
 @common.json_option
 def audit(
     spec: Path,
     data: str,
     bind: Sequence[str],
+    trust_pickles: bool,
     rule: Sequence[str],
     field: Sequence[str],
     labels: str | None,
@@ -91,7 +96,7 @@ def audit(
         if folder:  # whatever would fail after the audit fails before it
             folder.check([_FIGURES, _PICTURE])
             picture.figures()
-        loader = Loader(_shapes(rules), lambda: pixel_max or _white(rules))
+        loader = Loader(_shapes(rules), lambda: pixel_max or _white(rules), trust_pickles)
         bindings = loader.bindings(bind)
         try:
             report = auditing.audit(

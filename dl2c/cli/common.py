@@ -25,6 +25,11 @@ logic_option = click.option(
     "--logic", metavar="NAME", help="The logic of constraints that have no `using`."
 )
 bind_option = click.option("--bind", multiple=True, metavar="NAME=SOURCE", help=_BIND_HELP)
+trust_option = click.option(
+    "--trust-pickles",
+    is_flag=True,
+    help="Let --bind open a scikit-learn model's .joblib or .pkl file, which can run any code.",
+)
 seed_option = click.option("--seed", default=0, help="The same seed repeats a run.")
 device_option = click.option("--device", help="By default, that of the models.")
 pixel_max_option = click.option(

@@ -1,4 +1,4 @@
-"""Reads what `--bind` names. Only a Python file or module can run code."""
+"""Reads what `--bind` names. Only Python source, or a pickle that is trusted, can run code."""
 
 import importlib
 import json
@@ -17,7 +17,8 @@ from dl2c import api, images
 from dl2c.diagnostics import nearest
 from dl2c_runtime.extras import require
 
-_PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".ckpt", ".bin")
+_TORCH_PICKLES = (".pt", ".pth", ".ckpt", ".bin")
+_PICKLES = (".joblib", ".pkl", ".pickle")
 _FORMS = (
     "file.py:name, package.module:name, a .onnx, .pt2, .npy or .safetensors file, an image, "
     "or a number"
@@ -25,12 +26,18 @@ _FORMS = (
 
 
 class Loader:
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]], white: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        shapes: Mapping[str, tuple[int, ...]],
+        white: Callable[[], float],
+        trusts_pickles: bool = False,
+    ) -> None:
         """An image takes the layout of one of the `shapes`, which are by name.
 
         `white` is called only if there is an image.
         """
         self._shapes, self._white = shapes, white
+        self._trusts_pickles = trusts_pickles
         self._files: dict[Path, Any] = {}  # each is run once, whatever number of models it has
 
     def bindings(self, pairs: Sequence[str]) -> dict[str, Any]:
@@ -55,6 +62,13 @@ class Loader:
         path, member = _place(source)
         suffix = path.suffix.lower()
         if suffix in _PICKLES:
+            if not self._trusts_pickles:
+                raise ValueError(
+                    "a pickle can run code; if this one is a scikit-learn model from someone "
+                    "you trust, add --trust-pickles"
+                )
+            return require("joblib", "tables").load(path)
+        if suffix in _TORCH_PICKLES:
             raise ValueError(
                 "a pickle can run code; save tensors as .npy and models with torch.export"
             )

@@ -22,6 +22,7 @@ _VERDICT = rb"(sat|unsat|timeout|unknown)\s*(\n|\Z)"
 @click.command()
 @common.spec_argument
 @common.bind_option
+@common.trust_option
 @click.option("--output", "-o", type=common.PATH, help="A folder for the answer.")
 @click.option("--result", type=common.PATH, help="For VNN-LIB, write VNN-COMP's result file.")
 @click.option("--timeout", default=120.0, help="Seconds to search for.")
@@ -34,6 +35,7 @@ _VERDICT = rb"(sat|unsat|timeout|unknown)\s*(\n|\Z)"
 def query(
     spec: Path,
     bind: Sequence[str],
+    trust_pickles: bool,
     output: Path | None,
     result: Path | None,
     timeout: float,
@@ -70,7 +72,7 @@ def query(
             bound = {pair.partition("=")[0] for pair in bind}
             folder.check(_names({k: x for k, x in outline.shapes.items() if k not in bound}))
         try:
-            bindings = loading.Loader(outline.shapes, lambda: white).bindings(bind)
+            bindings = loading.Loader(outline.shapes, lambda: white, trust_pickles).bindings(bind)
             with Console(stderr=True).status("searching") as status:
                 answer = api.query(
                     source,

@@ -93,11 +93,11 @@ class Constraint(Exported):
 
     def decode(self, /, **bindings: Any) -> Any:
         """Returns the most probable labels that satisfy the rule, as `labels` and `satisfied`."""
-        return self._extension("decoding")(**bindings)
+        return self._extension("decoding")(**self.adapted(bindings))
 
     def project(self, /, **bindings: Any) -> Any:
         """Returns the nearest outputs that satisfy the rule, as `values` and `satisfied`."""
-        return self._extension("projection")(**bindings)
+        return self._extension("projection")(**self.adapted(bindings))
 
     def violations(self) -> Violations:
         """A new tally of how often this constraint, and each of its rules, is violated."""
@@ -134,7 +134,12 @@ class Constraint(Exported):
     def _prepare(self, positional: Sequence[Any], bindings: dict[str, Any]) -> Env:
         if positional:
             raise TypeError(f"{self.name} takes its bindings by name: {self.signature}")
-        env = self.signature.bind(self.name, bindings)
+        try:
+            env = self.signature.bind(self.name, bindings)
+        except TypeError:  # only then is it worth a look for estimators
+            env = None
+        if env is None:
+            env = self.signature.bind(self.name, self.adapted(bindings))
         env.backend = self.backend
         if self._searches:
             if not env.is_placed:

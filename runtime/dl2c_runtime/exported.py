@@ -1,6 +1,6 @@
 """Pickling for what a generated module exports. A pickle holds the spec, and no generated code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 # Returns a picklable function that compiles the module's spec again, and gives its exports.
@@ -10,6 +10,15 @@ Origin = Callable[[], Callable[..., dict[str, Any]]]
 class Exported:
     name: str
     origin: Origin
+
+    def adapted(self, bindings: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the bindings, with each scikit-learn estimator as a model on tensors."""
+        adapted = dict(bindings)
+        for name, value in bindings.items():
+            if hasattr(value, "predict") and not callable(value):
+                built = self.origin()(extension=("tables.estimators", self.name))
+                adapted[name] = built[self.name](name, value)
+        return adapted
 
     def __getstate__(self) -> Any:
         return None

@@ -113,7 +113,9 @@ class _Runnable(Exported):
             self._options, **{name: named.pop(name) for name in _OPTIONS if name in named}
         )
         try:
-            return self.run({**(bindings or {}), **named}, options, time.perf_counter())
+            return self.run(
+                self.adapted({**(bindings or {}), **named}), options, time.perf_counter()
+            )
         except KeyboardInterrupt as interrupt:
             vars(interrupt).setdefault("partial", None)  # no point had been evaluated
             raise
