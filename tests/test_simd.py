@@ -31,10 +31,10 @@ def test_exp_and_log_over_every_magnitude(name, dtype):
     torch.testing.assert_close(found, expected, equal_nan=True, **tolerances)
 
 
-@pytest.mark.parametrize("length", [1, 7, 8, 9, 31])
+@pytest.mark.parametrize("length", [1, 7, 8, 9, 16, 31])
 def test_every_remainder_of_samples_and_elements(length):
     c = rule("input v: real[T] input m: bool[T] input k: int[T]", "v[m] * k[m] <= 0", "simd")
-    for batch in (1, 7, 8, 9, 17):
+    for batch in (1, 7, 8, 9, 17, 33):
         v, k = torch.randint(-9, 9, [2, length, batch]).mT  # neither is contiguous
         m = torch.rand(batch, length) < 0.7
         out, gradients = c.value_and_grad(v=v.float(), m=m, k=k)

@@ -190,3 +190,20 @@ def test_a_tiny_norm_is_not_zero_without_float64():
     x = torch.tensor([[3e-25, 4e-25], [0, 0]])
     with RefusingFloat64():
         assert c(x=x).satisfied.tolist() == [False, True]
+
+
+def test_a_repeated_call_follows_each_change_in_its_bindings():
+    c = rule("input x: real[T] input p: prob param k = 1.0", "x * p <= k", "auto")
+    forms = itertools.product([3, 20], [2, 17], [torch.float32, torch.float64], [False, True])
+    for batch, length, dtype, is_tracked in [*forms] * 3:
+        x = torch.randn(length, batch, dtype=dtype).T.requires_grad_(is_tracked)
+        p, k, weights = torch.rand(batch, dtype=dtype), torch.rand(1).item(), torch.randn(batch)
+        loss, truth = c(x=x, p=p, k=k).loss, (x * p[:, None] - k).relu().sum(1)
+        torch.testing.assert_close(loss, truth)
+        for total in [torch.sum, torch.mean, weights.to(dtype).dot] * is_tracked:
+            found = [c(x=x, p=p, k=k).loss, loss, truth]
+            found = [torch.autograd.grad(total(own), x, retain_graph=True) for own in found]
+            torch.testing.assert_close(found[:2], found[2:] * 2)
+    with pytest.raises(ValueError, match="declared `prob`"):
+        c(x=x, p=p + 2, k=k)
+    assert c(x=x, p=p, k=k) and c.plan.stages[0].tier.name == "simd"

@@ -44,16 +44,16 @@ class Env(dict[str, Any]):
 
     @property
     def is_placed(self) -> bool:
-        return "device" in vars(self)
+        return "device" in self.__dict__
 
     def place(self, device: torch.device) -> torch.device:
         """Returns the device of the call, which is the first one to be offered here."""
-        return vars(self).setdefault("device", device)
+        return self.__dict__.setdefault("device", device)
 
     def holding(self, values: Mapping[str, Any]) -> "Env":
         """An env for the same call, with only these values."""
         twin = Env(values)
-        vars(twin).update(vars(self))
+        twin.__dict__.update(self.__dict__)
         return twin
 
     def updated(self, values: Mapping[str, Any]) -> "Env":

@@ -19,7 +19,9 @@ from dl2c_runtime.env import (
 )
 from dl2c_runtime.probabilities import RangeCheck
 from dl2c_runtime.records import Record
+from dl2c_runtime.stages import internals
 
+_MOST_FORMS = 64  # that a signature remembers
 _NUMBERS = {"int": numbers.Integral, "bool": bool}
 
 
@@ -125,6 +127,22 @@ def _is_spared(binding: Model | Input | Param, given: Mapping[str, Any]) -> bool
     return bool(models) and all(isinstance(given.get(model), Tensor) for model in models)
 
 
+def _form(given: Mapping[str, Any]) -> tuple[Any, ...]:
+    form: list[Any] = [*given]
+    for x in given.values():
+        has_shape = type(x) in internals.ORDINARY_TYPES and not x.is_nested
+        form += (x.shape, x.dtype, x.device) if has_shape else [type(x)]
+    return tuple(form)
+
+
+def _is_settled(binding: Model | Input | Param, value: Any) -> bool:
+    """Whether every other value of the same form would be bound in the same way."""
+    if isinstance(binding, Model):
+        return True
+    reads_values = binding.kind in ("any", "prob", "logprob") or binding.record
+    return not reads_values and type(value) in (*internals.ORDINARY_TYPES, float, int, bool)
+
+
 class Signature:
     def __init__(
         self,
@@ -140,6 +158,8 @@ class Signature:
         self.columns = columns  # the name and kind of each input of the spec, used or not
         self.known = {*(binding.name for binding in bindings), *unused}
         self._least_sizes, self._indices = least_sizes, indices
+        # For each form of call: what its settled bindings gave, and the bindings that are left.
+        self._forms: dict[tuple[Any, ...], tuple[Env, list[str], list[Model | Input | Param]]] = {}
 
     def check_names(self, rule: str, given: Mapping[str, Any]) -> None:
         if not self.known.issuperset(given):
@@ -149,6 +169,42 @@ class Signature:
             raise TypeError(f"{rule} has no binding named {name}; {hint}")
 
     def bind(self, rule: str, given: Mapping[str, Any]) -> Env:
+        """Checks the bindings. What their types and shapes decide is checked once for each form."""
+        if internals.is_observed():
+            return self._bind_all(rule, given)
+        form = _form(given)
+        if form not in self._forms:
+            env = self._bind_all(rule, given)
+            self._remember(form, given, env)
+            return env
+        settled, names, rest = self._forms[form]
+        env = settled.holding(settled)
+        for name in names:
+            env[name] = given[name]
+        for binding in rest:
+            binding.bind(env, given.get(binding.name, binding.default))
+        if self._least_sizes:
+            self._check_sizes(rule, env)
+        return env
+
+    def _remember(self, form: tuple[Any, ...], given: Mapping[str, Any], bound: Env) -> None:
+        settled, names, rest = Env(), [], []
+        for binding in self.bindings:
+            value = given.get(binding.name, binding.default)
+            if binding.name not in bound:
+                continue
+            if bound[binding.name] is not value or not _is_settled(binding, value):
+                rest.append(binding)
+                continue
+            binding.bind(settled, value)
+            if binding.name in given:
+                names.append(binding.name)
+                del settled[binding.name]  # so that the caller's tensors and models can be freed
+        if len(self._forms) >= _MOST_FORMS:
+            self._forms = {}
+        self._forms[form] = settled, names, rest
+
+    def _bind_all(self, rule: str, given: Mapping[str, Any]) -> Env:
         self.check_names(rule, given)
         env = Env()
         for binding in self.bindings:
@@ -158,18 +214,23 @@ class Signature:
                 absent = [x for x in self.bindings if x.name not in given and x.default is None]
                 missing = [x.name for x in absent if not _is_spared(x, given)]
                 raise TypeError(f"{rule} is missing {', '.join(missing)}; it takes {self}")
+        self._check_sizes(rule, env)
+        return env
+
+    def _check_sizes(self, rule: str, env: Env) -> None:
         for size, least in self._least_sizes:
             if env.get(size, least) < least:
                 raise ValueError(
                     f"{rule} indexes size {size}, so it must be at least {least}, not {env[size]}"
                 )
-        return env
 
     def check_indices(self, env: Env, loss: Tensor) -> None:
         """Raises for an index that is out of range where it counts. On a device it gives NaN."""
-        for name, length, from_end, always in self._indices if is_free_to_read(loss) else ():
+        for name, length, from_end, always in (
+            self._indices if self._indices and is_free_to_read(loss) else ()
+        ):
             size = env.get(length) if isinstance(length, str) else length
-            values = torch.as_tensor(env[name])
+            values = env[name] if isinstance(env[name], Tensor) else torch.as_tensor(env[name])
             if size is None or not values.numel():
                 continue
             least, (low, high) = -size if from_end else 0, values.aminmax()

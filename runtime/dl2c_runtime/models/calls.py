@@ -25,6 +25,7 @@ from dl2c_runtime.models.layers import (
     tensor_in,
     watching,
 )
+from dl2c_runtime.pages import cloned
 from dl2c_runtime.probabilities import RangeCheck, refuse_probabilities
 
 
@@ -101,7 +102,7 @@ class Call:
 
     def _result(self, model: Any, arguments: Sequence[Any]) -> Any:
         # A model may write to its arguments, which the rule and the caller go on using.
-        own = [x.clone() if isinstance(x, Tensor) else x for x in arguments]
+        own = [cloned(x) if isinstance(x, Tensor) else x for x in arguments]
         return called(model, own, self.keywords)
 
     def _with_layers(self, model: Any, arguments: Sequence[Any], found: dict[Site, Any]) -> Any:
@@ -184,10 +185,13 @@ class Weight:
 
 def called(model: Any, arguments: Sequence[Any], keywords: Sequence[str]) -> Any:
     """Returns the model's result, with the last arguments passed under these names."""
-    first = len(arguments) - len(keywords)
-    pairs = list(zip([""] * first + list(keywords), arguments, strict=True))
-    placed = [None if key else x for key, x in pairs if key in ("", "-")]
     try:
+        if not keywords:
+            return model(*arguments)
+        pairs = list(
+            zip([""] * (len(arguments) - len(keywords)) + [*keywords], arguments, strict=True)
+        )
+        placed = [None if key else x for key, x in pairs if key in ("", "-")]
         return model(*placed, **{key: x for key, x in pairs if key not in ("", "-")})
     except RuntimeError as error:
         # An embedding wants integers as they are, and a dense layer wants them as reals.
@@ -222,6 +226,6 @@ def _in_precision_of(model: Any, value: Tensor) -> Tensor:
 
 
 def _identity(model: Any) -> object:
-    if isinstance(model, FunctionType | MethodType):
+    if type(model) in (FunctionType, MethodType):
         return model.__code__
     return Tensor if isinstance(model, Tensor) else (id(source_of(model)), type(model))

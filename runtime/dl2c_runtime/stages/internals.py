@@ -1,6 +1,7 @@
 """Every use that the stages make of torch's private names. `tests/test_internals.py` pins them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode"]
 
-_ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
+ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 is_functorch_active = torch._C._are_functorch_transforms_active
 _is_jit_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._is_torch_function_mode_enabled
@@ -33,6 +34,11 @@ def is_observed() -> bool:
     )
 
 
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Returns `function.apply` without its Python wrapper, for calls outside any transform."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def are_plain(tensors: Iterable[Tensor], device: torch.device) -> bool:
     """Whether each has elements, which lie in the device's memory just as torch reports them.
 
@@ -40,7 +46,7 @@ def are_plain(tensors: Iterable[Tensor], device: torch.device) -> bool:
     """
     try:
         for x in tensors:
-            if type(x) not in _ORDINARY_TYPES or x._is_zerotensor() or x.is_neg():
+            if type(x) not in ORDINARY_TYPES or x._is_zerotensor() or x.is_neg():
                 return False
             if not x.data_ptr() or x.device != device:
                 return False

@@ -1,5 +1,6 @@
 """Launches a generated loop kernel on the CPU."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -10,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from dl2c_runtime.env import CPU, FIXED_DTYPES, widened
+from dl2c_runtime.env import CPU, FIXED_DTYPES, HALVES, widened
 from dl2c_runtime.fast_path import FastPath
+from dl2c_runtime.pages import LARGE, on_huge_pages
 from dl2c_runtime.stages import internals
 from dl2c_runtime.stages.constants import Tables
 from dl2c_runtime.stages.threads import BUILDING
@@ -20,6 +22,11 @@ if TYPE_CHECKING:
     from dl2c_runtime.stages.run import Run
 
 _PARALLEL = 2**14  # elements in the largest value, from which threads pay
+_WIDE_BLOCKS = 2**12  # the same for one sample, up to which a block of 16 stays in the cache
+_ELEMENT_TYPES: dict[torch.dtype, Any] = {
+    torch.float32: ctypes.c_float,
+    torch.float64: ctypes.c_double,
+}
 
 
 @cache
@@ -37,12 +44,12 @@ class Loops:
     def __post_init__(self) -> None:
         self.length = len(self.source.__code__.co_code)
         self.path = FastPath(f"dl2c's CPU kernel {self.source.__name__}")
-        self._tables = Tables(self.tables)
+        self.constants = Tables(self.tables)
         self._programs: dict[tuple[Any, ...], Any] = {}
 
     def variant(self, run: "Run", wanted: Sequence[bool]) -> tuple[Any, ...]:
         """What the machine code is built for."""
-        return run.dtype, *wanted
+        return run.dtype, run.footprint <= _WIDE_BLOCKS, *wanted
 
     def __call__(
         self,
@@ -50,30 +57,18 @@ class Loops:
         variant: tuple[Any, ...],
         seeds: Sequence[Tensor | None],
         wanted: Sequence[Tensor | None],
-    ) -> tuple[list[Tensor], list[Tensor | None]]:
+    ) -> tuple[Sequence[Tensor], list[Tensor | None]]:
         """The outputs, and a gradient for each operand in `wanted` that is not None."""
-        batch, dtype, sizes = run.batch, run.dtype, run.sizes[: run.stage.kernel_sizes]
-        outputs = [
-            torch.empty(batch, *shape, dtype=FIXED_DTYPES.get(kind, dtype), device=CPU)
-            for kind, shape in zip(self.dtypes, self.shapes(*sizes), strict=True)
-        ]
-        gradients = [
-            x if x is None else torch.empty(*x.shape, dtype=dtype, device=CPU) for x in wanted
-        ]
-        given = [x if x is None else widened(x).contiguous() for x in (*run.operands, *seeds)]
-        tables = self._tables.on(dtype, CPU) if self.tables else ()
-        tensors = [*given, *tables, *outputs, *gradients]
-        program = self._programs.get(variant) or self._build(variant, tensors, len(sizes), wanted)
-        _launch(program, tensors, sizes, batch, run.footprint)
-        return outputs, gradients
+        run.launch = Launch(self, run, variant, seeds, wanted)
+        return run.launch(run.operands, seeds)
 
-    def _build(
-        self,
-        variant: tuple[Any, ...],
-        tensors: Sequence[Tensor | None],
-        sizes: int,
-        wanted: Sequence[Tensor | None],
+    def program(
+        self, variant: tuple[Any, ...], given: list[bool], sizes: int, flags: list[bool]
     ) -> Any:
+        """Returns the machine code. `given` says which of the kernel's tensors are not None."""
+        if variant in self._programs:
+            return self._programs[variant]
+
         def kernel(tl: Any, tm: Any, *arguments: Any) -> None:
             FunctionType(self.source.__code__, {"tl": tl, "tm": tm})(*arguments)
 
@@ -81,10 +76,60 @@ class Loops:
             from dl2c_runtime.stages.simd import machine  # llvmlite is slow to import
 
             if variant not in self._programs:
-                roles: list[Any] = [None if x is None else machine.Pointer for x in tensors]
-                roles += [*[int] * sizes, *[x is not None for x in wanted]]
-                self._programs[variant] = machine.Program(kernel, variant[0], roles)
+                dtype, is_small = variant[:2]
+                roles = [*(machine.Pointer if x else None for x in given), *[int] * sizes, *flags]
+                lanes = machine.widest(dtype) if is_small else machine.LANES
+                self._programs[variant] = machine.Program(kernel, dtype, roles, lanes)
         return self._programs[variant]
+
+
+class Launch:
+    """A kernel that is ready for any operands with the shapes and dtypes of those of one run."""
+
+    def __init__(
+        self,
+        loops: Loops,
+        run: "Run",
+        variant: tuple[Any, ...],
+        seeds: Sequence[Tensor | None],
+        wanted: Sequence[Tensor | None],
+    ) -> None:
+        self.variant, self.trusted = variant, loops.path.trusted
+        batch, dtype = self._batch, _ = run.batch, run.dtype
+        self._sizes, self._footprint = run.sizes[: run.stage.kernel_sizes], run.footprint
+        self._outputs = [
+            ((batch, *shape), FIXED_DTYPES.get(kind, dtype))
+            for kind, shape in zip(loops.dtypes, loops.shapes(*self._sizes), strict=True)
+        ]
+        self._gradients = [x if x is None else (tuple(x.shape), dtype) for x in wanted]
+        self._has_halves = any(x is not None and x.dtype in HALVES for x in (*run.operands, *seeds))
+        self._wants_huge_pages = batch * run.footprint * dtype.itemsize >= LARGE
+        self._tables = loops.constants.on(dtype, CPU)
+        tensors = *run.operands, *seeds, *self._tables, *self._outputs, *wanted
+        given, flags = ([x is not None for x in own] for own in (tensors, wanted))
+        self._program = loops.program(variant, given, len(self._sizes), flags)
+
+    def __call__(
+        self, operands: Sequence[Tensor], seeds: Sequence[Tensor | None] = ()
+    ) -> tuple[Sequence[Tensor], list[Tensor | None]]:
+        given = [*operands, *(x for x in seeds if x is not None)] if seeds else operands
+        given = [x.contiguous() for x in (map(widened, given) if self._has_halves else given)]
+        new = given[0].new_empty
+        outputs = [new(shape, dtype=dtype) for shape, dtype in self._outputs]
+        gradients = [x and new(x[0], dtype=x[1]) for x in self._gradients]
+        if self._wants_huge_pages:
+            for tensor in (*outputs, *gradients):
+                if tensor is not None:
+                    on_huge_pages(tensor)
+        tensors = [*given, *self._tables, *outputs, *gradients]
+        _launch(self._program, tensors, self._sizes, self._batch, self._footprint)
+        return outputs, gradients
+
+
+def is_all_ones(tensor: Tensor) -> bool:
+    """Whether a plain CPU vector repeats one element, which is 1, as the gradient of a sum does."""
+    kind = _ELEMENT_TYPES.get(tensor.dtype) if tensor.stride() == (0,) else None
+    return kind is not None and kind.from_address(tensor.data_ptr()).value == 1
 
 
 def launch(

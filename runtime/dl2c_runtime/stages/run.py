@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from dl2c_runtime.env import BATCH, CPU, FIXED_DTYPES, Env
+from dl2c_runtime.env import BATCH, CPU, FIXED_DTYPES, Env, per_sample
 from dl2c_runtime.stages import internals, tiers
 from dl2c_runtime.stages.agreement import disagreement
 from dl2c_runtime.stages.constants import is_capturing, scalar, shared_scalar
+from dl2c_runtime.stages.loops import Launch, is_all_ones
 
 if TYPE_CHECKING:
     from dl2c_runtime.stages.stage import Stage
@@ -27,6 +28,7 @@ class Run:
         "footprint",
         "is_transformed",
         "kernel",
+        "launch",
         "operands",
         "sizes",
         "stage",
@@ -41,18 +43,27 @@ class Run:
         self.dtype = torch.float64 if is_double else torch.float32
         is_observed = internals.is_observed()
         self.is_transformed = is_observed and internals.is_transformed()
-        for key, kind in stage.params:
-            value, dtype = env[key], FIXED_DTYPES.get(kind, self.dtype)
-            if isinstance(value, Tensor):
-                operands.append(value.to(self.device, dtype, non_blocking=value.is_cpu))
-            else:
-                make = scalar if is_observed or self.device != CPU else shared_scalar
-                operands.append(make(value, dtype, self.device))
+        self.launch: Launch | None = None  # of the CPU kernel, once that has run
+        if stage.params:
+            operands += self.params(env, is_observed)
         self.sizes: list[int] = []
         self.footprint = stage.fixed_footprint
         if stage.sizes:
             self._measure(env)
         self.kernel, stage.tier = tiers.choose(self, is_observed, is_double and len(dtypes) > 1)
+
+    def params(self, env: Env, is_observed: bool) -> list[Tensor]:
+        """Returns the stage's params as tensors, on the device and in the precision of the run."""
+        tensors, device = [], self.device
+        make = scalar if is_observed or device != CPU else shared_scalar
+        for key, kind in self.stage.params:
+            value, dtype = env[key], FIXED_DTYPES.get(kind, self.dtype)
+            if not isinstance(value, Tensor):
+                value = make(value, dtype, device)
+            elif value.dtype is not dtype or value.device != device:
+                value = value.to(device, dtype, non_blocking=value.is_cpu)
+            tensors.append(value)
+        return tensors
 
     def _measure(self, env: Env) -> None:
         try:
@@ -68,6 +79,7 @@ class Run:
         """The same call as torch code, with other operands."""
         twin = copy.copy(self)
         twin.operands, twin.kernel = list(operands), None
+        twin.launch = None
         return twin
 
     def wanted(self) -> list[bool]:
@@ -111,10 +123,16 @@ class Run:
             gradients[index] = gradient
         return gradients
 
-    def scaled(self, gradient: Tensor, factor: Tensor) -> Tensor:
-        """In place if a kernel wrote the gradient, which then shares memory with nothing."""
-        in_place = self.kernel and internals.are_plain([factor], self.device)
-        return gradient.mul_(factor) if in_place else gradient * factor
+    def scaled(self, gradients: Gradients, seed: Tensor) -> Gradients:
+        """Multiplies each sample's gradients by its seed.
+
+        That is done in place if a kernel wrote them, since they then share memory with nothing.
+        """
+        if not (self.kernel and internals.are_plain([seed], self.device)):
+            return [x if x is None else x * per_sample(seed, x) for x in gradients]
+        if self.launch and is_all_ones(seed):
+            return gradients
+        return [x if x is None else x.mul_(per_sample(seed, x)) for x in gradients]
 
     def _launch(
         self, wanted: Sequence[bool], seeds: Sequence[Tensor] | None, is_on_trial: bool = False
@@ -129,9 +147,7 @@ class Run:
             for slot in stage.own_slots
         ]
         results, gradients = kernel(self, variant, seeds or stage.no_seeds, sources)
-        for slot in stage.shared_slots:
-            gradients.insert(slot, None)
-        return results, gradients
+        return results, stage.with_shared_slots(gradients)
 
     def _first_launch(
         self, variant: Any, wanted: Sequence[bool], seeds: Sequence[Tensor] | None
@@ -167,7 +183,7 @@ class Run:
         )
         if variant not in kernel.path.trusted:
             reason = kernel.path.failure or "there was no memory to check the kernel"
-            self.kernel, stage.tier = None, tiers.Tier("torch", reason)
+            self.kernel, self.launch, stage.tier = None, None, tiers.Tier("torch", reason)
         return found[:count], found[count:]
 
 

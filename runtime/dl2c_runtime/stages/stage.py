@@ -1,19 +1,23 @@
 """A stage: all the arithmetic between two model calls, as one differentiable operation."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dl2c_runtime.env import BATCH, Env, per_sample
-from dl2c_runtime.stages import tiers
+from dl2c_runtime.env import BATCH, CPU, Env
+from dl2c_runtime.stages import internals, tiers
 from dl2c_runtime.stages.constants import Tables
 from dl2c_runtime.stages.kernel import Kernel
 from dl2c_runtime.stages.loops import Loops
-from dl2c_runtime.stages.run import Run
+from dl2c_runtime.stages.run import Gradients, Run
 from dl2c_runtime.stages.torch_code import TorchFunction
 from dl2c_runtime.stages.transformed import Transformed
+
+Form = tuple[Any, ...]
+_MOST_FORMS = 64  # that a stage remembers
 
 
 class Stage:
@@ -54,29 +58,87 @@ class Stage:
         self.fixed_footprint = max(footprint()) if footprint and not sizes else 0
         self.tier = tiers.NOT_RUN
         self.work = 0.0  # that torch code has done while `auto` waits to build a kernel
+        # For each form of call that has run as a CPU kernel: that run, and the gradients it wanted.
+        self._repeats: dict[Form, tuple[Run, Sequence[bool], tiers.Tier]] = {}
+        self._keys = [*inputs, *(key for key, _ in params)]
 
     def __call__(self, env: Env) -> None:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.__call__)(env)
-        run = Run(self, env)
-        if run.is_transformed and self.gradient:
+        form = self._form(env, torch.is_grad_enabled())
+        if repeat := self._repeat(env, form):
+            run, wanted, operands = repeat
+            assert run.launch
+            results = _apply_fused(run, wanted, *operands) if wanted else run.launch(operands)[0]
+        elif (run := Run(self, env)).is_transformed and self.gradient:
             results = Transformed.apply(run, *run.operands)
         else:
             wanted = run.wanted() if torch.is_grad_enabled() else ()
             results = _Fused.apply(run, wanted, *run.operands) if any(wanted) else run.values()
+            self._remember(form, run, wanted)
         env.update(zip(self.outputs, results, strict=True))
 
     def value_and_grad(self, env: Env) -> list[tuple[Tensor, Tensor]]:
         """Runs a loss with no graph. Returns each operand that requires a gradient, with it."""
-        run = Run(self, env)
-        wanted = run.wanted()
-        with torch.no_grad():
-            results, gradients = run.with_gradients(wanted) if any(wanted) else (run.values(), [])
+        form = self._form(env, "value_and_grad")
+        if repeat := self._repeat(env, form):
+            run, _, operands = repeat
+            assert run.launch
+            results, gradients = run.launch(operands)
+            gradients = self.with_shared_slots(gradients)
+        else:
+            run = Run(self, env)
+            operands, wanted = run.operands, run.wanted()
+            with torch.no_grad():
+                results, gradients = (
+                    run.with_gradients(wanted) if any(wanted) else (run.values(), [])
+                )
+            self._remember(form, run, wanted)
         env.update(zip(self.outputs, results, strict=True))
         pairs = zip(self.differentiable, gradients, strict=False)
-        return [
-            (run.operands[index], gradient) for index, gradient in pairs if gradient is not None
-        ]
+        return [(operands[index], gradient) for index, gradient in pairs if gradient is not None]
+
+    def with_shared_slots(self, gradients: Gradients) -> Gradients:
+        """Adds None for each shared operand to the gradients that a kernel gave."""
+        for slot in self.shared_slots:
+            gradients.insert(slot, None)
+        return gradients
+
+    def _form(self, env: Env, purpose: object) -> Form:
+        """All that decides how a CPU kernel is launched. It is empty if there can be none."""
+        if not self.loops or internals.is_observed():
+            return ()
+        is_strict = torch.are_deterministic_algorithms_enabled()
+        form = [purpose, env.backend, env.dtype, env.device, env.batch, is_strict]
+        for key in self._keys:
+            x = env[key]
+            if type(x) in internals.ORDINARY_TYPES:
+                form += x.shape, x.dtype, x.requires_grad
+            else:
+                form.append(type(x))
+        return (*form, *map(env.get, self.sizes))
+
+    def _remember(self, form: Form, run: Run, wanted: Sequence[bool]) -> None:
+        if form and run.launch:
+            if len(self._repeats) >= _MOST_FORMS:
+                self._repeats = {}
+            run.operands = []
+            self._repeats[form] = run, wanted if any(wanted) else (), self.tier
+
+    def _repeat(self, env: Env, form: Form) -> tuple[Run, Sequence[bool], list[Tensor]] | None:
+        """Returns an earlier run that suits this call, what it wanted, and the operands."""
+        if not (known := self._repeats.get(form)):
+            return None
+        run, wanted, tier = known
+        if not (run.launch and run.launch.variant in run.launch.trusted):
+            return None
+        operands = [env[key] for key in self.inputs]
+        if self.params:
+            operands += run.params(env, False)
+        if not internals.are_plain(operands, CPU):
+            return None
+        self.tier = tier
+        return run, wanted, operands
 
 
 class _Fused(torch.autograd.Function):
@@ -84,11 +146,17 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, run: Run, wanted: list[bool], *operands: Tensor) -> tuple[Tensor, ...]:
-        if run.stage.is_loss and not (run.stage.shared_slots and run.wants_shared(wanted)):
+        stage = run.stage
+        has_gradients = stage.is_loss and not (stage.shared_slots and run.wants_shared(wanted))
+        if run.launch:
+            results, gradients = run.launch(operands)
+            ctx.gradients = stage.with_shared_slots(gradients) if has_gradients else None
+        elif has_gradients:
             results, ctx.gradients = run.with_gradients(wanted)
         else:
             results, ctx.gradients = run.values(), None
-        ctx.set_materialize_grads(not run.stage.is_loss)  # whose only other output is the verdict
+        if stage.is_loss:
+            ctx.set_materialize_grads(False)  # its only other output is the verdict
         ctx.save_for_backward(*operands)
         run.operands = []  # autograd owns them now, and frees them after backward
         ctx.run, ctx.wanted = run, wanted
@@ -103,10 +171,13 @@ class _Fused(torch.autograd.Function):
             return (None,) * (2 + len(operands))
         again = torch.is_grad_enabled()  # the caller wants to differentiate this gradient too
         if found and not again:
-            found = [x if x is None else run.scaled(x, per_sample(seeds[0], x)) for x in found]
+            found = run.scaled(found, seeds[0])
         else:
+            run = copy.copy(run)  # later calls may be repeating it
             run.operands = list(operands)
             reals = [seed for seed in seeds if seed is not None and seed.is_floating_point()]
             found = run.with_gradients(ctx.wanted, reals, eager=again)[1]
-            run.operands = []
         return None, None, *run.for_each_operand(found)
+
+
+_apply_fused = internals.direct_apply(_Fused)

@@ -30,7 +30,7 @@ class Language:
         self.fields = Buffer(launch, INT, 0, False)
         self._copies: list[tuple[str, Pointer, Buffer]] = []
         self.helpers: set[str] = set()  # the copying functions that it calls
-        self._code, self._batch = code, self.fields[BATCH]
+        self._code, self._batch, self._lanes = code, self.fields[BATCH], code.lanes
         self._offsets: list[tuple[Buffer, Value]] = []
         self._scratch_bytes = code.constant(0, INT)
         self._fits = code.constant(1, BOOL)  # each tensor has the size that the kernel expects
@@ -83,7 +83,7 @@ class Language:
     def total(self, start: Value, varies: bool) -> Buffer:
         """One element that a loop updates. It ends up in a register."""
         address = Value(self._code, self._code.fresh("%total"), "ptr", False)
-        self._code.lines.insert(0, f"{address.name} = alloca [{LANES} x i64]")
+        self._code.lines.insert(0, f"{address.name} = alloca [{self._lanes} x i64]")
         total = Buffer(address, start.dtype, 1, varies)
         total[0] = start
         return total
@@ -93,7 +93,9 @@ class Language:
         buffer = Buffer(address, dtype, count, varies)
         self._offsets.append((buffer, self._scratch_bytes))
         (elements,) = self._code.alike(count)
-        self._scratch_bytes += (elements + 1) * (BYTES[dtype] * (LANES if varies else 1)) + 63 & -64
+        self._scratch_bytes += (elements + 1) * (
+            BYTES[dtype] * (self._lanes if varies else 1)
+        ) + 63 & -64
         return buffer
 
     def shared(self, tensor: Pointer, dtype: str, count: Operand) -> Buffer:
@@ -130,10 +132,10 @@ class Language:
             start = code.let(f"atomicrmw add {self.fields.address}, {share} monotonic", INT)
             code.lines += [f"br {start < self._batch}, label %work, label %done", "work:"]
             samples = self.minimum(share, self._batch - start)
-            for block in code.range((samples + LANES - 1) // LANES):
-                self._copy("in", start + block * LANES)
+            for block in code.range((samples + self._lanes - 1) // self._lanes):
+                self._copy("in", start + block * self._lanes)
                 yield
-                self._copy("out", start + block * LANES)
+                self._copy("out", start + block * self._lanes)
         code.lines += ["br label %done", "done:"]
         code.call("@free", [memory], "void")
 
@@ -143,11 +145,14 @@ class Language:
                 (count,), width = self._code.alike(buffer.count), BYTES[buffer.dtype]
                 start = shifted(tensor.address, "i8", first * count * width)
                 arguments = [start, buffer.address, count, self._batch - first]
-                names = [f"dl2c.{kind}.{direction}.{width}" for kind in ("elements", "squares")]
-                names = [names[int(count.name) >= LANES]] * 2 if count.is_constant else names
+                sides = [1, self._lanes]  # of the squares that short and long samples are moved in
+                if count.is_constant:
+                    fitting = (n for n in (self._lanes, LANES) if n <= int(count.name))
+                    sides = [next(fitting, 1)] * 2
+                names = [f"dl2c.{direction}.{width}.{self._lanes}.{side}" for side in sides]
                 self.helpers.update(names)
                 short, long = (Value(self._code, f"@{name}", "ptr", False) for name in names)
-                function = self.where(count < LANES, short, long)
+                function = self.where(count < self._lanes, short, long)
                 self._code.lines.append(
                     f"call void {function.name}({', '.join(map(str, arguments))})"
                 )

@@ -27,9 +27,13 @@ class Program:
     """
 
     def __init__(
-        self, kernel: Callable[..., None], dtype: torch.dtype, roles: Sequence[Any]
+        self,
+        kernel: Callable[..., None],
+        dtype: torch.dtype,
+        roles: Sequence[Any],
+        lanes: int = LANES,
     ) -> None:
-        code = Code()
+        code, self._lanes = Code(lanes), lanes
         launch = Value(code, "%launch", "ptr", False)
         language, places = Language(code, launch), iter(range(FIELDS, FIELDS + 2 * len(roles)))
 
@@ -54,7 +58,7 @@ class Program:
 
     def __call__(self, batch: int, threads: int, arguments: list[int]) -> None:
         start = team() if threads > 1 else None
-        share = LANES * -(-batch // (LANES * _SHARES * threads)) if start else batch
+        share = self._lanes * -(-batch // (self._lanes * _SHARES * threads)) if start else batch
         launch = array("q", [0, 0, batch, share, *arguments])
         if start:
             start(self._address, launch.buffer_info()[0], 0, 0)
@@ -67,12 +71,20 @@ class Program:
 
 
 @cache
+def widest(dtype: torch.dtype) -> int:
+    """Returns the number of samples that fill a vector of this processor, and at least `LANES`."""
+    has_512_bits = llvm.get_host_cpu_features().get("avx512bw")
+    return 2 * LANES if has_512_bits and dtype is torch.float32 else LANES
+
+
+@cache
 def _helper(name: str) -> Any:
-    code, (_, kind, direction, width) = Code(), name.split(".")
-    copy = memory.copy_squares if kind == "squares" else memory.copy_elements
+    direction, *numbers = name.split(".")[1:]
+    width, lanes, side = map(int, numbers)
+    code, copy = Code(side), memory.copy_squares if side > 1 else memory.copy_elements
     types = {"%tensor": "ptr", "%buffer": "ptr", "%count": INT, "%samples": INT}
     parameters = [Value(code, name, dtype, False) for name, dtype in types.items()]
-    copy(direction == "in", memory.MOVED[int(width)], *parameters)
+    copy(direction == "in", memory.MOVED[width], lanes, *parameters)
     engine, address = _compiled(code, parameters)
     llvm.add_symbol(name, address)
     return engine

@@ -7,10 +7,8 @@ from dl2c_runtime.stages.simd.values import (
     DOUBLE,
     FLOAT,
     INT,
-    LANES,
     Operand,
     Value,
-    type_text,
 )
 
 BYTES = {BOOL: 1, "i8": 1, FLOAT: 4, DOUBLE: 8, INT: 8}
@@ -49,12 +47,13 @@ class Buffer:
         return self._code.intrinsic("umin", index, self._code.intrinsic("smax", self.count - 1, 0))
 
     def _place(self, index: Value) -> Value:
-        return shifted(self.address, type_text(self._stored, self.varies), index)
+        return shifted(self.address, self._code.type_text(self._stored, self.varies), index)
 
     def _places(self, index: Value) -> Iterator[Value]:
-        for lane in range(LANES):
+        lanes = self._code.lanes
+        for lane in range(lanes):
             own = self._code.let(f"extractelement {index}, i32 {lane}", INT)
-            yield shifted(self.address, self._stored, own * LANES + lane if self.varies else own)
+            yield shifted(self.address, self._stored, own * lanes + lane if self.varies else own)
 
 
 def shifted(address: Value, type: str, elements: Operand) -> Value:
@@ -63,7 +62,9 @@ def shifted(address: Value, type: str, elements: Operand) -> Value:
 
 
 def load(place: Value, dtype: str, varies: bool = False) -> Value:
-    return place.code.let(f"load {type_text(dtype, varies)}, {place}, align 1", dtype, varies)
+    return place.code.let(
+        f"load {place.code.type_text(dtype, varies)}, {place}, align 1", dtype, varies
+    )
 
 
 def store(value: Value, place: Value) -> None:
@@ -71,32 +72,35 @@ def store(value: Value, place: Value) -> None:
 
 
 def copy_elements(
-    inward: bool, dtype: str, tensor: Value, buffer: Value, count: Value, samples: Value
+    inward: bool, dtype: str, lanes: int, tensor: Value, buffer: Value, count: Value, samples: Value
 ) -> None:
     """Copies a block from a tensor to a buffer, or back. Spare lanes repeat the last sample."""
     code = tensor.code
-    for lane in code.range(LANES):
+    for lane in code.range(lanes):
         row = _row(tensor, dtype, count, lane, samples)
         for index in code.range(count):
-            ends = shifted(row, dtype, index), shifted(buffer, dtype, index * LANES + lane)
+            ends = shifted(row, dtype, index), shifted(buffer, dtype, index * lanes + lane)
             store(load(ends[not inward], dtype), ends[inward])
 
 
 def copy_squares(
-    inward: bool, dtype: str, tensor: Value, buffer: Value, count: Value, samples: Value
+    inward: bool, dtype: str, lanes: int, tensor: Value, buffer: Value, count: Value, samples: Value
 ) -> None:
-    """The same, but faster, for samples that have at least as many elements as there are lanes."""
-    code = tensor.code
-    rows = [_row(tensor, dtype, count, lane, samples) for lane in range(LANES)]
-    for square in code.range((count + LANES - 1) // LANES):
-        start = code.intrinsic("smin", square * LANES, count - LANES)  # the last square overlaps
-        sides = (
-            [shifted(row, dtype, start) for row in rows],
-            [shifted(buffer, dtype, (start + lane) * LANES) for lane in range(LANES)],
-        )
-        vectors = _transposed([load(place, dtype, True) for place in sides[not inward]])
-        for vector, place in zip(vectors, sides[inward], strict=True):
-            store(vector, place)
+    """The same, but faster, for samples that are at least as long as the code's vectors."""
+    code, side = tensor.code, tensor.code.lanes
+    for group in code.range(lanes // side):
+        first = group * side
+        rows = [_row(tensor, dtype, count, first + lane, samples) for lane in range(side)]
+        for square in code.range((count + side - 1) // side):
+            start = code.intrinsic("smin", square * side, count - side)  # the last square overlaps
+            corner = shifted(buffer, dtype, start * lanes + first)
+            sides = (
+                [shifted(row, dtype, start) for row in rows],
+                [shifted(corner, dtype, lane * lanes) for lane in range(side)],
+            )
+            vectors = _transposed([load(place, dtype, True) for place in sides[not inward]])
+            for vector, place in zip(vectors, sides[inward], strict=True):
+                store(vector, place)
 
 
 def _row(tensor: Value, dtype: str, count: Value, lane: Operand, samples: Value) -> Value:
@@ -105,13 +109,13 @@ def _row(tensor: Value, dtype: str, count: Value, lane: Operand, samples: Value)
 
 def _transposed(vectors: list[Value]) -> list[Value]:
     """Swaps ever larger blocks across the diagonal."""
-    code, step = vectors[0].code, 1
-    while step < LANES:
+    code, side, step = vectors[0].code, len(vectors), 1
+    while step < side:
         swapped = []
-        for row in range(LANES):
+        for row in range(side):
             a, b = vectors[row & ~step], vectors[row | step]
-            picks = (j & ~step | row & step | LANES * bool(j & step) for j in range(LANES))
-            mask = f"<{LANES} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
+            picks = (j & ~step | row & step | side * bool(j & step) for j in range(side))
+            mask = f"<{side} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
             swapped.append(code.let(f"shufflevector {a}, {b}, {mask}", a.dtype, True))
         vectors, step = swapped, 2 * step
     return vectors

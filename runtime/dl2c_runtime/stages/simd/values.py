@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-LANES = 8
+LANES = 8  # samples in a block, unless a program asks for another number
 FLOAT, DOUBLE, INT, BOOL = "float", "double", "i64", "i1"
 _MANGLED = {FLOAT: "f32", DOUBLE: "f64", "i8": "i8", INT: "i64"}
 
@@ -16,7 +16,8 @@ Operand: TypeAlias = "Value | float"
 class Code:
     """The instructions of one function."""
 
-    def __init__(self) -> None:
+    def __init__(self, lanes: int = LANES) -> None:
+        self.lanes = lanes
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
         self._count = 0
@@ -46,13 +47,13 @@ class Code:
 
     def intrinsic(self, name: str, *operands: Operand) -> "Value":
         first, *_ = values = self.alike(*operands)
-        full = f"@llvm.{name}.{f'v{LANES}' * first.varies}{_MANGLED[first.dtype]}"
+        full = f"@llvm.{name}.{f'v{self.lanes}' * first.varies}{_MANGLED[first.dtype]}"
         return self.call(full, values, first.dtype, first.varies)
 
     def call(
         self, function: str, values: list["Value"], dtype: str, varies: bool = False
     ) -> "Value":
-        head = f"{type_text(dtype, varies)} {function}"
+        head = f"{self.type_text(dtype, varies)} {function}"
         self.declarations[f"declare {head}({', '.join(x.type for x in values)})"] = None
         return self.let(f"call {head}({', '.join(map(str, values))})", dtype, varies)
 
@@ -75,9 +76,8 @@ class Code:
             a, b = a.spread(), b.spread()
         return self.let(f"select {condition}, {a}, {b}", a.dtype, a.varies)
 
-
-def type_text(dtype: str, varies: bool) -> str:
-    return f"<{LANES} x {dtype}>" if varies else dtype
+    def type_text(self, dtype: str, varies: bool) -> str:
+        return f"<{self.lanes} x {dtype}>" if varies else dtype
 
 
 def _operator(
@@ -104,7 +104,7 @@ class Value:
 
     @property
     def type(self) -> str:
-        return type_text(self.dtype, self.varies)
+        return self.code.type_text(self.dtype, self.varies)
 
     @property
     def is_real(self) -> bool:
@@ -122,9 +122,11 @@ class Value:
             return self
         if self.is_constant:
             return Value(self.code, f"splat ({self})", self.dtype, True)
-        vector = type_text(self.dtype, True)
+        vector = self.code.type_text(self.dtype, True)
         first = self.code.let(f"insertelement {vector} poison, {self}, i32 0", self.dtype, True)
-        shuffle = f"shufflevector {first}, {vector} poison, <{LANES} x i32> zeroinitializer"
+        shuffle = (
+            f"shufflevector {first}, {vector} poison, <{self.code.lanes} x i32> zeroinitializer"
+        )
         return self.code.let(shuffle, self.dtype, True)
 
     def to(self, dtype: str) -> "Value":
@@ -140,7 +142,7 @@ class Value:
         return self.cast(widening if self.is_real else "sitofp", dtype)
 
     def cast(self, instruction: str, dtype: str) -> "Value":
-        text = f"{instruction} {self} to {type_text(dtype, self.varies)}"
+        text = f"{instruction} {self} to {self.code.type_text(dtype, self.varies)}"
         return self.code.let(text, dtype, self.varies)
 
     def __neg__(self) -> "Value":
