@@ -26,7 +26,7 @@ def compile(
     `logic` serves the constraints that have no `using`. Raises `SpecError` for a faulty spec,
     and gives a `SpecWarning` for a doubtful one.
     """
-    return _checked(_source(text), backend=backend, logic=logic, dialect=dialect)
+    return _checked(_whole(text), backend=backend, logic=logic, dialect=dialect)
 
 
 def load(
@@ -58,7 +58,7 @@ def query(
         from dl2c import compiler
 
         text = compiler.read(Path(text))
-    source = text if isinstance(text, Source) else _source(text)
+    source = text if isinstance(text, Source) else _whole(text)
     return _late_query(source, dialect).options(**options)(bindings or {})
 
 
@@ -97,6 +97,12 @@ def _source(text: str) -> Source:
     if not isinstance(text, str):
         raise TypeError(f"expected the text of a spec, not {type(text).__name__}; see dl2c.load")
     return Source(re.sub("\r\n?", "\n", text.removeprefix("\ufeff")))
+
+
+def _whole(text: str) -> Source:
+    from dl2c import compiler
+
+    return compiler.with_imports(_source(text))
 
 
 def _checked(source: Source, **settings: Any) -> ModuleType:

@@ -4,17 +4,14 @@ spec text  --frontend-->  formulas as SSA  --passes-->  losses as SSA  --backend
 """
 
 import gc
-import io
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from dl2c import logics
 from dl2c.backend import BACKENDS, RESERVED_NAMES, write_module
-from dl2c.diagnostics import Diagnostic, Fault, Source, Span, SpecError
-from dl2c.files import read_bytes
+from dl2c.diagnostics import Diagnostic, Fault, Source, SpecError
 from dl2c.frontend import (
     EDITION,
     Bindings,
@@ -26,6 +23,8 @@ from dl2c.frontend import (
     parse_logic,
     vnnlib,
 )
+from dl2c.frontend.imports import read as read
+from dl2c.frontend.imports import with_imports as with_imports
 from dl2c.ir import graph
 from dl2c.ir.node import Node
 from dl2c.ir.printer import show
@@ -104,22 +103,6 @@ PASSES: dict[str, Pass] = {
     "lower-logic": _lower,
     "cse": lambda rule, _: rule.transform(graph.merged),
 }
-
-
-def read(path: Path) -> Source:
-    """The text of a spec or of a VNN-LIB property, either of which may be gzipped."""
-    try:
-        content = io.BytesIO(read_bytes(path, vnnlib.MAX_CHARACTERS))
-    except ValueError as error:
-        raise SpecError(Source("", str(path)), [Diagnostic(str(error), None)]) from None
-    try:
-        return Source(io.TextIOWrapper(content, "utf-8-sig").read(), str(path))
-    except UnicodeDecodeError as error:
-        before = error.object[: error.start].decode("utf-8-sig").split("\n")
-        source = Source(error.object.decode("utf-8-sig", "replace"), str(path))
-        span = Span(len(before), len(before[-1]) + 1)
-        hint = "save the file with the encoding UTF-8"
-        raise SpecError(source, [Diagnostic("this is not UTF-8 text", span, hint)]) from None
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 _SHOWN_COLUMNS = 100
@@ -18,10 +19,29 @@ class Span(NamedTuple):
     length: int = 1
 
 
+class Imported(NamedTuple):
+    """A file whose text has been joined to that of a spec."""
+
+    name: str
+    offset: int  # the number of lines before it
+
+
 @dataclass(frozen=True)
 class Source:
     text: str
     name: str = "<spec>"
+    imported: tuple[Imported, ...] = ()
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files that it was read from."""
+        return [Path(name) for name in (self.name, *(file.name for file in self.imported))]
+
+    def place(self, line: int) -> tuple[str, int]:
+        """Returns the file that a line of the text came from, and its number there."""
+        files = (file for file in reversed(self.imported) if file.offset < line)
+        name, offset = next(files, (self.name, 0))
+        return name, line - offset
 
     @cached_property
     def lines(self) -> list[str]:
@@ -42,7 +62,8 @@ class Diagnostic:
         shown = printable(text[first : first + _SHOWN_COLUMNS])
         start = column - 1 - first
         caret = " " * _width(shown[:start]) + "^" * max(1, _width(shown[start : start + length]))
-        parts = [f"{source.name}:{line}:{column}: {self.severity}: {printable(self.message)}"]
+        name, line = source.place(line)
+        parts = [f"{printable(name)}:{line}:{column}: {self.severity}: {printable(self.message)}"]
         parts += [f"    {shown}", f"    {caret}"]
         if self.hint:
             parts.append(f"    hint: {printable(self.hint)}")

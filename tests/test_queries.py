@@ -240,7 +240,7 @@ def test_one_text_serves_bindings_of_other_types():
             "must be a model, a tensor or a number, not str",
         ),
         ("find z[4] where z > 0 init z > 1", dl2c.SpecError, "a start has the form"),
-        ("find z[4] where forall t[]: z > t", dl2c.SpecError, "only plain, finite quantifiers"),
+        ("find z[4] where forall t[]: z > t", dl2c.SpecError, "holds at every point"),
         ("eval v eval v", dl2c.SpecError, "only one query"),
         ("input x: real constraint c: x > 0", dl2c.SpecError, "has no query"),
         ("find z[4] where class(N(z)) = c", ValueError, "c must be from 0 to 2, but it holds 7"),

@@ -82,7 +82,7 @@ def audit(
     **search: Any,
 ) -> None:
     """Measure a model against a spec over a data set."""
-    from dl2c import auditing
+    from dl2c import auditing, compiler
     from dl2c.auditing import picture
     from dl2c.auditing.run import constraints_in, load_spec
     from dl2c.cli.loading import Loader, files_in
@@ -92,7 +92,8 @@ def audit(
         rules = constraints_in(_chosen(load_spec(spec, logic), rule))
         if no_labels and (labels or min_accuracy is not None):
             raise ValueError("--no-labels rules out --labels and --min-accuracy")
-        folder = OutputFolder(output, [spec, Path(data), *files_in(bind)]) if output else None
+        inputs = [*compiler.read(spec).paths, Path(data), *files_in(bind)]
+        folder = OutputFolder(output, inputs) if output else None
         if folder:  # whatever would fail after the audit fails before it
             folder.check([_FIGURES, _PICTURE])
             picture.figures()

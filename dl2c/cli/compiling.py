@@ -9,7 +9,7 @@ import click
 
 from dl2c.cli import common
 from dl2c.cli.common import ERROR, print_source, report, reporting_errors
-from dl2c.diagnostics import Diagnostic, SpecError
+from dl2c.diagnostics import Diagnostic, Source, SpecError
 from dl2c.outputs import check_not_input, write_file
 
 _IR_HEAD = "# The IR of a spec, written by dl2c.\n"
@@ -45,9 +45,9 @@ def compile_spec(
     from dl2c import compiler  # here, so that --help does not wait for it
 
     with reporting_errors():
-        if output:
-            check_not_input(output, [spec])
         source, settings = compiler.read(spec), compiler.Settings(backend, logic, dialect)
+        if output:
+            check_not_input(output, source.paths)
         if dump_after:
             print_source(compiler.to_ir(source, settings, until=dump_after))
             if not output:
@@ -84,13 +84,15 @@ def check(spec: Path, logic: str | None, dialect: str | None, as_json: bool) -> 
         report(source, found)
     failed = any(diagnostic.severity == "error" for diagnostic in found)
     if as_json:
-        print(json.dumps({"ok": not failed, "diagnostics": [_as_json(item) for item in found]}))
+        listed = [_as_json(item, source) for item in found]
+        print(json.dumps({"ok": not failed, "diagnostics": listed}))
     elif not found:
         print(f"{spec}: no faults found", file=sys.stderr)
     raise SystemExit(ERROR if failed else 0)
 
 
-def _as_json(diagnostic: Diagnostic) -> dict[str, Any]:
+def _as_json(diagnostic: Diagnostic, source: Source) -> dict[str, Any]:
     line, column, *_ = diagnostic.span or (1, 1)
+    file, line = source.place(line)
     text = {"message": diagnostic.message, "hint": diagnostic.hint}
-    return {"severity": diagnostic.severity, "line": line, "column": column, **text}
+    return {"severity": diagnostic.severity, "file": file, "line": line, "column": column, **text}

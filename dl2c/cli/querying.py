@@ -60,7 +60,7 @@ def query(
         interrupted = False
         if result and not is_property:
             raise ValueError("--result is for VNN-LIB properties; use --output or --json")
-        inputs = [spec, *loading.files_in(bind)]
+        inputs = [*source.paths, *loading.files_in(bind)]
         if result:  # so that a run that fails or is killed leaves no earlier verdict
             check_not_input(result, inputs)
             write_file(result, b"unknown\n", _VERDICT)

@@ -17,7 +17,7 @@ def beside(context: Context, categories: Sequence[str], tree: Any) -> Value | No
         return None
     if name in categories:
         return _category(tuple(categories), name)
-    if name in context.statement.known_names() and name not in context.statement.choices():
+    if name in context.statement.known_names() and name not in context.statement.choices:
         return None
     hint = nearest(name, categories) or f"it has {', '.join(categories[:20])}"
     raise Fault(f"`{name}` is not a category of this field", hint, span_of(tree))
@@ -28,12 +28,12 @@ def may_be_one(context: Context, tree: Any) -> bool:
     name, statement = _word(context, tree), context.statement
     if name is None:
         return False
-    return tree.data != "name" or name in statement.choices() or not statement.lookup(name)
+    return tree.data != "name" or name in statement.choices or not statement.lookup(name)
 
 
 def alone(context: Context, name: str) -> Value | None:
     """Returns the label or the category of that name, where no field says which is meant."""
-    choices = context.statement.choices().get(name, [])
+    choices = context.statement.choices.get(name, [])
     if len({choice.size for choice in choices}) > 1:
         raise Fault(
             f"`{name}` has different positions in two lists of labels or categories",

@@ -62,7 +62,8 @@ class Statement:
 
     lookup: Callable[[str], Symbol | None]
     known_names: Callable[[], set[str]]
-    choices: Callable[[], Mapping[str, list[Value]]]  # the labels and categories, by their text
+    choices: Mapping[str, list[Value]]  # the labels and categories, by their text
+    constraints: Mapping[str, Definition]  # each serves where nothing else has its name
     diagnostics: list[Diagnostic]
     reader: Reader
     integer_params: frozenset[str] = frozenset()
@@ -72,7 +73,7 @@ class Statement:
     memo: dict[Any, Any] = field(default_factory=dict)
     least_sizes: dict[Size, int] = field(default_factory=dict)
     index_inputs: dict[IndexUse, None] = field(default_factory=dict)
-    variable_names: set[str] = field(default_factory=set)
+    searched: dict[str, Value] = field(default_factory=dict)  # each variable, by its unique name
     listed: dict[Node, list[Tree]] = field(default_factory=dict)  # the operands of each comma
     measured: list[str] = field(default_factory=list)  # sizes that come from the data
     inlined: int = 0

@@ -37,9 +37,16 @@ class Declarations:
         self._sites: dict[str, tuple[Token, Tree, int]] = {}
         self._symbols: dict[str, Symbol | None] = {}  # None after a fault
         self._resolving: set[str] = set()
-        self._choices = _choices(statements)
+        self.choices = _choices(statements)
+        self.constraints: dict[str, Definition] = {}
         for statement in statements:
-            if statement.data not in RULES:
+            if statement.data == "import_":
+                message = "only a spec that is read from a file or compiled as text can import"
+                diagnostics.append(Diagnostic(message, span_of(statement)))
+            elif statement.data == "constraint":
+                name, _, body = statement.children
+                self.constraints[str(name)] = Definition(str(name), (), body)
+            elif statement.data not in RULES:
                 self._enter(statement)
         self.sizes = {
             str(name.children[0])
@@ -53,16 +60,18 @@ class Declarations:
     def context(self, integer_params: frozenset[str] = frozenset()) -> Context:
         return Context(
             Statement(
-                self.lookup, self.names, self.choices, self.diagnostics, self.reader, integer_params
+                self.lookup,
+                self.names,
+                self.choices,
+                self.constraints,
+                self.diagnostics,
+                self.reader,
+                integer_params,
             )
         )
 
     def names(self) -> set[str]:
         return {*self._sites, *self.sizes}
-
-    def choices(self) -> dict[str, list[Value]]:
-        """The labels and the categories, by their text."""
-        return self._choices
 
     def resolve_all(self) -> list[Symbol]:
         for name in self._sites:
@@ -86,7 +95,9 @@ class Declarations:
             # A label in quotes takes no name away from the spec.
             key = f'"{unquoted(token)}"' if token.type == "STRING" else str(token)
             if key in self._sites:
-                hint = f"it is first declared on line {self._sites[key][0].line}"
+                file, line = self.reader.source.place(span_of(self._sites[key][0]).line)
+                hint = f"it is first declared on line {line}"
+                hint += f" of {file}" * bool(self.reader.source.imported)
                 message = f"`{token}` is declared twice"
                 self.diagnostics.append(Diagnostic(message, span_of(token), hint))
             else:
@@ -138,7 +149,8 @@ class Declarations:
 
     def _input(self, name: Token, type: Tree) -> Value:
         declaration = self._declare(name, "input", type)
-        node = ops.input_(key=str(name), type=declaration.type)
+        marks = {"record": declaration.record} if declaration.record else {}
+        node = ops.input_(key=str(name), type=declaration.type, **marks)
         return Value(node, kind=_kind(declaration), record=declaration.record)
 
     def _param(self, name: Token, type: Tree | None, default: Tree | None) -> Value:

@@ -84,7 +84,9 @@ def named(context: Context, name: str) -> Value:
         return CONSTANTS[name]()
     if name == "range":
         raise Fault("`range` can only follow `in`")
-    hint = hints.for_name(name, {*context.names, *context.statement.known_names()}, FUNCTIONS)
+    statement = context.statement
+    known = {*context.names, *statement.known_names(), *statement.choices, *statement.constraints}
+    hint = hints.for_name(name, known, FUNCTIONS)
     if (bound := context.statement.bound) is not None:
         hint = f"{hint or 'bind it;'} what is bound is {', '.join(bound) or 'nothing'}"
     raise Fault(f"unknown name `{name}`", hint or "declare it as a `model`, `input` or `param`")
@@ -99,7 +101,7 @@ def _number(context: Context, token: str) -> Value:
 def _string(context: Context, token: str) -> Value:
     if choice := categories.alone(context, unquoted(token)):
         return choice
-    hint = nearest(unquoted(token), context.statement.choices())
+    hint = nearest(unquoted(token), context.statement.choices)
     raise Fault(
         f"{token} is not a label or a category", hint or f"declare it, as in `labels {token}`"
     )
@@ -108,7 +110,7 @@ def _string(context: Context, token: str) -> Value:
 def compared(context: Context, trees: Sequence[Tree], field: Value | None = None) -> list[Value]:
     """Terms that are compared with each other, or with `field`. A field names its categories."""
     lowered: dict[int, Value] = {}
-    if context.statement.choices():
+    if context.statement.choices:
         others = [tree for tree in trees if not categories.may_be_one(context, tree)]
         lowered = dict(zip(map(id, others), each(context, term, others), strict=True))
     known = [value.categories for value in (field, *lowered.values()) if value and value.categories]

@@ -8,6 +8,7 @@ from lark import Tree
 
 from dl2c.diagnostics import Fault
 from dl2c.frontend.arguments import keyword
+from dl2c.frontend.builtins import CONSTANTS
 from dl2c.frontend.context import Argument, Context, Definition, Reported, Symbol
 from dl2c.frontend.tensor_formulas import TensorFormula
 from dl2c.frontend.values import Value
@@ -36,7 +37,7 @@ def inline(
 ) -> Result | None:
     """The body that `tree` stands for, if it uses a definition or a definition's argument."""
     callee, *arguments = tree.children if tree.data == "call" else [tree]
-    symbol = named_symbol(context, callee)
+    symbol = named_symbol(context, callee) or _constraint(context, tree)
     if isinstance(symbol, Argument) and tree.data == "name":
         inner = replace(context, names=symbol.names, inlining=symbol.inlining)
         return _memoised(inner, lower, symbol.tree, (symbol,), is_formula)
@@ -68,6 +69,12 @@ def inline(
     if isinstance(result, Value) and result.node.op not in (ops.output, ops.call):
         result = replace(result, node=result.node.named(symbol.name))
     return result
+
+
+def _constraint(context: Context, tree: Any) -> Definition | None:
+    name, statement = tree.children[0] if tree.data == "name" else None, context.statement
+    is_taken = name in CONSTANTS or name in statement.choices
+    return None if is_taken else statement.constraints.get(str(name or ""))
 
 
 def _memoised(

@@ -176,7 +176,13 @@ def _unknown_names(definition: Definition, declarations: Declarations) -> list[D
         for binder in binders.children
         for name in names_of(binder)
     }
-    known = {*definition.parameters, *bound, *declarations.names(), *declarations.choices()}
+    known = {
+        *definition.parameters,
+        *bound,
+        *declarations.names(),
+        *declarations.choices,
+        *declarations.constraints,
+    }
     given = (argument for call in body.find_data("call") for argument in call.children[1:])
     keywords = {found[0] for found in map(arguments.keyword, given) if found}
     return [

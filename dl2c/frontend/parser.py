@@ -12,6 +12,7 @@ from dl2c.frontend import hints
 from dl2c.ir.rule import LogicChoice
 
 STATEMENTS = (
+    "import",
     "record",
     "model",
     "input",
@@ -168,6 +169,8 @@ def _describe(accepted: set[str]) -> str:
     if "_CONSTRAINT" in accepted:
         operator = "an operator, or " if "PLUS" in accepted else ""
         return f"expected {operator}a statement: {', '.join(STATEMENTS)}"
+    if accepted == {"STRING"}:
+        return 'write the path of a file in quotes, as in `import "common.dl2"`'
     if accepted == {"_STRENGTH"}:
         return "write `augment name strength 4: ...`"
     if "NAME" in accepted:

@@ -75,20 +75,21 @@ def searched(
     if kind not in _SEARCHED_KINDS:
         hint = hints.for_type(kind, (*_SEARCHED_KINDS, "the name of a record"))
         raise Fault(f"`{kind}` is not a type for a searched variable", hint)
-    taken = context.statement.variable_names
+    taken = context.statement.searched
     candidates = (name, *(f"{name}_{n}" for n in range(2, len(taken) + 3)))
     unique = next(candidate for candidate in candidates if candidate not in taken)
-    taken.add(unique)
     marks: dict[str, Any] = {"whole": True} if kind in ("int", "bool") else {}
     marks |= {"record": record} if record else {}
     node = ops.variable(key=f"{unique}*", type=Type(REAL, shape, True), **marks)
-    plain = Value(node, record=record)
-    if kind == "real":
-        return Searched(node, plain, [])
+    value = plain = Value(node, record=record)
     if kind == "int":
-        return Searched(node, Value(ops.cast(node, dtype=INT)), [])
+        value = Value(ops.cast(node, dtype=INT))
+    elif kind != "real":
+        value = Value(ops.ne(node, 0)) if kind == "bool" else Value(node, kind="prob")
+    taken[unique] = value
+    if kind in ("real", "int"):
+        return Searched(node, value, [])
     ends = [compare(context, "<=", of_size(0), plain), compare(context, "<=", plain, of_size(1))]
-    value = Value(ops.ne(node, 0)) if kind == "bool" else Value(node, kind="prob")
     return Searched(node, value, [ops.and_(*ends)])
 
 

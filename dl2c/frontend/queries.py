@@ -1,12 +1,13 @@
 """`find` and `eval`. To find a point is to refute "no point satisfies the formula"."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from lark import Tree
 
 from dl2c.diagnostics import Fault
-from dl2c.frontend.binders import searched
+from dl2c.frontend.binders import names_of, searched
 from dl2c.frontend.connectives import formula
 from dl2c.frontend.context import Context
 from dl2c.frontend.expressions import term
@@ -15,7 +16,7 @@ from dl2c.frontend.values import as_number, unmasked
 from dl2c.frontend.visiting import visiting
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
-from dl2c.ir.types import ANY, BOOL
+from dl2c.ir.types import ANY, BOOL, TRUTH
 
 
 class Question(NamedTuple):
@@ -46,14 +47,44 @@ def lower_query(context: Context, statement: Any) -> tuple[Node, Question]:
     body = ops.and_(*bounds, formula(context, condition))
     if bounds:
         context.statement.listed[body] = [*written, condition]
-    for node in graph.walk([body]):
-        if node.op in (ops.forall, ops.exists, ops.top):
-            hint = "list every searched variable after `find`"
-            raise Fault("a query takes only plain, finite quantifiers", hint, node.span)
+    body, inner = _without_existentials(context, body)
+    variables += inner
+    if not variables:
+        hint = "list it, as in `find z[3] where ...`, or deny a `forall`, as in `where not robust`"
+        raise Fault("this query has no variable to find", hint, span_of(statement))
+    names = [variable["key"].removesuffix("*") for variable in variables]
+    context.statement.unknowns |= {name: context.statement.searched[name] for name in names}
     given = tuple(_start(context, tree) for tree in starts.children) if starts else ()
     values = tuple(value.node for value in context.statement.unknowns.values())
     returned = _returned(context, returns.children) if returns else values
     return body, Question(tuple(context.statement.unknowns), tuple(variables), given, returned)
+
+
+def _without_existentials(context: Context, body: Node) -> tuple[Node, list[Node]]:
+    """The variables of `exists z` and `not forall z` are unknowns too. Returns them after it."""
+    nodes = graph.walk([body])
+    signs = defaultdict[Node, set[bool]](set, {body: {True}})  # asserted, denied, or both
+    for node in reversed(nodes):
+        for place, arg in enumerate(node.args):
+            flips = node.op is ops.not_ or (node.op is ops.implies and place == 0)
+            is_both = node.op in (ops.iff, ops.crisp) or node.dtype is not TRUTH
+            signs[arg] |= {True, False} if is_both else {x != flips for x in signs[node]}
+        if node.op is ops.top:
+            raise Fault("a query cannot use `forall top`", "use a plain `forall`", node.span)
+        if node.op in (ops.forall, ops.exists) and signs[node] != {node.op is ops.exists}:
+            raise Fault(
+                "a query finds points, so it cannot show that something holds at every point",
+                "a searched variable may stand after `find`, `exists` or `not forall`",
+                node.span,
+            )
+    inner = [x for node in nodes if node.op in (ops.forall, ops.exists) for x in node.args[1:]]
+    if inner:
+        listed = context.statement.listed
+        body, *commas = graph.rewrite(
+            [body, *listed], lambda x: x.args[0] if x.op in (ops.forall, ops.exists) else None
+        )
+        context.statement.listed = dict(zip(commas, listed.values(), strict=True))
+    return body, inner
 
 
 def _start(context: Context, tree: Tree) -> Node:
@@ -79,12 +110,19 @@ class Outline(NamedTuple):
 
 
 def outline(statements: list[Any]) -> Outline:
-    unknowns = {
+    found = [statement for statement in statements if statement.data == "find"]
+    used = {use.children[0] for statement in found for use in statement.find_data("name")}
+    found += [x for x in statements if x.data == "constraint" and x.children[0] in used]
+    binders = [tree for statement in found for tree in statement.iter_subtrees()]
+    copies = {
+        str(tree.children[0]): _picked_from(tree.children[1])
+        for tree in binders
+        if tree.data == "searched_like"
+    }
+    unknowns = copies.keys() | {
         str(tree.children[1])
-        for statement in statements
-        if statement.data == "find"
-        for tree in statement.children[0].find_data("searched")
-        if len(tree.children[2].children) > 1
+        for tree in binders
+        if tree.data == "searched" and len(tree.children[2].children) > 1
     }
     in_bytes = {
         str(name)
@@ -98,13 +136,14 @@ def outline(statements: list[Any]) -> Outline:
         for name, sizes in _shaped_names(statements)
         if sizes and all(x.data == "number" and x.children[0].isdigit() for x in sizes.children)
     }
+    shapes |= {name: shapes[source] for name, source in copies.items() if source in shapes}
     return Outline(shapes, frozenset(in_bytes))
 
 
 def _upper_bounds(tree: Any) -> Iterator[tuple[str | None, Any]]:
     """Each name that this interval or comparison bounds from above, with the bound."""
-    if tree.data in ("interval", "searched") and (bound := tree.children[-1]):
-        name = tree.children[1] if tree.data == "searched" else _picked_from(tree.children[0])
+    if tree.data in ("interval", "searched", "searched_like") and (bound := tree.children[-1]):
+        name = _picked_from(tree.children[0]) if tree.data == "interval" else names_of(tree)[0]
         if bound.data == "list":
             yield from ((name, end) for end in bound.children[1:])
     elif tree.data == "comparison":

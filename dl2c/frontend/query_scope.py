@@ -30,7 +30,7 @@ class QueryScope:
         # A binding may be named like a function that the query does not call, such as `count`.
         functions = called.intersection(FUNCTIONS).difference(LATER_BUILTINS)
         self._own_names = {"inf", "range", "None", *functions}
-        self._own_names |= declarations.choices().keys() - called
+        self._own_names |= declarations.choices.keys() - called
         self._symbols: dict[str, Symbol | None] = {}
         self.declared: dict[str, Declaration] = {}  # as the query sees them
 
@@ -41,6 +41,7 @@ class QueryScope:
                 self._lookup,
                 lambda: {*self._declarations.names(), *bound},
                 self._declarations.choices,
+                self._declarations.constraints,
                 self._declarations.diagnostics,
                 self._declarations.reader,
                 integer_params,
