@@ -251,3 +251,24 @@ def test_a_condition_on_integer_data_acts_as_a_guard(logic):
     guarded = rule(head, f"{pairs} if i + j = s: class(a) = i and class(b) = j", logic=logic)
     torch.testing.assert_close(joined(**given).loss, guarded(**given).loss)
     assert rule(head, "argmax(a) = s + 4", logic=logic)(**given).loss.max() <= 1
+
+
+@pytest.mark.parametrize("logic", ["product", "s_product", "godel", "lukasiewicz"])
+@pytest.mark.parametrize("given", ["class(v) = 1", "v[0] < 0.2"])
+@pytest.mark.parametrize(
+    "then",
+    [
+        "k > 0 and v.p[0]",
+        "v.p[0] and not (k = 0 or k > 5)",
+        "exists i in range(1) if i < k: v.p[i]",
+    ],
+)
+def test_what_implies_a_plain_falsehood_is_denied(logic, given, then):
+    def run(formula, k):
+        v = tensor([0.1, 0.7, -1], grad=True)
+        c = rule("input v: logits[3] input k: int", formula, logic=logic)
+        loss = c(v=v, k=torch.tensor([k])).loss
+        return loss, torch.autograd.grad(loss, v)[0]
+
+    torch.testing.assert_close(run(f"{given} -> {then}", 0), run(f"not {given}", 0))
+    torch.testing.assert_close(run(f"{given} -> {then}", 1), run(f"{given} -> v.p[0]", 1))

@@ -1,5 +1,7 @@
 """Evaluates formulas in a logic. The passes that lower rules share it."""
 
+from functools import cached_property
+
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node, located
 from dl2c.ir.types import BOOL, REAL, TRUTH, broadcast
@@ -52,6 +54,8 @@ class Degrees:
             if signed not in self._known:
                 with located(node.span):
                     degree = self._combine(node, negated, [self._known[part] for part in parts])
+                    if node.op is ops.implies and not negated and self._logic.negation:
+                        degree = self._or_denial(node, degree)
                     self._known[signed] = ops.to_rank(degree, node.rank)
         return self._known[formula, False]
 
@@ -67,13 +71,33 @@ class Degrees:
             return [(node.args[self._logic is BOOLEAN], negated)]
         return [(arg, negated != (node.op is ops.not_)) for arg in node.args if arg.dtype is TRUTH]
 
+    def _or_denial(self, implication: Node, degree: Node) -> Node:
+        """`a -> false` is `not a`. A t-norm's own value has no gradient, and may be infinite."""
+        given, then = implication.args
+        formulas = graph.walk([then], lambda node: node.dtype is not TRUTH)
+        if not any(map(self._is_plain, formulas)):
+            return degree
+        denial = self.of(nnf([ops.not_(given)], self._logic)[0])
+        return ops.where(self._possibility.of(then), degree, denial)
+
+    @cached_property
+    def _possibility(self) -> "_Possibility":
+        return _Possibility(BOOLEAN)
+
+    def _is_plain(self, node: Node) -> bool:
+        """Whether it is a flag, a comparison of fixed integers, or a quantifier with a guard."""
+        if node.op is ops.compare:
+            return node.args[0].dtype is not REAL and not self._can_change(node)
+        return node.op is ops.holds or (node.op in (ops.all_, ops.any_) and len(node.args) > 1)
+
     def _can_change(self, root: Node) -> bool:
         """Whether a model's output, a float input or a searched real enters it."""
         for node in graph.walk([root], self._is_soft.__contains__):
             if node not in self._is_soft:
                 is_source = node.op in (ops.output, ops.weight, ops.input_, ops.variable)
+                # What a comparison of integers reads of a row is its whole fields.
                 self._is_soft[node] = (
-                    node.dtype is REAL and not node.attrs.get("whole")
+                    node.dtype is REAL and node.attrs.keys().isdisjoint(("whole", "record"))
                     if is_source
                     else any(self._is_soft[arg] for arg in node.args)
                 )
@@ -121,3 +145,16 @@ class Degrees:
         whole = logic.forall_whole if node.attrs.get("whole") else None
         quantify = logic.exists if (node.op is ops.any_) != negated else whole or logic.forall
         return quantify(body, node.args[1] if node.args[1:] else None, ops.quantified_axes(node))
+
+
+class _Possibility(Degrees):
+    """False where a formula's plain atoms make it false, whatever its other atoms are."""
+
+    def _combine(self, node: Node, negated: bool, parts: list[Node]) -> Node:
+        if node.op in (ops.compare, ops.is_class, ops.likely) and not self._is_plain(node):
+            return ops.constant(True, BOOL)
+        if node.op is ops.compare and negated:
+            return ops.invert(*parts)
+        if node.op is ops.known:
+            return ops.either(ops.invert(node.args[1]), *parts)
+        return super()._combine(node, negated, parts)
