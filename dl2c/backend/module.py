@@ -20,6 +20,9 @@ RESERVED_NAMES = frozenset(
 _HEAD = '''\
 """Constraint losses, written by dl2c {version}. To change them, edit the spec and compile it."""
 
+# Type checkers need only the keywords of each constraint.
+# mypy: ignore-errors
+
 from __future__ import annotations
 
 {typing}import torch

@@ -1,8 +1,9 @@
 """Writes the record that tells the runtime how to bind, search and evaluate one rule."""
 
 from collections import defaultdict
+from dataclasses import replace
 
-from dl2c.backend import function
+from dl2c.backend import function, keywords
 from dl2c.backend.layout import Code, call, items
 from dl2c.backend.names import Namer
 from dl2c.backend.plan import Planner, SearchPlan, Stage, Step, is_ones
@@ -46,6 +47,7 @@ class RuleWriter:
         return call(
             "rt.Constraint",
             items(rule.name),
+            keywords=self._keywords(),
             signature=self._signature(),
             loss=self._plan(loss),
             rules=items([texts[index] for index in rule.part_order] or texts),
@@ -107,12 +109,33 @@ class RuleWriter:
         indices = [(use.name, *_shape([use.length]), *use[2:]) for use in rule.index_inputs]
         return call(
             "rt.Signature",
-            items([self._binding(declaration) for declaration in used], raw=True),
+            items([self._binding(self._as_used(own)) for own in used], raw=True),
             unused=items([n for n, d in self._declarations.items() if d not in used]) or None,
             columns=items(columns) or None,
             least_sizes=items(least) or None,
             indices=items(indices) or None,
         )
+
+    def _keywords(self) -> str:
+        used = self._used_declarations()
+        listed = [
+            keywords.for_binding(
+                own,
+                is_spared=own.role == "input" and bool(self._passed_to(own.name)),
+                takes_output=own.role == "model" and self._is_called_once(own.name),
+            )
+            for own in map(self._as_used, used)
+        ]
+        listed += [keywords.Keyword(n) for n, own in self._declarations.items() if own not in used]
+        name = self._module.namer.fresh(f"{self._rule.name}_keywords")
+        self._module.functions.append(keywords.stub(name, listed))
+        return name
+
+    def _as_used(self, declaration: Declaration) -> Declaration:
+        """A param with no declared type is an integer in a rule that uses it as one."""
+        if declaration.name not in self._rule.integer_params:
+            return declaration
+        return replace(declaration, kind="int", default=_integers(declaration.default))
 
     def _used_declarations(self) -> list[Declaration]:
         declarations = self._declarations.values()
@@ -134,14 +157,16 @@ class RuleWriter:
     def _binding(self, declaration: Declaration) -> Code:
         name, kind, default = declaration.name, declaration.kind, declaration.default
         if declaration.role == "model":
+            is_called_once = self._is_called_once(name)
+            outputs = [x for x in self._nodes if is_called_once and "place" in x.attrs]
+            results = {(x["layer"], *x["place"]) for x in outputs if x.args[0]["model"] == name}
             return call(
                 "rt.Model",
                 items(name),
                 items(kind),
-                called_once="True" if self._is_called_once(name) else None,
+                called_once="True" if is_called_once else None,
+                results=items(sorted(results)) or None,
             )
-        if name in self._rule.integer_params:
-            kind, default = "int", _integers(default)
         shape = [items(_shape(declaration.type.shape))] if declaration.type.shape else []
         return call(
             f"rt.{declaration.role.title()}",
@@ -165,12 +190,12 @@ class RuleWriter:
         return described[record][0]
 
     def _is_called_once(self, model: str) -> bool:
-        """For its result alone, and outside any search."""
+        """Whether the rule only reads the results of one call, and has no search."""
         use, *others = [node for node in self._nodes if node.attrs.get("model") == model]
         is_plain = isinstance(self._rule, ConstraintRule) and not self._rule.searches
         if others or use.op is not ops.call or use["lead"] or not is_plain:
             return False
-        return [x.attrs.get("layer", "") for x in self._readers[use]] == [None]
+        return all(map(ops.is_result, self._readers[use]))
 
     def _passed_to(self, name: str) -> list[str]:
         """The models that an input goes to, if their outputs could make it needless."""

@@ -19,16 +19,20 @@ from dl2c.ir.node import Node
 from dl2c.ir.rule import ConstraintRule
 from dl2c.passes.label_sources import LABELLED_KINDS
 from dl2c_runtime import Constraint, Count
+from dl2c_runtime.summaries import shapes, summary, tally
 
 _WORK = 1_200_000  # less than for the loss, since there is a solver to turn to
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, repr=False)
 class Decoded:
     """The first axis of each tensor is the batch."""
 
     labels: dict[str, Tensor]  # by model, call or input
     satisfied: Tensor  # false where no labelling satisfies the rule; labels are then the likeliest
+
+    def __repr__(self) -> str:
+        return summary(self, tally(self.satisfied, "satisfied"), shapes("labels", self.labels))
 
 
 def build(source: Source, name: str, options: Mapping[str, Any]) -> "Decoder":

@@ -18,17 +18,21 @@ from dl2c.projection.compiling import FLOOR, TOLERANCE, CompiledRule, FixedTerms
 from dl2c.projection.rows import Conditions, Proposal, Rows
 from dl2c_runtime.env import Env, rows, widened
 from dl2c_runtime.stages.constants import scalar
+from dl2c_runtime.summaries import shapes, summary, tally
 
 # An equality may miss by this share of the magnitudes that it adds up.
 _TOLERANCES = {torch.float32: 2.0**-20, torch.float64: 1e-10}
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, repr=False)
 class Projection:
     """`values` has the outputs by key. A sample that is not `satisfied` keeps the model's own."""
 
     values: dict[str, Tensor]
     satisfied: Tensor
+
+    def __repr__(self) -> str:
+        return summary(self, tally(self.satisfied, "satisfied"), shapes("values", self.values))
 
 
 class Projector:

@@ -5,6 +5,7 @@ Users meet `Constraint`, `Result`, `Violations`, `AutoWeight`, `Augmentation`, `
 in, and they change with `FORMAT`.
 """
 
+from dl2c_runtime import typed as typed
 from dl2c_runtime.augmentation import Attachment, Augmentation, Edit
 from dl2c_runtime.constraint import Constraint, EmptyDomainWarning
 from dl2c_runtime.fast_path import FallbackWarning

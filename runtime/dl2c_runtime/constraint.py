@@ -1,14 +1,16 @@
 """The object that a generated module exports for each constraint."""
 
 import copy
+import inspect
 import numbers
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, Generic, Self
 
 import torch
 from torch import Tensor
+from typing_extensions import ParamSpec
 
 from dl2c_runtime.env import FIXED_DTYPES, Env, is_free_to_read
 from dl2c_runtime.exported import Exported, Origin
@@ -21,18 +23,21 @@ from dl2c_runtime.searching.search import Search, search_device
 from dl2c_runtime.signature import Signature
 from dl2c_runtime.violations import Violations
 
+Keywords = ParamSpec("Keywords", default=...)
+
 
 class EmptyDomainWarning(UserWarning):
     """No point meets the bounds of a searched variable, so its `forall` is true for no reason."""
 
 
-class Constraint(Exported):
+class Constraint(Exported, Generic[Keywords]):
     """Call it with the spec's models, inputs and params as keywords."""
 
     def __init__(
         self,
         name: str,
         *,
+        keywords: Callable[Keywords, None],
         signature: Signature,
         loss: Plan,
         backend: str,
@@ -45,6 +50,7 @@ class Constraint(Exported):
     ) -> None:
         self.name, self.backend, self.origin = name, backend, origin
         self.signature, self.plan, self._searches = signature, loss, searches
+        self.__signature__ = inspect.signature(keywords).replace(return_annotation=Result)
         self.variables = [variable for search in searches for variable in search.variables]
         self.records = records_of([*signature.bindings, *self.variables])
         self._witness_names = [*(variable.name for variable in self.variables), *defined]
@@ -54,7 +60,7 @@ class Constraint(Exported):
         self._has_run = False
         self._extensions: dict[str, Callable[..., Any]] = {}
 
-    def __call__(self, /, *positional: Any, **bindings: Any) -> Result:
+    def __call__(self, /, *positional: Keywords.args, **bindings: Keywords.kwargs) -> Result:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.__call__)(*positional, **bindings)
         env = self._prepare(positional, bindings)
@@ -62,23 +68,23 @@ class Constraint(Exported):
         return self._result(env)
 
     def value_and_grad(
-        self, /, *positional: Any, **bindings: Any
+        self, /, *positional: Keywords.args, **bindings: Keywords.kwargs
     ) -> tuple[Result, dict[str, Tensor]]:
         """The result with no autograd graph, and the gradient of `loss.sum()` by input name."""
         if torch.is_inference_mode_enabled():
             with torch.inference_mode(False):
                 usable = {k: x.clone() if isinstance(x, Tensor) else x for k, x in bindings.items()}
-                return self.value_and_grad(*positional, **usable)
+                return self.value_and_grad(*positional, **usable)  # type: ignore[arg-type]
         env = self._prepare(positional, bindings)
         names = [
             name
-            for name in (*self.signature.inputs, *self.signature.models)
+            for name in (*self.signature.inputs, *self.signature.outputs)
             if isinstance(env.get(name), Tensor) and env[name].is_floating_point()
         ]
         gradients = self.plan.value_and_grad(env, names)
         return self._result(env), dict(zip(names, gradients, strict=True))
 
-    def options(self, **changes: Any) -> "Constraint":
+    def options(self, **changes: Any) -> Self:
         """A copy that searches otherwise. docs/api.md lists the options."""
         for name, value in changes.items():
             _check_option(name, value)
@@ -86,17 +92,19 @@ class Constraint(Exported):
         configured._options = replace(self._options, **changes)
         return configured
 
-    def using(self, logic: str) -> "Constraint":
+    def using(self, logic: str) -> Self:
         """This constraint compiled under another logic, whichever one its spec names."""
         other = self.origin()(logic=logic, overrides=True, only=self.name)[self.name]
         return other.options(**asdict(self._options))
 
-    def decode(self, /, **bindings: Any) -> Any:
+    def decode(self, /, *positional: Keywords.args, **bindings: Keywords.kwargs) -> Any:
         """Returns the most probable labels that satisfy the rule, as `labels` and `satisfied`."""
+        self._refuse(positional)
         return self._extension("decoding")(**self.adapted(bindings))
 
-    def project(self, /, **bindings: Any) -> Any:
+    def project(self, /, *positional: Keywords.args, **bindings: Keywords.kwargs) -> Any:
         """Returns the nearest outputs that satisfy the rule, as `values` and `satisfied`."""
+        self._refuse(positional)
         return self._extension("projection")(**self.adapted(bindings))
 
     def violations(self) -> Violations:
@@ -131,9 +139,13 @@ class Constraint(Exported):
             self._extensions[package] = self.origin()(extension=(package, self.name))[self.name]
         return self._extensions[package]
 
-    def _prepare(self, positional: Sequence[Any], bindings: dict[str, Any]) -> Env:
+    def _refuse(self, positional: Sequence[Any]) -> None:
         if positional:
             raise TypeError(f"{self.name} takes its bindings by name: {self.signature}")
+
+    def _prepare(self, positional: Sequence[Any], bindings: dict[str, Any]) -> Env:
+        if positional:
+            self._refuse(positional)
         try:
             env = self.signature.bind(self.name, bindings)
         except TypeError:  # only then is it worth a look for estimators

@@ -22,6 +22,7 @@ from dl2c_runtime.plan import Plan
 from dl2c_runtime.records import Record, records_of
 from dl2c_runtime.searching.search import Search, detached
 from dl2c_runtime.signature import Signature
+from dl2c_runtime.summaries import brief, summary
 
 SOLVERS = ("auto", "lbfgsb", "scipy")
 _REFERENCES = "#references"
@@ -32,7 +33,7 @@ class Failure(NamedTuple):
     amount: float  # the sum of its violated comparisons, taking the nearest side of each `or`
 
 
-@dataclass
+@dataclass(repr=False)
 class Answer:
     """Unless `found`, the tensors are those of the closest point. None has a batch axis."""
 
@@ -64,8 +65,24 @@ class Answer:
             torch.equal(there.values[name], x.to(there.values[name])) for name, x in values.items()
         )
 
+    def __repr__(self) -> str:
+        effort = f"{self.status} after {self.evaluations:,} evaluations in {self.seconds:.2g} s"
+        values = [
+            f"{name} = {self.records[name].text(x) if name in self.records else brief(x)}"
+            for name, x in self.values.items()
+        ]
+        pairs = zip(self.returned, self.values.values(), strict=False)
+        if len(self.returned) != len(self.values) or not all(a.equal(b) for a, b in pairs):
+            values.append(f"returned {', '.join(map(brief, self.returned))}")
+        failures = [f"`{x.conjunct}` fails by {x.amount:.3g}" for x in self.failures[:3]]
+        failures += [f"{len(self.failures) - 3} more fail"] * (len(self.failures) > 3)
+        return summary(self, effort, *values, *failures)
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_check": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"records": {}} | state)  # the first release stored none
 
 
 @dataclass(frozen=True)

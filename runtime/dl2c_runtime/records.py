@@ -63,6 +63,12 @@ class Record:
         row = row.detach().cpu()
         return {field.name: field.read(row) for field in self.fields}
 
+    def text(self, row: Tensor) -> str:
+        """Returns one row as in `Applicant(income=1200.5, sex=female)`."""
+        pairs = self.read(row).items()
+        listed = (f"{name}={x:.7g}" if type(x) is float else f"{name}={x}" for name, x in pairs)
+        return f"{self.name}({', '.join(listed)})"
+
     def misfit(self, rows: Tensor) -> tuple[int, Field, str] | None:
         """Returns the first row that is not possible, its faulty field, and what is wrong."""
         rows = rows.detach().reshape(-1, self.width)

@@ -1,6 +1,6 @@
 """What a constraint returns."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dl2c_runtime.env import Env
 from dl2c_runtime.plan import Plan
+from dl2c_runtime.summaries import is_readable, shapes, summary, tally
 
 
 class Verdicts(NamedTuple):
@@ -17,15 +18,15 @@ class Verdicts(NamedTuple):
     fired: Tensor  # some antecedent holds; always true for a rule that has none
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, repr=False)
 class Result:
     """Each tensor has one entry for each sample."""
 
     loss: Tensor
     satisfied: Tensor
     witness: dict[str, Tensor]  # the worst point found, for each searched variable
-    _empty: Tensor | None = field(default=None, repr=False)
-    _verdicts: "LazyVerdicts | Verdicts | None" = field(default=None, repr=False)
+    _empty: Tensor | None = None
+    _verdicts: "LazyVerdicts | Verdicts | None" = None
 
     @property
     def empty(self) -> Tensor:
@@ -38,6 +39,13 @@ class Result:
         if self._verdicts is None:
             return Verdicts(self.satisfied[:, None], torch.ones_like(self.satisfied)[:, None])
         return self._verdicts if isinstance(self._verdicts, Verdicts) else self._verdicts()
+
+    def __repr__(self) -> str:
+        loss, parts = self.loss.detach(), [tally(self.satisfied, "satisfied")]
+        if is_readable(loss) and loss.numel():
+            parts.append(f"mean loss {loss.float().mean():.4g}, largest {loss.max():.4g}")
+            parts += [tally(self.empty, "with an empty domain")] * bool(self.empty.any())
+        return summary(self, *parts, shapes("witness", self.witness))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """With the verdicts worked out, since the code that gives them does not pickle."""

@@ -17,12 +17,19 @@ from dl2c_runtime.env import (
     is_free_to_read,
     match_shape,
 )
+from dl2c_runtime.models.layers import Site, declared_result, tensor_in
 from dl2c_runtime.probabilities import RangeCheck
 from dl2c_runtime.records import Record
 from dl2c_runtime.stages import internals
 
 _MOST_FORMS = 64  # that a signature remembers
 _NUMBERS = {"int": numbers.Integral, "bool": bool}
+# What Hugging Face's tokenizers and collators put in a batch, which a spec need not declare.
+_TOKENIZER_COLUMNS = frozenset(
+    {"input_ids", "attention_mask", "token_type_ids", "position_ids", "special_tokens_mask"}
+    | {"offset_mapping", "overflow_to_sample_mapping", "length", "labels"}
+    | {"decoder_input_ids", "decoder_attention_mask"}
+)
 
 
 @dataclass(frozen=True)
@@ -30,16 +37,31 @@ class Model:
     name: str
     kind: str = "real"
     called_once: bool = False  # so its output can be bound in its place
+    # Then, of several results, those that are read: the name, the position, and their number.
+    results: Sequence[tuple[str, int, int]] = ()
     default = None
 
+    @property
+    def output_keys(self) -> list[str]:
+        """Where its outputs are kept, if they are bound in its place."""
+        return [f"{self.name}.{name}" for name, *_ in self.results] or [self.name]
+
     def bind(self, env: Env, value: Any) -> None:
-        if not (callable(value) or (isinstance(value, Tensor) and self.called_once)):
-            hint = "; only a model that a rule calls once can be given as its output"
+        if callable(value):
+            env[self.name] = value
+        elif not self.called_once or value is None or isinstance(value, str | numbers.Number):
+            hint = "; its output can stand in only where a rule calls it once, for its result alone"
             raise TypeError(
                 f"model {self.name} must be callable, not {type(value).__name__}"
-                + hint * isinstance(value, Tensor)
+                + hint * isinstance(value, Tensor | Mapping | tuple)
             )
-        env[self.name] = value
+        elif self.results:
+            env[self.name] = {}  # so that `Call` looks under the other keys
+            for key, (name, *place) in zip(self.output_keys, self.results, strict=True):
+                found = declared_result(self.name, value, Site(name, place=tuple(place)))
+                env[key] = tensor_in(found, f"result {name} of model {self.name}")
+        else:
+            env[self.name] = tensor_in(value, f"the output that stands for model {self.name}")
 
 
 @dataclass(frozen=True)
@@ -124,7 +146,7 @@ def _converted(label: str, value: Tensor, kind: str) -> Tensor:
 
 def _is_spared(binding: Model | Input | Param, given: Mapping[str, Any]) -> bool:
     models = binding.passed_to if isinstance(binding, Input) else ()
-    return bool(models) and all(isinstance(given.get(model), Tensor) for model in models)
+    return bool(models) and all(model in given and not callable(given[model]) for model in models)
 
 
 def _form(given: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -154,6 +176,7 @@ class Signature:
     ) -> None:
         self.bindings = bindings
         self.models = [binding.name for binding in bindings if isinstance(binding, Model)]
+        self.outputs = [key for x in bindings if isinstance(x, Model) for key in x.output_keys]
         self.inputs = [binding.name for binding in bindings if isinstance(binding, Input)]
         self.columns = columns  # the name and kind of each input of the spec, used or not
         self.known = {*(binding.name for binding in bindings), *unused}
@@ -162,10 +185,19 @@ class Signature:
         self._forms: dict[tuple[Any, ...], tuple[Env, list[str], list[Model | Input | Param]]] = {}
 
     def check_names(self, rule: str, given: Mapping[str, Any]) -> None:
-        if not self.known.issuperset(given):
-            name = next(name for name in given if name not in self.known)
-            close = difflib.get_close_matches(name, sorted(self.known), n=1)
+        if self.known.issuperset(given):
+            return
+        # A misspelt name goes unnoticed only if it has a default.
+        optional = [x.name for x in self.bindings if x.default is not None and x.name not in given]
+        for name in (name for name in given if name not in self.known):
+            is_column = isinstance(given[name], Tensor | list)
+            close = difflib.get_close_matches(name, optional, n=1, cutoff=0.8)
+            if is_column and name in _TOKENIZER_COLUMNS and not close:
+                continue
+            close = close or difflib.get_close_matches(name, sorted(self.known), n=1)
             hint = f"did you mean {close[0]}?" if close else f"it takes {self}"
+            if is_column and not close:
+                hint += f". To pass it and have it ignored, declare `input {name}: any`"
             raise TypeError(f"{rule} has no binding named {name}; {hint}")
 
     def bind(self, rule: str, given: Mapping[str, Any]) -> Env:

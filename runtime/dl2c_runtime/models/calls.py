@@ -70,8 +70,10 @@ class Call:
 
     def __call__(self, env: Env) -> None:
         model = env[self.model]
-        if isinstance(model, Tensor):  # the caller has made this call already
-            env[self.outputs[0].key] = self.checked(env, self.outputs[0], model)
+        if not callable(model):  # the caller has made this call already
+            for output in self.outputs:
+                given = env[f"{self.model}.{output.layer}"] if output.place else model
+                env[output.key] = self.checked(env, output, given)
             return
         self.run(env, [env[key] for key in self.arguments], env.runner)
 
@@ -228,4 +230,4 @@ def _in_precision_of(model: Any, value: Tensor) -> Tensor:
 def _identity(model: Any) -> object:
     if type(model) in (FunctionType, MethodType):
         return model.__code__
-    return Tensor if isinstance(model, Tensor) else (id(source_of(model)), type(model))
+    return (id(source_of(model)), type(model)) if callable(model) else Tensor
