@@ -68,7 +68,7 @@ def test_each_launch_agrees_with_the_torch_code(region, backend, size, dtype, mo
 @pytest.mark.parametrize("region", REGIONS)
 @pytest.mark.parametrize("step_size", [None, 0.03])
 def test_a_fused_search_ends_where_an_eager_one_does(region, step_size):
-    given, before = (mlp(9, 1), torch.rand(11, 9), 0.4, "N(z) < -9"), TIERS["fused"]
+    given, before = (mlp(9, 1).forward, torch.rand(11, 9), 0.4, "N(z) < -9"), TIERS["fused"]
     fused, eager = (search(region, x, *given, step_size=step_size) for x in ("simd", "torch"))
     assert TIERS["fused"] == before + 5
     torch.testing.assert_close(fused, eager)
@@ -110,7 +110,7 @@ def test_a_bad_kernel_is_caught(region, fault, monkeypatch):
         tensors[0][2, 3] += 0.01
 
     monkeypatch.setattr(step_loops, "launch", bad)
-    given = mlp(9, 1), torch.rand(11, 9), 0.4
+    given = mlp(9, 1).forward, torch.rand(11, 9), 0.4
     with pytest.raises(RuntimeError, match="kernel for a search's step"):
         search(region, "simd", *given)
     with warnings.catch_warnings(record=True, action="always") as seen:

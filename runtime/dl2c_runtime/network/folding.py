@@ -29,7 +29,8 @@ def fold(graph: fx.Graph, growth: float) -> None:
         with graph.inserting_before(norm or node):
             statistics = norm and (*norm.args[1:5], norm.args[-1])
             pair = graph.call_function(_prepared, (weight, bias, statistics, _SMALL_INPUT * inputs))
-            folded = graph.call_function(_convolved, (x, pair, *node.args[3:]))
+            folded = graph.call_function(convolved, (x, pair, *node.args[3:]))
+            folded.meta.update(node.meta, input=x.meta.get("shape"))
         (next(iter(norm.users)) if norm else node).replace_all_uses_with(folded)
         if [user.target for user in folded.users] == [aten.relu.default]:
             next(iter(folded.users)).target = aten.relu_.default
@@ -63,7 +64,7 @@ def _prepared(
     return torch.empty_like(weight, memory_format=torch.channels_last).copy_(weight), bias, None
 
 
-def _convolved(
+def convolved(
     x: Tensor, prepared: tuple[Tensor, Tensor | None, tuple[Tensor, ...] | None], *settings: object
 ) -> Tensor:
     weight, bias, statistics = prepared

@@ -7,21 +7,28 @@ reads now, so a graph that was built for an equal recording cannot be stale.
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, fx, nn
 
 from dl2c_runtime.env import HALVES
 from dl2c_runtime.models.calls import Call
-from dl2c_runtime.models.copies import is_sharded_module
-from dl2c_runtime.network import folding, smoothing
+from dl2c_runtime.models.copies import is_sharded_module, source_of
+from dl2c_runtime.network import folding, narrowing, smoothing
+from dl2c_runtime.network.dense import MOST_WEIGHTS, DenseForm, dense_form
 from dl2c_runtime.network.graph import SIZES, Network, compiled, copied, graph_of, is_functional
 from dl2c_runtime.network.recording import Recording, Untraceable, record
 
 Forward = Callable[[Sequence[Any]], Sequence[Tensor]]
 _KEPT_TRACES = 8
+_FEWEST_NARROWED = 2**27  # multiplications in one pass, from which bfloat16 wins back its costs
+# The errors that a rewrite may have, as shares of the model's values and of its slopes. A kink that
+# rounding puts on the other side changes a slope far more than a value.
+ROUNDING = 1e-4, 0.1
+_TOLERANCES = {"folded": ROUNDING, "smoothed": (1e-4, None), "narrowed": (0.05, 0.35)}
 
 
 @dataclass
@@ -29,10 +36,29 @@ class _Trace:
     graph: fx.Graph | None  # None if the recordings do not make one
     # By the kind of rewrite. None if it has failed its check against the model.
     networks: dict[Hashable, Network | None] = field(default_factory=dict)
+    checks: dict[Hashable, bool] = field(default_factory=dict)  # of kernels for its dense form
+
+    @cached_property
+    def dense(self) -> DenseForm | None:
+        return dense_form(self.graph) if self.graph and is_functional(self.graph) else None
+
+
+class DenseNetwork(NamedTuple):
+    form: DenseForm
+    weights: Sequence[Tensor]
+    checks: dict[
+        Hashable, bool
+    ]  # whether each kernel agreed with the model; it outlives the search
+    size_class: float  # of the search's first batch
 
 
 class Traces(OrderedDict[Recording, _Trace]):
     """The graphs that one search has built in its calls so far. They hold no tensor."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Whether each module had a dense form. One that had none is not recorded for it again.
+        self.were_dense: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
 class Networks:
@@ -42,12 +68,18 @@ class Networks:
         """`ranked` has the keys of the outputs of which only the order matters."""
         self._traces, self._folds, self._ranked = traces, folds, ranked
         self._forwards: dict[tuple[Call, str], Forward | None] = {}
+        self._recorded: dict[Call, tuple[_Trace, list[Tensor]]] = {}
+        self._dense: dict[Call, DenseNetwork | None] = {}
+        self.has_narrowed = False  # a network has run in bfloat16
         self.leaves_torch = False  # a model has been seen to compute with something else
 
     def fastest(self, call: Call, model: Any, arguments: Sequence[Any]) -> Sequence[Tensor]:
         if not self._folds:
             return call.forward(model, arguments)
         return self._run("folded", call, model, arguments)
+
+    def roughest(self, call: Call, model: Any, arguments: Sequence[Any]) -> Sequence[Tensor]:
+        return self._run("narrowed", call, model, arguments)
 
     def smoothed(self, call: Call, model: Any, arguments: Sequence[Any]) -> Sequence[Tensor]:
         return self._run("smoothed", call, model, arguments)
@@ -58,46 +90,73 @@ class Networks:
         with torch.no_grad():
             return [x.detach() for x in call.forward(model, arguments)]
 
+    def dense(self, call: Call, model: Any, argument: Tensor) -> DenseNetwork | None:
+        """Returns the model as dense layers with their weights of now, if it is such a module."""
+        if call not in self._dense:
+            self._dense[call], known = None, self._traces.were_dense
+            source: Any = source_of(model)
+            if not (self._folds and isinstance(model, nn.Module) and isinstance(model, Hashable)):
+                return None
+            if known[source] if source in known else _may_be_dense(model):
+                trace, constants = self._trace(call, model, [argument])
+                if trace.dense:
+                    weights = trace.dense.weights(constants)
+                    own = DenseNetwork(trace.dense, weights, trace.checks, _growth(argument))
+                    self._dense[call] = own
+            known[source] = bool(self._dense[call])
+        return self._dense[call]
+
     def _run(self, kind: str, call: Call, model: Any, arguments: Sequence[Any]) -> Sequence[Tensor]:
         if (call, kind) not in self._forwards:
-            is_wanted = kind != "folded" or _has_convolutions(model)
+            suits = {"folded": _has_convolutions, "narrowed": may_gain_from_bfloat16}.get(kind)
+            is_wanted = not suits or suits(model)
             self._forwards[call, kind] = (
                 self._built(kind, call, model, arguments) if is_wanted else None
             )
         if forward := self._forwards[call, kind]:
             try:
+                self.has_narrowed |= kind == "narrowed"
                 return forward(arguments)
             except (RuntimeError, IndexError):  # a fault of the model's own recurs below
                 self._forwards[call, kind] = None
+        if kind == "narrowed":
+            return self.fastest(call, model, arguments)
         return call.forward(model, arguments)
 
     def _built(self, kind: str, call: Call, model: Any, arguments: Sequence[Any]) -> Forward | None:
         if not all(isinstance(x, Tensor) and x.ndim and len(x) for x in arguments):
             return None
-        try:
-            trace, constants = self._traced(partial(call.forward, model), arguments)
-        except Untraceable as obstacle:
-            self.leaves_torch |= obstacle.leaves_torch
-            return None
-        except Exception:  # it may refuse two samples, or gradients; any other fault recurs
-            return None
-        growth = 2 ** len(arguments[0]).bit_length() / SIZES[0]
-        key = kind, growth if kind == "folded" else call
+        (trace, constants), growth = self._trace(call, model, arguments), _growth(arguments[0])
+        key = kind, call if kind == "smoothed" else growth
         if trace.graph and key not in trace.networks:
-            new, own = _rewritten(trace.graph, kind, growth), partial(call.forward, model)
-            is_right = new and agrees(new, constants, own, arguments, kind == "folded")
+            new, own = (
+                _rewritten(trace.graph, kind, growth, constants),
+                partial(call.forward, model),
+            )
+            is_right = new and agrees(new, constants, own, arguments, *_TOLERANCES[kind])
             ranked = [place for place, x in enumerate(call.outputs) if x.key in self._ranked]
             if is_right and ranked and trace.graph and kind == "smoothed":
-                new = _rewritten(trace.graph, kind, growth, ranked)  # which has other values
+                new = _rewritten(trace.graph, kind, growth, constants, ranked)  # with other values
             trace.networks[key] = new if is_right else None
         network = trace.networks.get(key)
         return network(constants) if network else None
 
+    def _trace(
+        self, call: Call, model: Any, arguments: Sequence[Tensor]
+    ) -> tuple[_Trace, list[Tensor]]:
+        if call not in self._recorded:
+            try:
+                self._recorded[call] = self._traced(partial(call.forward, model), arguments)
+            except Exception as error:  # it may refuse two samples or gradients; a fault recurs
+                self.leaves_torch |= isinstance(error, Untraceable) and error.leaves_torch
+                self._recorded[call] = _Trace(None), []
+        return self._recorded[call]
+
     def _traced(self, forward: Forward, arguments: Sequence[Tensor]) -> tuple[_Trace, list[Tensor]]:
         def recorded(size: int) -> tuple[Recording, list[Tensor]]:
-            rows = torch.arange(size, device=arguments[0].device) % len(arguments[0])
+            few = [(x if len(x) >= size else torch.cat([x] * size))[:size] for x in arguments]
             with torch.enable_grad():  # or torch may pick kernels that have no derivative
-                return record(forward, leaves([x[rows.to(x.device)] for x in arguments]))
+                return record(forward, leaves([x.contiguous() for x in few]))
 
         first, constants = recorded(SIZES[0])
         trace = self._traces.pop(first, None)
@@ -119,18 +178,44 @@ def may_communicate(model: Any) -> bool:
     return not isinstance(model, nn.Module) or any(map(is_sharded_module, model.modules()))
 
 
+def may_gain_from_bfloat16(model: Any) -> bool:
+    if not (isinstance(model, nn.Module) and narrowing.has_instructions()):
+        return False
+    return _has_convolutions(model) or (
+        sum(x.weight.numel() for x in model.modules() if type(x) is nn.Linear) > MOST_WEIGHTS
+        and not may_communicate(model)
+    )
+
+
+def _growth(argument: Tensor) -> float:
+    """About how many times the recorded batch this one is, in powers of two."""
+    return 2 ** len(argument).bit_length() / SIZES[0]
+
+
+def _may_be_dense(model: nn.Module) -> bool:
+    weights = [x for x in model.parameters() if not nn.parameter.is_lazy(x)]
+    is_small = sum(x.numel() for x in weights) <= MOST_WEIGHTS
+    return is_small and all(x.ndim <= 2 for x in weights) and not may_communicate(model)
+
+
 def _has_convolutions(model: Any) -> bool:
     return isinstance(model, nn.Module) and any(isinstance(x, nn.Conv2d) for x in model.modules())
 
 
 def _rewritten(
-    graph: fx.Graph, kind: str, growth: float, ranked: Collection[int] = ()
+    graph: fx.Graph,
+    kind: str,
+    growth: float,
+    constants: Sequence[Tensor],
+    ranked: Collection[int] = (),
 ) -> Network | None:
     graph, can_move = copied(graph), is_functional(graph)
     if kind == "smoothed":
         smoothing.smooth(graph, ranked)
-    elif can_move:
+    elif can_move and kind == "folded":
         folding.fold(graph, growth)
+    elif can_move and narrowing.products(graph, constants) * growth * SIZES[0] >= _FEWEST_NARROWED:
+        narrowing.narrow(graph, growth)
     else:
         return None
     return compiled(graph, hoists=can_move)
@@ -140,14 +225,25 @@ def leaves(arguments: Sequence[Tensor]) -> list[Tensor]:
     return [x.detach().requires_grad_(x.is_floating_point()) for x in arguments]
 
 
+def is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """Whether the difference is at most that share of the whole, in the L2 norm."""
+    tolerance = max(tolerance, 0.05 * (expected.dtype in HALVES))
+    found, expected = (x.detach().float().nan_to_num(0.0, 1e9, -1e9) for x in (found, expected))
+    return found.shape == expected.shape and bool(
+        (found - expected).norm() <= tolerance * expected.norm()
+    )
+
+
 def agrees(
     network: Network,
     constants: Sequence[Tensor],
     model: Forward,
     arguments: Sequence[Tensor],
-    in_slopes: bool,
+    tolerance: float,
+    slope_tolerance: float | None,
 ) -> bool:
     """Whether both give the same on the search's own arguments, up to rounding."""
+    in_slopes = slope_tolerance is not None
 
     def results(forward: Forward) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         with torch.set_grad_enabled(in_slopes):
@@ -158,13 +254,6 @@ def agrees(
             reals = [x for x in own if x.requires_grad]
             return outputs, torch.autograd.grad(total, reals, materialize_grads=True)  # type: ignore[arg-type]
 
-    def is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
-        tolerance = max(tolerance, 0.05 * (expected.dtype in HALVES))
-        found, expected = (x.detach().float().nan_to_num(0.0, 1e9, -1e9) for x in (found, expected))
-        return found.shape == expected.shape and bool(
-            (found - expected).norm() <= tolerance * expected.norm()
-        )
-
     try:
         (found, found_slopes), (expected, expected_slopes) = (
             results(network(constants)),
@@ -172,7 +261,7 @@ def agrees(
         )
     except Exception:  # the model then runs as it is, and any fault of its own recurs
         return False
-    # A kink that rounding puts on the other side changes a slope far more than a value.
-    return all(is_close(*pair, 1e-4) for pair in zip(found, expected, strict=True)) and all(
-        is_close(*pair, 0.1) for pair in zip(found_slopes, expected_slopes, strict=True)
+    return all(is_close(*pair, tolerance) for pair in zip(found, expected, strict=True)) and all(
+        is_close(*pair, slope_tolerance or 0)
+        for pair in zip(found_slopes, expected_slopes, strict=True)
     )

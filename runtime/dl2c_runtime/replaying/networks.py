@@ -17,7 +17,7 @@ from dl2c_runtime.models.calls import Call
 from dl2c_runtime.models.copies import source_of
 from dl2c_runtime.network.graph import Network, compiled, graph_of
 from dl2c_runtime.network.recording import Untraceable, record
-from dl2c_runtime.network.runners import Networks, Traces, agrees, leaves, may_communicate
+from dl2c_runtime.network.runners import ROUNDING, Networks, Traces, agrees, leaves, may_communicate
 from dl2c_runtime.searching.history import remember
 from dl2c_runtime.searching.problem import Problem
 from dl2c_runtime.stages import internals
@@ -73,7 +73,7 @@ class RecordedModels:
         key = call, recording
         if (network := self._known.get(key, False)) is False:
             network = partial(_without_autocast, compiled(graph_of(recording, recording), False))
-            if not agrees(network, constants, partial(call.forward, model), arguments, True):
+            if not agrees(network, constants, partial(call.forward, model), arguments, *ROUNDING):
                 network = None
         remember(self._known, key, network, _KEPT_NETWORKS)
         if network is None:

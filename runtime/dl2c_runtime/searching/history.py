@@ -8,7 +8,7 @@ from typing import Any
 from dl2c_runtime.fast_path import FastPath
 
 # How many steps, and evaluations of queries, each tier has run in this process. The tiers are
-# "torch", "fused", "replayed" and "replayed and fused".
+# "torch", "fused", "whole", "replayed" and "replayed and fused".
 TIERS = Counter[str]()
 
 

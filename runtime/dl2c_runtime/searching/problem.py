@@ -61,6 +61,7 @@ class Problem:
     owners: Tensor | None = None  # the sample of each lane, unless the lanes are the samples
     estimator: Estimator | None = None
     is_smoothed: bool = False  # whatever the state says of slopes
+    is_rough: bool = False  # its networks may run in bfloat16
 
     @property
     def lanes(self) -> int:
@@ -147,6 +148,13 @@ class Problem:
             return replayed[0]
         return self._watched(points, self.evaluated(points))
 
+    def own_margins(self, points: Tensor) -> Tensor:
+        """Those on the models themselves, with no rewrite."""
+        env = self.space.placed(points)
+        env.runner = self.state.networks.without_gradients
+        self.state.margin(env)
+        return env[MARGIN]
+
     def evaluated(self, points: Tensor) -> Env:
         env = self._placed(points)
         self.state.margin(env)
@@ -222,7 +230,7 @@ class Problem:
         elif self.is_smoothed or self.state.slopes == "smoothed":
             env.runner = networks.smoothed
         else:
-            env.runner = networks.fastest
+            env.runner = networks.roughest if self.is_rough else networks.fastest
         return env
 
     def _watched(self, points: Tensor, env: Env, tier: str = "torch") -> Tensor:

@@ -1,15 +1,17 @@
 """How a constraint or an audit spends its budget: on the worst point, or the first that refutes."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dl2c_runtime.env import Env, is_free_to_read, seeded
 from dl2c_runtime.models.isolation import isolated
-from dl2c_runtime.searching.leaders import Leaders, nearest_first
+from dl2c_runtime.searching.leaders import SETTLED, Leaders, nearest_first
 from dl2c_runtime.searching.problem import Problem
 from dl2c_runtime.searching.rounds import rounds
 from dl2c_runtime.searching.search import Search
@@ -18,12 +20,13 @@ from dl2c_runtime.strategies import enumeration, sampling, steering
 from dl2c_runtime.strategies.ascent import Ascent, random_starts
 from dl2c_runtime.strategies.cuts import close_in
 from dl2c_runtime.strategies.differences import Differences
+from dl2c_runtime.strategies.rough_climb import climbed_roughly
 
 FEW_DIMENSIONS = 32  # beyond which random points are all alike
 _SCALES = 32  # at which a search looks along an open side before it climbs
 _CHEAP = 5000  # the cost of a point below which twice as many are drawn
 _TRIED_SAMPLES, _TRIAL_STEPS, _CLOSING_STEPS = 8, 6, 40
-_FINE_RATE = 0.1  # of steps that start at the best point so far
+_FINE_STEPS, _FINE_RATE = 2, 0.1  # of steps that start at the best point so far
 
 
 @dataclass(frozen=True)
@@ -126,10 +129,28 @@ class _Refutation:
         return starts
 
     def _climb(
-        self, problem: Problem, starts: Tensor, steps: int, rate: float = steering.FIRST_RATE
+        self,
+        problem: Problem,
+        starts: Tensor,
+        steps: int,
+        rate: float = steering.FIRST_RATE,
+        is_exact: bool = False,
     ) -> None:
         problem = replace(problem, estimator=problem.estimator and problem.estimator.renewed())
         ascent = Ascent(problem, starts, steps, self._budget.step_size, rate)
+        if found := ascent.climbed_at_once(steps, SETTLED if self._stops_early else math.inf):
+            self._leaders.offer(problem, found.best, found.score)
+            return
+        if not (is_exact or self._is_audit) and (doubts := climbed_roughly(ascent, steps)):
+            best, margins = ascent.climbers.best, ascent.margins
+            self._leaders.offer(problem, best, margins.index_fill(0, torch.cat(doubts), -math.inf))
+            for lanes, more, pace in (
+                (doubts.faint, steps, rate),
+                (doubts.thin, _FINE_STEPS, _FINE_RATE),
+            ):
+                if len(lanes):
+                    self._climb(problem.take(lanes), best[lanes], more, pace, is_exact=True)
+            return
         if not (self._stops_early and is_free_to_read(starts)):
             ascent.climb(steps)
         else:

@@ -76,7 +76,7 @@ class Space:
         """The places of the elements that can move in some lane. This waits for the device."""
         return ((self.box.lower < self.box.upper).any(0) | self.follows).nonzero()[:, 0]
 
-    @property
+    @cached_property
     def is_open(self) -> bool:
         """Whether some side has no bound. This waits for the device."""
         return bool((self.reach == math.inf).any())
@@ -101,6 +101,10 @@ class Space:
     def scale(self, points: Tensor) -> Tensor:
         """A length for each element: its reach, or the size of the point where a side is open."""
         return self.reach.where(self.reach != math.inf, points.abs().clamp(min=1))
+
+    def beside_bounds(self, points: Tensor) -> Tensor:
+        """For a check, which measures rounding against the bounds since a point may lie near 0."""
+        return torch.cat([points, *self.box], 1)
 
     def values(self, points: Tensor) -> dict[str, Tensor]:
         """Each variable by its key, in its own shape and precision."""
@@ -213,7 +217,7 @@ class Space:
                 self.regions[index] = variable.region(self.env, old.lower.dtype)
                 part = part.nan_to_num(0.0, 0.0, 0.0)  # its last region may have been empty
                 part = part + _shift(part, old, self.regions[index].box) if carries else part
-                for name in ("box", "reach", "grain"):
+                for name in ("box", "reach", "grain", "is_open"):
                     vars(self).pop(name, None)
             parts.append(move(self.regions[index], part))
             if self.is_chained:

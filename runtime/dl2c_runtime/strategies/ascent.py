@@ -5,7 +5,7 @@ On a device, a step never waits for a value, unless an ordering is part of the r
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from dl2c_runtime.stages.agreement import disagreement
 from dl2c_runtime.strategies import steering
 from dl2c_runtime.strategies.conditions import meet
 from dl2c_runtime.strategies.fused_step import PATHS, FusedStep
+from dl2c_runtime.strategies.whole_climb import Climbed, WholeClimb
 
 _FIRST_STRIDE = 0.25  # the step where a side is open, as a share of the point's size
 # Conjuncts within about this share of the worst one's margin pull too, until the last step.
@@ -67,16 +68,12 @@ class Ascent:
         noise, space = problem.noise(), self.problem.space
         points, is_pressed = meet(self.problem, points, thorough=True)
 
-        def each(value: float) -> Tensor:
-            return noise.new_full((len(noise),), value)
-
-        softness = each(_SOFTNESS if steps > 1 else 0)
-        state = steering.State(
-            each(-torch.inf), each(-torch.inf), each(first_rate), each(steps), softness
-        )
+        softness = _SOFTNESS if steps > 1 else 0
+        first = -torch.inf, -torch.inf, first_rate, steps, softness, _FIRST_STRIDE
+        *state, stride = (noise.new_full(noise.shape[:1], value) for value in first)
         best = points.clone(memory_format=torch.contiguous_format)
-        self.climbers = Climbers(points, best, noise, each(_FIRST_STRIDE), is_pressed, state)
-        if not noise.is_meta and space.reach.sum() != torch.inf:
+        self.climbers = Climbers(points, best, noise, stride, is_pressed, steering.State(*state))
+        if not noise.is_meta and not space.is_open:
             fused = FusedStep.of(self.problem, after_gain, step_size)
             self._settings = _Settings(after_gain, step_size, None, fused)
         else:
@@ -94,8 +91,16 @@ class Ascent:
         )
         return _resumed(self.problem.take(lanes), self.climbers.take(lanes), settings)
 
-    def climb(self, steps: int) -> None:
-        """Takes that many steps, and finishes."""
+    def slopes(self, problem: Problem) -> tuple[Tensor, Tensor]:
+        """Returns the margins and gradients that the next step would get from that problem."""
+        problem.space.env[SOFTNESS] = self.climbers.steering.softness
+        return problem.slopes(self.climbers.points)
+
+    def climb(self, steps: int, slopes: tuple[Tensor, Tensor] | None = None) -> None:
+        """Takes that many steps, and finishes. The first step's `slopes` may be given."""
+        if slopes:
+            self.step(slopes)
+            steps -= 1
         if self.problem.state.replays and steps >= _FEWEST_REPLAYED:
             if self.problem.state.slopes == "untested":
                 self.step()
@@ -106,8 +111,32 @@ class Ascent:
             self.step()
         self.finish()
 
-    def step(self) -> None:
-        self._step()
+    def climbed_at_once(self, steps: int, enough: float) -> Climbed | None:
+        """Takes all the steps in one kernel, if there is one for the problem. It changes nothing.
+
+        Lanes may stop early once their margins are above `enough`.
+        """
+        own, state, fused = self.climbers, self.problem.state, self._settings.fused
+        whole = fused and steps and WholeClimb.of(self.problem, fused, own.points)
+        if not whole:
+            return None
+        given = own.points, own.noise, own.steering
+        if not whole.is_trusted(given, self._moved):
+            return None
+        found = whole(*given, steps, enough)
+        if state.slopes == "untested" and found.votes.sum() > 0:
+            return None
+        state.slopes = "own"
+        self._count("whole", steps)
+        return found
+
+    def _moved(self, margins: Tensor, gradient: Tensor) -> Tensor:
+        twin = _resumed(self.problem, replace(self.climbers), self._settings)
+        twin.move(margins, gradient)
+        return twin.climbers.points
+
+    def step(self, slopes: tuple[Tensor, Tensor] | None = None) -> None:
+        self._step(slopes)
         self._count("fused" if self._settings.fused else "torch", 1)
 
     def finish(self) -> Tensor:
@@ -153,10 +182,9 @@ class Ascent:
         self._count("replayed and fused" if self._settings.fused else "replayed", steps)
         return True
 
-    def _step(self) -> tuple[Tensor, Tensor]:
+    def _step(self, slopes: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         own, fused = self.climbers, self._settings.fused
-        self.problem.space.env[SOFTNESS] = own.steering.softness
-        margins, gradient = self.problem.slopes(own.points)
+        margins, gradient = slopes or self.slopes(self.problem)
         if not (fused and margins.dtype is gradient.dtype) or internals.is_observed():
             self.move(margins, gradient)
             return margins, gradient
@@ -189,8 +217,7 @@ class Ascent:
             return twin.climbers
 
         def results(own: Climbers) -> list[Tensor]:
-            # Rounding is measured against the region's bounds, since a point may lie near 0.
-            return [torch.cat([own.points, *self.problem.space.box], 1), own.best, *own.steering]
+            return [self.problem.space.beside_bounds(own.points), own.best, *own.steering]
 
         def compare(found: Climbers, _: Climbers) -> str | None:
             gaps = (found.noise - (_next_noise(before.noise) if renews else before.noise)).abs()
@@ -283,9 +310,33 @@ def random_starts(problem: Problem, at_anchors: bool = False) -> Tensor:
 
     Uniform points are all about as noisy, and a model can learn to go flat on them.
     """
-    noise = problem.noise()
-    kept = 0.0 if at_anchors or not noise.numel() else (noise[:, :1] * 64).frac_()
-    return problem.space.toward_anchors(problem.space.sample(noise), kept)
+    noise, space = problem.noise(), problem.space
+
+    def in_torch(noise: Tensor = noise) -> Tensor:
+        share = 0.0 if at_anchors or not noise.numel() else (noise[:, :1] * 64).frac_()
+        return space.toward_anchors(space.sample(noise), share)
+
+    is_simple = noise.is_cpu and noise.numel() and len(space.regions) == 1
+    fused = FusedStep.of(problem, 0.0, None) if is_simple else None
+    if not (fused and fused.launcher == "step_loops"):
+        return in_torch()
+    anchor, path = space.regions[0].anchor, PATHS[fused.launcher]
+    in_kernel = partial(fused.starts, noise, anchor, at_anchors)
+    if (variant := (fused.norm, noise.dtype, anchor is None)) in path.trusted:
+        return in_kernel()
+    return path.attempt(
+        variant,
+        in_kernel,
+        in_torch,
+        required=space.env.backend != "auto",
+        compare=lambda found, expected: disagreement(
+            ["the start"],
+            [space.beside_bounds(found)],
+            [space.beside_bounds(expected)],
+            [noise],
+            lambda nudged, _: [space.beside_bounds(in_torch(nudged[0].to(noise.dtype)))],
+        ),
+    )
 
 
 def whole_steps(sizes: Tensor, grain: Tensor, noise: Tensor) -> Tensor:

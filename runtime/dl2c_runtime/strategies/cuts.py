@@ -37,10 +37,11 @@ def close_in(problem: Problem, leaders: Leaders, steps: int) -> None:
         )
         cuts.append((normal, (normal * here).sum(1) + _OVERSHOOT * distance[:, 0]))
         normals, levels = (torch.stack(column, 1) for column in zip(*cuts, strict=True))
-        shortfalls = levels - (normals @ here[:, :, None])[:, :, 0]
-        step = _shortest_step(normals, shortfalls)
-        is_free = space.box.unblocked(points, step) == step
-        step = _shortest_step(normals * is_free[:, None], shortfalls)
+        with torch.autocast(points.device.type, enabled=False):  # which is meant for the models
+            shortfalls = levels - (normals @ here[:, :, None])[:, :, 0]
+            step = _shortest_step(normals, shortfalls)
+            is_free = space.box.unblocked(points, step) == step
+            step = _shortest_step(normals * is_free[:, None], shortfalls)
         points = space.stepped(points + step.clamp_(-2, 2) * scale).where(is_open, points)
 
 

@@ -1,7 +1,7 @@
 """Decides where a search's step runs as one kernel, and gives that kernel its operands."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -38,18 +38,17 @@ class FusedStep(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, after_gain: float, step_size: float | None) -> "FusedStep | None":
-        """None if torch code must run. The problem's region has no open side."""
+        """None if torch code must run."""
         space, launcher = problem.space, _launcher(problem)
         if not launcher or space.is_chained or problem.state.condition or internals.is_observed():
             return None
         if PATHS[launcher].failure and space.env.backend == "auto":
             return None
         lower, upper = space.box
-        if lower.dtype not in (torch.float32, torch.float64):
+        if lower.dtype not in (torch.float32, torch.float64) or space.is_open:
             return None
-        limits = torch.finfo(lower.dtype)
-        numbers = after_gain, step_size or 0.0, limits.max, limits.eps / 2 * (1 + limits.eps)
-        settings = torch.tensor(numbers, dtype=lower.dtype, device=lower.device)
+        make = _shared_settings if lower.is_cpu else _settings
+        settings = make(after_gain, step_size or 0.0, lower.dtype, lower.device)
         common = settings, lower.contiguous(), upper.contiguous()
         if space.is_box:
             return cls(launcher, 0, *common)
@@ -80,6 +79,31 @@ class FusedStep(NamedTuple):
         tensors = *rows, margins.contiguous(), *state, self.settings, self.centre, self.ball
         _module(self.launcher).launch(tensors, self.norm, renews_noise)
         return moved
+
+    def starts(self, noise: Tensor, anchor: Tensor | None, at_anchors: bool) -> Tensor:
+        """Returns what `ascent.random_starts` makes of the noise. Only a CPU has this kernel."""
+        moved, anchor = torch.empty_like(noise), anchor if anchor is None else anchor.contiguous()
+        tensors = (
+            moved,
+            noise,
+            self.lower,
+            self.upper,
+            anchor,
+            self.settings,
+            self.centre,
+            self.ball,
+        )
+        _module(self.launcher).launch_starts(tensors, self.norm, at_anchors)
+        return moved
+
+
+def _settings(gain: float, step_size: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    limits = torch.finfo(dtype)
+    numbers = gain, step_size, limits.max, limits.eps / 2 * (1 + limits.eps)
+    return torch.tensor(numbers, dtype=dtype, device=device)
+
+
+_shared_settings = lru_cache(64)(_settings)
 
 
 @cache

@@ -8,6 +8,7 @@ and `regions/ball.py`, with which its first launch is compared. `step_loops.py` 
 - `load` and `store` reach the elements at `i`, and `first` reads the first one.
 - `barrier()` makes stores visible to the loads that follow.
 - `held(x)` is a number that a loop updates with `changed`, `summed` or `largest`; `now` reads it.
+- `kept(x, slot, i, is_known)` is `x`. A CPU stores it, and where it `is_known` loads it instead.
 - `wanted(flag, count)` is `count`, or 0 where no sample in hand has the flag.
 """
 
@@ -47,32 +48,32 @@ def step_in_ball(
     """Returns whether the sample starts over."""
     flat = _is_flat(gradient, count, real)
     again = flat | is_slow(state, margin)
-    steepest, widest = held(tl.full((), 0, real)), held(tl.full((), 0, real))
+    steepest = held(tl.full((), 0, real))
     for i in range(0, count, BLOCK):
         here, low, high = load(point, i, count), load(lower, i, count), load(upper, i, count)
         store(best, i, count, tl.where(margin >= state.score, here, load(best, i, count)))
         drawn = load(noise, i, count)
         drawn = tl.where(renews_noise > 0, _next_noise(drawn, i, real), drawn)
         store(noise, i, count, drawn)
-        slope = _unblocked(load(gradient, i, count), here, low, high, huge)
+        slope = kept(_unblocked(load(gradient, i, count), here, low, high, huge), 0, i, False)
         steepest = largest(steepest, tl.abs(slope), i, count)
-        widest = largest(widest, tl.where(low < high, tl.abs(2 * drawn - 1), 0), i, count)
     barrier()
 
     length = held(tl.full((), 0 if norm == 2 else 1, real))
     if norm == 2:
         for i in range(0, count, BLOCK):
             here, low, high = load(point, i, count), load(lower, i, count), load(upper, i, count)
-            slope = _unblocked(load(gradient, i, count), here, low, high, huge)
+            slope = kept(_unblocked(load(gradient, i, count), here, low, high, huge), 0, i, True)
             slope = tm.divide(slope, now(steepest))
             length = summed(length, slope * slope, i, count)
-    spread = _scatter(moved, noise, lower, upper, now(widest), wanted(again, count), norm)
-    spread, slope_length = tm.divide(_or(reach, 0), spread.to(real)), tm.sqrt(now(length))
+    spread = _scatter(moved, noise, lower, upper, reach, wanted(again, count), real, norm)
+    slope_length = tm.sqrt(now(length))
     size = tl.where(step_size > 0, step_size, reach * state.rate)
     for i in range(0, count, BLOCK):
         here, low, high = load(point, i, count), load(lower, i, count), load(upper, i, count)
-        slope = _unblocked(load(gradient, i, count), here, low, high, huge)
-        slope = _or(tm.divide(tm.divide(slope, now(steepest)), slope_length), 0)
+        slope = kept(_unblocked(load(gradient, i, count), here, low, high, huge), 0, i, True)
+        slope = tm.divide(slope, now(steepest))
+        slope = _or(tm.divide(slope, slope_length) if norm == 2 else slope, 0)
         middle = load(centre, i, count)
         scattered = middle + load(moved, i, count) * spread
         far = _far(flat, load(noise, i, count), scattered, low + (high - here))
@@ -82,21 +83,46 @@ def step_in_ball(
     return again
 
 
-def _scatter(moved, noise, lower, upper, widest, count, norm):
-    """Stores a random offset in `moved`. Returns its norm, or 1 if that is more."""
-    focus = _fraction(first(noise) * 37)
+def start(moved, noise, lower, upper, anchor, reaches, count, real, centre, ball, half_ulp, norm):
+    """Follows `ascent.random_starts`. `reaches` is false if the start is the anchor itself."""
+    if norm:
+        spread = _scatter(moved, noise, lower, upper, ball[1], count, real, norm)
+    share = tl.where(reaches, _fraction(first(noise) * 64), 0)
+    for is_drawn in (True, False) if anchor else (True,):
+        for i in range(0, count, BLOCK):
+            low, high, drawn = load(lower, i, count), load(upper, i, count), load(noise, i, count)
+            here, middle = load(moved, i, count), load(centre, i, count) if norm else 0
+            if is_drawn:
+                there = middle + here * spread if norm else high * drawn + low * (1 - drawn)
+            else:
+                there = load(anchor, i, count) + (here - load(anchor, i, count)) * share
+                there = tl.where(tl.abs(there) < INF, there, here)
+            store(moved, i, count, there - middle if norm else _clamp(there, low, high))
+        if norm:
+            _project(moved, lower, upper, centre, ball[0], half_ulp, count, real, norm)
+
+
+def _scatter(moved, noise, lower, upper, reach, count, real, norm):
+    """Stores a random offset in `moved`. Returns the factor that brings it within `reach`."""
+    focus, widest = _fraction(first(noise) * 37), held(tl.full((), 0, real))
+    if norm == 1:
+        for i in range(0, count, BLOCK):
+            size = tl.abs(2 * load(noise, i, count) - 1)
+            size = tl.where(load(lower, i, count) < load(upper, i, count), size, 0)
+            widest = largest(widest, size, i, count)
     total = held(tl.full((), 0, tl.float64))
     for i in range(0, count, BLOCK):
         is_free = load(lower, i, count) < load(upper, i, count)
         signed = tl.where(is_free, 2 * load(noise, i, count) - 1, 0)
         if norm == 1:
-            share = _or(tm.divide(tl.abs(signed), widest), 0)
+            share = _or(tm.divide(tl.abs(signed), now(widest)), 0)
             share = tm.power(share, tl.zeros_like(share) + (1 + 8 * focus * focus))
-            signed = tm.sign(signed) * share * 2 * widest
+            signed = tm.sign(signed) * share * 2 * now(widest)
         store(moved, i, count, signed)
         total = summed(total, _measure(signed, 1, norm), i, count)
     barrier()
-    return tm.maximum(tm.sqrt(now(total)) if norm == 2 else now(total), 1)
+    length = tm.maximum(tm.sqrt(now(total)) if norm == 2 else now(total), 1)
+    return tm.divide(_or(reach, 0), length.to(real))
 
 
 def _project(moved, lower, upper, centre, radius, half_ulp, count, real, norm):
@@ -108,7 +134,7 @@ def _project(moved, lower, upper, centre, radius, half_ulp, count, real, norm):
     forced, extent = held(zero), held(zero)
     for i in range(0, count, BLOCK):
         size, least, most, way = _sizes(
-            moved, lower, upper, centre, radius, per_unit, i, count, norm
+            moved, lower, upper, centre, radius, per_unit, i, count, norm, False
         )
         forced = summed(forced, least, i, count)
         extent = summed(extent, size, i, count) if norm == 2 else largest(extent, size, i, count)
@@ -129,7 +155,7 @@ def _project(moved, lower, upper, centre, radius, half_ulp, count, real, norm):
             used, rate = changed(used, zero), held(zero)
             for i in range(0, count, BLOCK):
                 size, least, most, way = _sizes(
-                    moved, lower, upper, centre, radius, per_unit, i, count, norm
+                    moved, lower, upper, centre, radius, per_unit, i, count, norm, True
                 )
                 line = size * now(t) if norm == 2 else size + now(t)
                 part = _clamp(line, least, most)
@@ -153,7 +179,7 @@ def _project(moved, lower, upper, centre, radius, half_ulp, count, real, norm):
     scale = _clamp(_or(room / now(used), 1), zero, zero + 1)
     for i in range(0, count, BLOCK):
         size, least, most, way = _sizes(
-            moved, lower, upper, centre, radius, per_unit, i, count, norm
+            moved, lower, upper, centre, radius, per_unit, i, count, norm, True
         )
         part = _clamp(size * now(t) if norm == 2 else size + now(t), least, most)
         part = least + (part - least) * scale
@@ -165,7 +191,7 @@ def _project(moved, lower, upper, centre, radius, half_ulp, count, real, norm):
         store(moved, i, count, _clamp(there, load(lower, i, count), load(upper, i, count)))
 
 
-def _sizes(offsets, lower, upper, centre, radius, per_unit, i, count, norm):
+def _sizes(offsets, lower, upper, centre, radius, per_unit, i, count, norm, is_known):
     """An element's share of the norm, the least and the most that the box allows, and its sign."""
     middle = load(centre, i, count)
     below, above = load(lower, i, count) - middle, load(upper, i, count) - middle
@@ -174,7 +200,9 @@ def _sizes(offsets, lower, upper, centre, radius, per_unit, i, count, norm):
     far = tl.where((offset < 0) | (near < 0), below, above)
     far = tl.where(tl.abs(far) >= radius, INF, far)
     size, least = _measure(offset, per_unit, norm), _measure(near, per_unit, norm)
-    return size, least, _measure(far, per_unit, norm), tm.sign(tl.where(near == 0, offset, near))
+    most, way = _measure(far, per_unit, norm), tm.sign(tl.where(near == 0, offset, near))
+    size, least = kept(size, 1, i, is_known), kept(least, 2, i, is_known)
+    return size, least, kept(most, 3, i, is_known), kept(way, 0, i, is_known)
 
 
 def _measure(x, per_unit, norm):

@@ -115,5 +115,10 @@ def largest(cell, x, i, count):
 
 
 @triton.jit
+def kept(x, slot, i, is_known):
+    return x
+
+
+@triton.jit
 def wanted(flag, count):
     return tl.where(flag, count, 0)

@@ -1,0 +1,120 @@
+"""Rewrites a folded network to do its convolutions and large products in bfloat16 on a CPU.
+
+Its results are rough. `strategies/rough_climb.py` decides where they are good enough for steps.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from dl2c_runtime.network import folding
+from dl2c_runtime.network.graph import SIZES, aten, calls_of, varying
+
+_LARGE_MATRIX = 2**17  # elements; a smaller one, such as a last layer, stays exact at little cost
+# These take bfloat16 as it comes. Every other operation gets float32 again.
+_PASSING = (
+    *(aten.relu, aten.relu_, aten.hardtanh, aten.leaky_relu, aten.silu, aten.gelu, aten.hardswish),
+    *(aten.max_pool2d_with_indices, aten.avg_pool2d, aten.add, aten.cat, aten.reshape, aten.clone),
+    *(aten.native_batch_norm, aten._native_batch_norm_legit_no_training),
+)
+
+
+def has_instructions() -> bool:
+    """Whether this processor multiplies in bfloat16, and torch lets it."""
+    is_allowed = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return bool(is_allowed and is_wide and torch.cpu._is_avx512_bf16_supported())
+
+
+def products(graph: fx.Graph, constants: Sequence[Tensor]) -> float:
+    """Counts the multiplications for one sample that `narrow` would speed up, before folding."""
+    dtypes = {x.dtype for x in constants} | {node.meta.get("dtype") for node in graph.nodes}
+    if any(x and x.is_floating_point and x is not torch.float32 and x.itemsize < 4 for x in dtypes):
+        return 0  # the model has chosen its own precisions
+    total = 0
+    for node in _matrix_products(graph):
+        total += math.prod(node.meta["shape"]) * node.args[-1].meta["shape"][0]
+    for node in calls_of(graph, aten.convolution):
+        weight: Any = node.args[1]
+        if len(node.meta["shape"]) == 4 and node.meta["dtype"] is torch.float32:
+            shape = weight.meta.get("shape") or constants[weight.args[1]].shape
+            total += math.prod(node.meta["shape"]) * math.prod(shape[1:])
+    return total / SIZES[0]
+
+
+def narrow(graph: fx.Graph, growth: float) -> None:
+    """It folds the graph first. Batches are `growth` times the recorded one."""
+    folding.fold(graph, math.inf)
+    matrices, narrowed = set(_matrix_products(graph)), set[fx.Node]()
+    for node in graph.nodes:
+        operation = getattr(node.target, "overloadpacket", node.target)
+        given = [x for x in node.all_input_nodes if x in narrowed]
+        with graph.inserting_before(node):
+            if operation is folding.convolved and node.meta["dtype"] is torch.float32:
+                _narrow_convolution(node, growth)
+            elif node in matrices:
+                node.args = tuple(graph.call_method("bfloat16", (x,)) for x in node.args)
+            elif not (given and (operation in _PASSING or operation is operator.getitem)):
+                for x in given:
+                    node.replace_input_with(x, graph.call_function(_widened, (x,)))
+                continue
+        narrowed.add(node)
+    for node in calls_of(graph, aten.add):
+        if [user.target for user in node.users] == [aten.relu.default]:
+            next(iter(node.users)).target = aten.relu_.default
+
+
+def _matrix_products(graph: fx.Graph) -> list[Any]:
+    moving, nodes = varying(graph), list[Any](calls_of(graph, aten.mm, aten.addmm))
+    fixed = [x for x in nodes if x.args[-1] not in moving and x.meta["dtype"] is torch.float32]
+    return [x for x in fixed if math.prod(x.args[-1].meta.get("shape") or ()) >= _LARGE_MATRIX]
+
+
+def _narrow_convolution(node: Any, growth: float) -> None:
+    x, prepared, stride, padding, dilation, _, _, groups = node.args
+    settings = [[*own, *own][:2] for own in (padding, stride, dilation)] + [groups]
+    shape = node.meta["input"]
+    size = shape and [int(shape[0] * growth / 2), *shape[1:]]
+    weights = node.graph.call_function(_packed, (prepared, settings, size))
+    has_relu = [user.target for user in node.users] == [aten.relu_.default]
+    if has_relu:
+        relu = next(iter(node.users))
+        relu.replace_all_uses_with(node)
+        node.graph.erase_node(relu)
+    node.target, node.args = _convolved, (x, weights, settings, has_relu)
+
+
+def _packed(prepared: Any, settings: list[Any], size: list[int] | None) -> tuple[Any, ...]:
+    """The weight, the bias, and the weight in the order that oneDNN's forward pass reads it."""
+    weight, bias = (x if x is None else x.bfloat16() for x in prepared[:2])
+    return weight, bias, torch.ops.mkldnn._reorder_convolution_weight(weight, *settings, size)
+
+
+def _convolved(x: Tensor, *rest: Any) -> Tensor:
+    return _Convolution.apply(x.to(torch.bfloat16, memory_format=torch.channels_last), *rest)
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: Any, settings: list[Any], has_relu: bool) -> Tensor:
+        ctx.weight, bias, packed = weights
+        after = "relu" if has_relu else "none"
+        result = torch.ops.mkldnn._convolution_pointwise(x, packed, bias, *settings, after, [], "")
+        ctx.settings = settings
+        ctx.save_for_backward(x, result if has_relu else None)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+        (x, result), (padding, stride, dilation, groups) = ctx.saved_tensors, ctx.settings
+        slope = slope if result is None else aten.threshold_backward(slope, result, 0)
+        settings = stride, padding, dilation, False, [0, 0], groups, [True, False, False]
+        return aten.convolution_backward(slope, x, ctx.weight, None, *settings)[0], None, None, None
+
+
+def _widened(x: Any) -> Any:
+    return x.float() if isinstance(x, Tensor) and x.dtype is torch.bfloat16 else x

@@ -1,0 +1,199 @@
+"""Writes a dense network's forward and backward passes into a loop kernel."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dl2c_runtime.network.dense import Layer
+from dl2c_runtime.stages.simd.memory import Buffer
+from dl2c_runtime.stages.simd.values import FLOAT, LANES, Value
+
+_ERF = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)  # Hastings' fit
+
+
+class DenseLoops:
+    """It declares its buffers at once. Vectors are numbered as `Layer` says."""
+
+    def __init__(
+        self, tl: Any, tm: Any, layers: Sequence[Layer], point: Buffer, weights: Sequence[Any]
+    ) -> None:
+        self._tl, self._functions, given = tl, _elementwise(tl, tm), iter(weights)
+        self._layers = dict(enumerate(layers, 1))
+        self._values, self._slopes = {0: point}, {0: tl.buffer(FLOAT, point.count, True)}
+        self._products: dict[int, tuple[_Product, _Product]] = {}
+        for index, (kind, size, operands) in self._layers.items():
+            if kind == "weight":
+                self._values[index] = tl.shared(next(given), FLOAT, size)
+                continue
+            self._values[index], self._slopes[index] = (tl.buffer(FLOAT, size, True) for _ in "vs")
+            if kind == "product":
+                inputs = self._layers[operands[1]].size // size
+                self._products[index] = _Product(tl, inputs, size), _Product(tl, size, inputs)
+        self.result, self.seed = self._values[len(layers)], self._slopes[len(layers)]
+        self.gradient = self._slopes[0]
+        self._sloped: set[int] = set()  # the vectors whose slope has its first term
+
+    def pack(self) -> None:
+        """Lays out each matrix in the order that its products read it. Once is enough."""
+        for index, (forward, backward) in self._products.items():
+            matrix = self._values[self._layers[index].operands[1]]
+            forward.pack(matrix, 1, forward.inputs)
+            backward.pack(matrix, forward.inputs, 1)
+
+    def forward(self) -> None:
+        for index, (kind, size, operands) in self._layers.items():
+            if kind != "weight":
+                element = self._element(index, kind, [self._values[x] for x in operands])
+                for i in self._tl.range(size):
+                    self._values[index][i] = element(i)
+
+    def backward(self) -> None:
+        """Turns `seed`, the slope of the result, into `gradient`."""
+        for index, (kind, _, operands) in reversed(self._layers.items()):
+            for place, operand in enumerate(operands):
+                if operand in self._slopes:
+                    term = self._term(index, kind, place, [self._values[x] for x in operands])
+                    self.add_slope(operand, term)
+
+    def add_slope(self, vector: int, term: Callable[[Value], Value]) -> None:
+        slope = self._slopes[vector]
+        for i in self._tl.range(slope.count):
+            slope[i] = slope[i] + term(i) if vector in self._sloped else term(i)
+        self._sloped.add(vector)
+
+    def _element(self, index: int, kind: str, given: list[Buffer]) -> Callable[[Value], Value]:
+        tl, x = self._tl, given[0]
+        if kind == "product":
+            sums = self._products[index][0](x)
+            return lambda i: sums[i] + given[2][i]
+        if kind == "standardised":
+            mean, spread = self._moments(*given)
+            return lambda i: (x[i] - mean) / spread
+        if kind in ("_softmax", "_log_softmax"):
+            top = self._reduced(x, x.__getitem__, tl.maximum, -math.inf)
+            total = tl.log(self._reduced(x, lambda i: tl.exp(x[i] - top)))
+            outer = tl.exp if kind == "_softmax" else lambda value: value
+            return lambda i: outer(x[i] - top - total)
+        return lambda i: self._functions[kind][0](*(own[i] for own in given))
+
+    def _term(
+        self, index: int, kind: str, place: int, given: list[Buffer]
+    ) -> Callable[[Value], Value]:
+        """What a layer adds to the slope of the operand at that place."""
+        tl, y, slope = self._tl, self._values[index], self._slopes[index]
+        if kind == "product":
+            return (slope if place else self._products[index][1](slope)).__getitem__
+        if kind in self._functions:
+            rule = self._functions[kind][1 + place]
+            return lambda i: rule(slope[i], y[i], *(own[i] for own in given))
+        total = self._reduced(y, slope.__getitem__)
+        along = self._reduced(y, lambda i: slope[i] * y[i])
+        if kind == "_softmax":
+            return lambda i: (slope[i] - along) * y[i]
+        if kind == "_log_softmax":
+            return lambda i: slope[i] - tl.exp(y[i]) * total
+        spread = self._moments(*given)[1]
+        return lambda i: (slope[i] - (total + y[i] * along) / y.count) / spread
+
+    def _moments(self, x: Buffer, eps: Buffer) -> tuple[Value, Value]:
+        mean = self._reduced(x, x.__getitem__) / x.count
+        variance = self._reduced(x, lambda i: (x[i] - mean) * (x[i] - mean)) / x.count
+        return mean, self._tl.sqrt(variance + eps[0])
+
+    def _reduced(
+        self,
+        like: Buffer,
+        term: Callable[[Value], Value],
+        join: Any = Value.__add__,
+        start: float = 0,
+    ) -> Value:
+        total = self._tl.total(self._tl.constant(start, FLOAT), True)
+        for i in self._tl.range(like.count):
+            total[0] = join(total[0], term(i))
+        return total[0]
+
+
+class _Product:
+    """A matrix times each sample's vector, in tiles of outputs whose sums stay in registers."""
+
+    def __init__(self, tl: Any, inputs: int, outputs: int) -> None:
+        self._tl, self.inputs, self._outputs = tl, inputs, outputs
+        # A processor with wider vectors also has twice as many registers.
+        self._tiles = math.ceil(outputs / (12 if tl.constant(0, FLOAT).code.lanes == LANES else 22))
+        self._width = math.ceil(outputs / self._tiles)
+        self._packed = tl.buffer(FLOAT, self._tiles * inputs * self._width, False)
+        self._sums = tl.buffer(FLOAT, self._tiles * self._width, True)
+
+    def pack(self, matrix: Buffer, input_stride: int, output_stride: int) -> None:
+        tl = self._tl
+        for tile in tl.range(self._tiles):
+            for k in tl.range(self.inputs):
+                for j in tl.range(self._width):
+                    output = tl.minimum(tile * self._width + j, self._outputs - 1)
+                    weight = matrix[k * input_stride + output * output_stride]
+                    self._packed[(tile * self.inputs + k) * self._width + j] = weight
+
+    def __call__(self, x: Buffer) -> Buffer:
+        tl, code = self._tl, x.address.code
+        for tile in tl.range(self._tiles):
+            sums = [tl.total(tl.constant(0, FLOAT), True) for _ in range(self._width)]
+            for k in tl.range(self.inputs):
+                element, row = x[k], (tile * self.inputs + k) * self._width
+                for j, total in enumerate(sums):
+                    total[0] = code.intrinsic("fmuladd", element, self._packed[row + j], total[0])
+            for j, total in enumerate(sums):
+                self._sums[tile * self._width + j] = total[0]
+        return self._sums
+
+
+def _elementwise(tl: Any, tm: Any) -> dict[str, tuple[Callable[..., Any], ...]]:
+    """Each kind's value, and then its term for each operand's slope.
+
+    A term takes the slope `g` of the result, the result `y`, and the operands.
+    """
+
+    def density(x: Any) -> Any:
+        return tl.exp(-0.5 * x * x)
+
+    def normal(x: Any) -> Any:
+        t, series = tl.constant(1, FLOAT) / (1 + 0.3275911 / math.sqrt(2) * tl.abs(x)), 0.0
+        for coefficient in _ERF:
+            series = (series + coefficient) * t
+        tail = 0.5 * series * density(x)
+        return tl.where(x < 0, tail, 1 - tail)
+
+    def gate(x: Any) -> Any:
+        return tm.sigmoid(1.5957691216 * x * (1 + 0.044715 * x * x))
+
+    return {
+        "add": (lambda a, b: a + b, lambda g, *_: g, lambda g, *_: g),
+        "sub": (lambda a, b: a - b, lambda g, *_: g, lambda g, *_: -g),
+        "mul": (lambda a, b: a * b, lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
+        "div": (lambda a, b: a / b, lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b),
+        "neg": (lambda x: -x, lambda g, *_: -g),
+        "affine": (lambda x, a, b: x * a + b, lambda g, y, x, a, b: g * a),
+        "relu": (lambda x: tl.where(x < 0, 0, x), lambda g, y, x: tl.where(y <= 0, 0, g)),
+        "tanh": (tm.tanh, lambda g, y, x: g * (1 - y * y)),
+        "sigmoid": (tm.sigmoid, lambda g, y, x: g * y * (1 - y)),
+        "silu": (lambda x: x * tm.sigmoid(x), lambda g, y, x: g * (y + tm.sigmoid(x) * (1 - y))),
+        "gelu_none": (
+            lambda x: x * normal(x),
+            lambda g, y, x: g * (normal(x) + x * density(x) / math.sqrt(2 * math.pi)),
+        ),
+        "gelu_tanh": (
+            lambda x: x * gate(x),
+            lambda g, y, x: g * (gate(x) + y * (1 - gate(x)) * (1.5957691 + 0.2140644 * x * x)),
+        ),
+        "leaky_relu": (
+            lambda x, leak: tl.where(x > 0, x, x * leak),
+            lambda g, y, x, leak: tl.where(x > 0, g, g * leak),
+        ),
+        "hardtanh": (
+            lambda x, low, high: tl.minimum(tl.maximum(x, low), high),
+            lambda g, y, x, low, high: tl.where((x <= low) | (x >= high), 0, g),
+        ),
+        "elu": (
+            lambda x, a, outer, inner: outer * tl.where(x > 0, x, a * tm.expm1(x * inner)),
+            lambda g, y, x, a, outer, inner: g * tl.where(x > 0, outer, inner * (y + a * outer)),
+        ),
+    }
