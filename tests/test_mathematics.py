@@ -123,3 +123,8 @@ def test_the_names_of_a_spec_or_of_bindings_come_first():
 def test_misuse_is_explained(text, message):
     with pytest.raises(dl2c.SpecError, match=message):
         rule("input x: real[3] input M: real[3, 3] input last: real[8, 8, 3]", f"{text} > 0")
+
+
+def test_running_sums_can_be_projected_on():
+    c = rule("model N -> real[3] input x: any", "cumsum(N(x)) <= [9, 2, 9]")
+    torch.testing.assert_close(c.project(N=tensor([2, 2, 2])).values["N"], tensor([1, 1, 2]))

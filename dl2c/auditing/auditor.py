@@ -49,8 +49,6 @@ class Auditor:
         self._inputs = {x.name: x for x in declared if isinstance(x, Input)}
         for name in self._inputs.keys() & bindings.keys():
             raise TypeError(f"input {name} comes from the data set, so it cannot be bound")
-        if not self._inputs:
-            raise ValueError("these rules read no input, so there is nothing to audit over")
 
         for own in constraints:
             bindings |= own.adapted(
@@ -66,10 +64,19 @@ class Auditor:
         self.findings = {own.name: Findings.nothing(own.rules) for own in constraints}
         self._notes: dict[str, None] = {}
         self._largest_batch = 1
+        self._without_input = [own for own in constraints if not own.signature.inputs]
+        self._constraints = [own for own in constraints if own.signature.inputs]
 
     @property
     def has_samples(self) -> bool:
-        return any(own.counts.any() for own in self.findings.values())
+        return any(self.findings[own.name].counts.any() for own in self._constraints)
+
+    def add_rules_without_input(self, has_data: bool) -> None:
+        if has_data and not self._inputs:
+            self._notes["these rules read no input, so the data is not used"] = None
+        for own in self._without_input:
+            result = self._run(own, {}, partial(_called, own))
+            self.findings[own.name] = self._found(own, result, [], {}, [0])
 
     def open(
         self,
@@ -126,7 +133,7 @@ class Auditor:
         for name, white in (self._convert.scales or {}).items():
             self._notes[f"the bytes of {name} are scaled to [0, {white:g}]"] = None
         self._largest_batch = max(self._largest_batch, len(batch.indices))
-        self.findings = {
+        self.findings |= {
             own.name: self.findings[own.name].joined(
                 self._run(own, inputs, partial(self._measure, own, batch)), self._settings.worst
             )
@@ -178,13 +185,23 @@ class Auditor:
             seen, are_named = probe(given, result.witness), is_first and self._has_named_labels
             calls.append(Predictions.of(probe, seen, labels if is_first else {}, are_named))
         inputs = {name: given[name] for name in constraint.signature.inputs}
+        return self._found(constraint, result, calls, inputs, batch.indices)
+
+    def _found(
+        self,
+        constraint: Constraint,
+        result: Result,
+        calls: list[Predictions],
+        inputs: Mapping[str, Any],
+        indices: Sequence[int],
+    ) -> Findings:
         return Findings(
             constraint.rules,
             counts(result, len(constraint.rules)).cpu(),
             calls,
             empty=int(result.empty.sum()),
             unknown=int(result.loss.isnan().sum()),
-            worst=worst.counterexamples(result, inputs, batch.indices, self._settings.worst),
+            worst=worst.counterexamples(result, inputs, indices, self._settings.worst),
             unmet=_unmet(constraint, result),
         )
 

@@ -28,7 +28,7 @@ Rules = Constraint | Sequence[Constraint] | ModuleType | str | os.PathLike[str]
 
 def audit(
     rules: Rules,
-    data: Any,
+    data: Any = None,
     bindings: Mapping[str, Any] | None = None,
     /,
     *,
@@ -64,6 +64,13 @@ def audit(
     constraints = [own.options(**search) for own in constraints_in(rules)]
     settings = AuditSettings(seed, worst, steps, pixel_max, device)
     auditor = Auditor(constraints, {**(bindings or {}), **named}, settings)
+    names = dict.fromkeys(name for own in constraints for name in own.signature.inputs)
+    if names and data is None:
+        raise TypeError(f"the audit needs data, since its rules read {', '.join(names)}")
+    if not (names and sharded and distributed.get_rank()):  # so that they count once
+        auditor.add_rules_without_input(has_data=data is not None)
+    if not names:
+        return auditor.report()
     source = auditor.open(data, batch_size, fields or {}, labels, resize, decimal)
     shard = Shard(distributed.get_rank(), distributed.get_world_size()) if sharded else Shard(0, 1)
     batches = auditor.batches(source, shard)

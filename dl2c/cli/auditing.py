@@ -24,7 +24,6 @@ _FIGURES, _PICTURE = "audit.json", "counterexamples.png"
 @common.spec_argument
 @click.option(
     "--data",
-    required=True,
     metavar="SOURCE",
     help="A CSV, Parquet or .npz file, a folder of images, or a data set as file.py:name.",
 )
@@ -65,7 +64,7 @@ _FIGURES, _PICTURE = "audit.json", "counterexamples.png"
 @common.json_option
 def audit(
     spec: Path,
-    data: str,
+    data: str | None,
     bind: Sequence[str],
     trust_pickles: bool,
     rule: Sequence[str],
@@ -92,7 +91,7 @@ def audit(
         rules = constraints_in(_chosen(load_spec(spec, logic), rule))
         if no_labels and (labels or min_accuracy is not None):
             raise ValueError("--no-labels rules out --labels and --min-accuracy")
-        inputs = [*compiler.read(spec).paths, Path(data), *files_in(bind)]
+        inputs = [*compiler.read(spec).paths, *([Path(data)] if data else []), *files_in(bind)]
         folder = OutputFolder(output, inputs) if output else None
         if folder:  # whatever would fail after the audit fails before it
             folder.check([_FIGURES, _PICTURE])
@@ -102,7 +101,7 @@ def audit(
         try:
             report = auditing.audit(
                 rules,
-                _data(data, loader),
+                _data(data, loader) if data else None,
                 bindings,
                 fields=_fields(field),
                 labels=False if no_labels else _key(labels) if labels else None,

@@ -62,7 +62,7 @@ class CompiledRule:
 def compile_rule(source: Source, name: str, options: Mapping[str, Any]) -> CompiledRule:
     settings = replace(compiler.Settings(**options), logic="dl2", overrides=True, only=name)
     spec = compiler.optimise(source, settings, until="roll-up")
-    rule = spec.rules[0].transform(graph.merged)
+    rule = spec.rules[0].transform(lambda roots: graph.merged(graph.rewrite(roots, _plain_sums)))
     assert isinstance(rule, ConstraintRule)
     rule = _within_kinds(rule, spec)
     form = _convex_form(rule, source)
@@ -70,6 +70,11 @@ def compile_rule(source: Source, name: str, options: Mapping[str, Any]) -> Compi
     module = Module(source, Namer({*RESERVED_NAMES, *LOCAL_NAMES}), RESERVED_NAMES, kernels)
     writer = _ProjectionWriter(module, spec, rule)
     return writer.compiled(form, settings.backend)
+
+
+def _plain_sums(node: Node) -> Node | None:
+    is_running = node.op in (ops.short_cumsum, ops.long_cumsum)
+    return ops.masked_sums(*node.args, **node.attrs) if is_running else None
 
 
 def _within_kinds(rule: ConstraintRule, spec: Spec) -> ConstraintRule:

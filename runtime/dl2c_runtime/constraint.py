@@ -18,6 +18,7 @@ from dl2c_runtime.extras import require
 from dl2c_runtime.plan import Count, Plan
 from dl2c_runtime.records import records_of
 from dl2c_runtime.result import LazyVerdicts, Result
+from dl2c_runtime.searching.free_points import add_points, search_further
 from dl2c_runtime.searching.refuting import Budget, add_witnesses
 from dl2c_runtime.searching.search import Search, search_device
 from dl2c_runtime.signature import Signature
@@ -65,6 +66,8 @@ class Constraint(Exported, Generic[Keywords]):
             return torch.compiler.disable(self.__call__)(*positional, **bindings)
         env = self._prepare(positional, bindings)
         self.plan(env)
+        if search_further(env, self._searches, self.signature, self._options):
+            self.plan(env)
         return self._result(env)
 
     def value_and_grad(
@@ -82,6 +85,8 @@ class Constraint(Exported, Generic[Keywords]):
             if isinstance(env.get(name), Tensor) and env[name].is_floating_point()
         ]
         gradients = self.plan.value_and_grad(env, names)
+        if search_further(env, self._searches, self.signature, self._options):
+            gradients = self.plan.value_and_grad(env, names)
         return self._result(env), dict(zip(names, gradients, strict=True))
 
     def options(self, **changes: Any) -> Self:
@@ -156,7 +161,8 @@ class Constraint(Exported, Generic[Keywords]):
         if self._searches:
             if not env.is_placed:
                 env.place(search_device(env, self.signature))
-            add_witnesses(env, self._searches, self.signature, self._options)
+            add = add_witnesses if self.signature.inputs else add_points
+            add(env, self._searches, self.signature, self._options)
         return env
 
     def _result(self, env: Env) -> Result:
@@ -171,7 +177,8 @@ class Constraint(Exported, Generic[Keywords]):
                 witness[own.name] = witness[own.name].to(FIXED_DTYPES[own.kind])
         empty = self._empty(env) if witness else None
         verdicts = LazyVerdicts(self._verdicts, env) if self._verdicts else None
-        return Result(loss, env["#satisfied"], witness, empty, verdicts)
+        result = Result(loss, env["#satisfied"], witness, empty, verdicts)
+        return result if self.signature.inputs or not self._searches else Result.of_points(result)
 
     def _empty(self, env: Env) -> Tensor | None:
         empty = None
@@ -193,15 +200,15 @@ class Constraint(Exported, Generic[Keywords]):
 
 
 def _check_option(name: str, value: Any) -> None:
-    least = {"steps": 0, "restarts": 1, "seed": 0}
+    least = {"steps": 0, "restarts": 1, "seed": 0, "points": 1}
     if name in ("until_violated", "adaptive"):
         if not isinstance(value, bool):
             raise ValueError(f"{name} must be True or False, not {value!r}")
         return
     if name not in (*least, "step_size"):
-        known = "steps, restarts, seed, step_size, until_violated and adaptive"
+        known = "steps, restarts, seed, step_size, points, until_violated and adaptive"
         raise TypeError(f"there is no option {name}; there are {known}")
-    if value is None and name in ("seed", "step_size"):
+    if value is None and name in ("seed", "step_size", "points"):
         return
     if name == "step_size":
         if not (isinstance(value, numbers.Real) and 0 < float(value) < torch.inf):

@@ -1,5 +1,6 @@
 """What a constraint returns."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,7 +27,27 @@ class Result:
     satisfied: Tensor
     witness: dict[str, Tensor]  # the worst point found, for each searched variable
     _empty: Tensor | None = None
-    _verdicts: "LazyVerdicts | Verdicts | None" = None
+    _verdicts: "Callable[[], Verdicts] | Verdicts | None" = None
+    points: "Result | None" = None  # of a searched rule with no input, with an entry for each point
+
+    @classmethod
+    def of_points(cls, points: "Result") -> "Result":
+        """Returns the one sample of a rule with no input: the mean loss, and the worst point."""
+        severity = points.loss.detach().nan_to_num(0.0).masked_fill_(points.satisfied, -torch.inf)
+        worst = severity.argmax(0, keepdim=True)
+
+        def verdicts() -> Verdicts:
+            satisfied, fired = points.rules
+            return Verdicts(satisfied.all(0, keepdim=True), fired.any(0, keepdim=True))
+
+        return cls(
+            points.loss.mean(0, keepdim=True),
+            points.satisfied.all(0, keepdim=True),
+            {name: x[worst] for name, x in points.witness.items()},
+            points.empty.all(0, keepdim=True),
+            verdicts,
+            points,
+        )
 
     @property
     def empty(self) -> Tensor:
@@ -49,7 +70,8 @@ class Result:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """With the verdicts worked out, since the code that gives them does not pickle."""
-        return Result, (self.loss, self.satisfied, self.witness, self._empty, self.rules)
+        fields = self.loss, self.satisfied, self.witness, self._empty, self.rules, self.points
+        return Result, fields
 
 
 class LazyVerdicts:

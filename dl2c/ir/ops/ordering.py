@@ -22,7 +22,8 @@ def _running_text(node: Node) -> str:
     return f"{{0}}{flip}.cumsum({_dim(node)}){flip}"
 
 
-def _masked_sums(x: Node, axis: int, reverse: bool) -> Node:
+def masked_sums(x: Node, axis: int, reverse: bool) -> Node:
+    """Returns running sums, with one plain sum for each."""
     result, source = (positions(x.rank + 1, a, x.shape[axis]) for a in (axis, axis + 1))
     counts = le(result, source) if reverse else le(source, result)
     return sum_(where(counts, restore_axes(x, (axis,)), 0), axes=(axis + 1,))
@@ -33,7 +34,7 @@ def _running_sum(name: str, is_short: bool) -> Op:
         name,
         lambda x, axis, reverse: x.type,
         torch=_running_text,
-        expand=_masked_sums if is_short else None,
+        expand=masked_sums if is_short else None,
         derivative=lambda g, node, x: [node.op(g, axis=node["axis"], reverse=not node["reverse"])],
     )
 

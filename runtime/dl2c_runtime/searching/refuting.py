@@ -37,6 +37,7 @@ class Budget:
     step_size: float | None = None
     until_violated: bool = False  # a sample's search ends at its first counterexample
     adaptive: bool = False  # so too, and what each round finds sets the next one's size
+    points: int | None = None  # in the batch of a rule that reads no input
 
 
 def add_witnesses(
