@@ -74,7 +74,7 @@ def compile_rule(source: Source, name: str, options: Mapping[str, Any]) -> Compi
 
 def _plain_sums(node: Node) -> Node | None:
     is_running = node.op in (ops.short_cumsum, ops.long_cumsum)
-    return ops.masked_sums(*node.args, **node.attrs) if is_running else None
+    return ops.masked_sums(node.args[0], **node.attrs) if is_running else None
 
 
 def _within_kinds(rule: ConstraintRule, spec: Spec) -> ConstraintRule:

@@ -5,6 +5,7 @@ points are spread evenly, and in training some of them are searched only when no
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -74,7 +75,8 @@ def _search_some(
     env: Env, searches: Sequence[Search], signature: Signature, budget: Budget
 ) -> None:
     few = env.updated({BATCH: min(env.batch, _SEARCHED_POINTS)})
-    add_witnesses(few, searches, signature, budget)
+    # In few dimensions the worst point is often inside, where only the last, short steps lead.
+    add_witnesses(few, searches, signature, replace(budget, steps=2 * budget.steps))
     for variable in (variable for search in searches for variable in search.variables):
         for key in (variable.key, variable.inhabited_key):
             env[key] = torch.cat([few[key], env[key][few.batch :]])
