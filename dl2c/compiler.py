@@ -46,7 +46,7 @@ from dl2c.passes.lint import lint
 from dl2c.passes.lower_augment import lower_augment
 from dl2c.passes.lower_logic import lower_logic, lower_query
 from dl2c.passes.nnf import nnf
-from dl2c.passes.roll_up import roll_up
+from dl2c.passes.roll_up import roll_up_comparisons, roll_up_formulas
 from dl2c.passes.share_operands import share_operands
 
 Pass = Callable[[Rule, Logic], Rule]
@@ -96,8 +96,9 @@ PASSES: dict[str, Pass] = {
     "frontend": lambda rule, _: rule,
     "desugar": _on_graph(desugar),
     "nnf": _on_graph(nnf),
-    "roll-up": lambda rule, logic: rule if logic.counts else roll_up(rule),
+    "roll-up": roll_up_comparisons,
     "extract-domains": _extract,
+    "roll-up-formulas": roll_up_formulas,
     "share-operands": lambda rule, _: rule.transform(share_operands),
     "expand-linf": _on_graph(expand_linf),
     "lower-logic": _lower,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dl2c.backend import function, spread_text, triton_text
+from dl2c.backend.early_gathers import before_gathers
 from dl2c.backend.lanes import TooLong
 from dl2c.backend.layout import Code, call, definition, items, prefixed
 from dl2c.backend.loop_text import LoopWriter
@@ -65,7 +66,8 @@ class StageWriter:
         self._module, self._stage = module, stage
         self._name = module.namer.fresh(name)
         roots = function.detached_from_calls(list(stage.results.values()), key)
-        self._results = graph.merged(function.expanded(roots, lambda op: op.derivative or op.torch))
+        roots = graph.merged(function.expanded(roots, lambda op: op.derivative or op.torch))
+        self._results = graph.merged(before_gathers(roots))
         nodes = function.body(self._results)
         given = [node for node in nodes if ops.is_given(node)]
         self._inputs = [node for node in given if node.op is not ops.param]

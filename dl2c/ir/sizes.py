@@ -68,6 +68,13 @@ def typical(size: Size) -> tuple[int, str]:
     return int(size.xreplace(dict.fromkeys(size.free_symbols, _sympy().Integer(30)))), str(size)
 
 
+def estimate(size: Size) -> int:
+    """Returns a guess at the size, for choices that change speed and never a result."""
+    if is_static(size):
+        return size
+    return int(size.xreplace(dict.fromkeys(size.free_symbols, _sympy().Integer(100))))
+
+
 def names(sizes: Iterable[Size]) -> set[str]:
     return {free.name for size in sizes if not is_static(size) for free in size.free_symbols}
 

@@ -33,6 +33,7 @@ def dl2(xi: float = 1.0, or_: str = "product") -> Logic:
         exists=partial(_least_over if is_min else _exists, xi=xi),
         unknown=math.nan,
         exact=True,
+        false_is_neutral=xi == 1 and not is_min,
     )
 
 

@@ -30,6 +30,7 @@ class Logic:
     exact: bool = False
     loss: Callable[[Node], Node] = lambda degree: degree
     sums_outermost: bool = False  # the loss is a sum over the outermost conjunction
+    false_is_neutral: bool = True  # `a or false` has the degree of `a`
     expands_linf: bool = True
     counts: bool = False  # the loss is -log P(formula), which no degree of a part can give
 

@@ -105,6 +105,8 @@ class Degrees:
 
     def _combine(self, node: Node, negated: bool, parts: list[Node]) -> Node:
         logic = self._logic
+        if node.op in ops.REARRANGEMENTS:
+            return ops.rearranged(node, parts)
         match node.op:
             case ops.compare | ops.implies if negated and len(parts) == 1:
                 assert logic.negation

@@ -107,7 +107,8 @@ def _loss(formula: Node, logic: Logic) -> Node:
         return logic.loss(degrees.of(formula))
 
     def is_conjunct(node: Node) -> bool:
-        return node.op not in (ops.and_, ops.all_, ops.shortlisted) or "whole" in node.attrs
+        joins = (ops.and_, ops.all_, ops.shortlisted, *ops.REARRANGEMENTS)
+        return node.op not in joins or "whole" in node.attrs or node.dtype is not TRUTH
 
     losses: dict[Node, Node] = {}
     for node in graph.walk([formula], is_conjunct):
@@ -115,6 +116,8 @@ def _loss(formula: Node, logic: Logic) -> Node:
             continue
         if is_conjunct(node):
             losses[node] = logic.loss(degrees.of(node))
+        elif node.op in ops.REARRANGEMENTS:
+            losses[node] = ops.rearranged(node, [losses[x] for x in node.args if x in losses])
         elif node.op is ops.all_:
             body = guarded(losses[node.args[0]], node.args[1] if node.args[1:] else None, 0)
             body = ops.broadcast_to(body, broadcast(body.shape, node["over"]))

@@ -80,4 +80,6 @@ def _negation(node: Node, flipped: list[Node]) -> Node:
         return ops.holds(flag.args[0] if flag.op is ops.invert else ops.invert(flag))
     if node.op in (ops.is_class, ops.likely):
         return ops.not_(node)
+    if node.op in ops.REARRANGEMENTS:
+        return node.op(*flipped, **node.attrs)
     return _DUAL[node.op](*flipped, **node.attrs)

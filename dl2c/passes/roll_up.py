@@ -1,98 +1,227 @@
-"""Turns a long run of comparisons of single elements into one comparison of two gathers."""
+"""Turns the operands of a long connective, and a long list of rules, into a few tables.
 
-from collections.abc import Hashable, Sequence
+Formulas that differ only in indices and numbers become one formula about gathered elements. The
+pass runs twice. Before domains are extracted it rolls only comparisons of single elements, since
+they may be bounds. Afterwards it rolls any formulas, such as clauses of mixed lengths and signs.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from itertools import accumulate
 
 import numpy as np
 
-from dl2c.ir import graph, ops, sizes
+from dl2c.ir import graph, ops
 from dl2c.ir.node import Node, located
 from dl2c.ir.rule import CheckedRule, ConstraintRule, Part, QueryRule, Rule
-from dl2c.ir.types import INT, REAL
+from dl2c.ir.stacking import Stacker
+from dl2c.ir.types import BOOL, INT, REAL, broadcast
+from dl2c.logics import Logic
 
-_LEAST_RUN = 6
+_LEAST_COMPARISONS, _LEAST_FORMULAS = 6, 12
+# Up to this length, a logic may join operands otherwise than a quantifier would.
+_SHORT_CONNECTIVE = 4
+_QUANTIFIERS = {ops.and_: ops.all_, ops.or_: ops.any_}
 
 
-class _Element(NamedTuple):
-    tensor: Node | None  # None for a number
-    place: float  # in the flattened tensor, or the number itself
-
-
-def roll_up(rule: Rule) -> Rule:
-    if not any(len(node.args) >= _LEAST_RUN for node in graph.walk([rule.body])):
+def roll_up_comparisons(rule: Rule, logic: Logic) -> Rule:
+    if logic.counts or not _has_long_connective(rule, _LEAST_COMPARISONS):
         return rule
-    rule = rule.transform(lambda roots: graph.rewrite(roots, _roll_connective))
-    if not isinstance(rule, CheckedRule):
+    searched = graph.dependents(rule.roots, lambda node: node.op is ops.variable)
+
+    def roll(node: Node) -> Node | None:
+        if len(node.args) < _LEAST_COMPARISONS or node.rank:
+            return None
+        if node.op is ops.or_ and node not in searched:
+            return None  # it may be one clause of many
+        tables = _Tables(node.args, logic)
+        return _joined(node, tables, tables.runs_of_comparisons(node.args))
+
+    return _with_parts_rolled(_with_rolled(rule, roll), logic, _Tables.runs_of_comparisons)
+
+
+def roll_up_formulas(rule: Rule, logic: Logic) -> Rule:
+    is_wanted = isinstance(rule, CheckedRule) and not logic.counts
+    if not is_wanted or not _has_long_connective(rule, _LEAST_FORMULAS):
         return rule
-    # Each rule is reported, so rolled comparisons stay vectors there.
-    groups, parts = _runs([part.holds for part in rule.parts]), []
-    for members, rolled in groups:
-        texts = tuple(text for i in members for text in rule.parts[i].texts)
-        fires = rolled if isinstance(rule, QueryRule) else rule.parts[members[0]].fires
-        parts.append(Part(texts, rolled, fires))
-    order = np.argsort([index for members, _ in groups for index in members]).tolist()
-    if isinstance(rule, ConstraintRule) and order != sorted(order):
-        rule = replace(rule, part_order=tuple(order))
-    return replace(rule, parts=tuple(parts))
+
+    def roll(node: Node) -> Node | None:
+        if len(node.args) < _LEAST_FORMULAS:
+            return None
+        tables = _Tables(node.args, logic)
+        runs = tables.runs(node.args)
+        if node.op is ops.or_ and logic.exact:  # it compresses a long product as a whole
+            runs = [list(range(len(node.args)))] if 2 * len(runs) <= len(node.args) else []
+        return _joined(node, tables, runs)
+
+    return _with_parts_rolled(_with_rolled(rule, roll), logic, _Tables.runs)
 
 
-def _roll_connective(node: Node) -> Node | None:
-    if node.op not in (ops.and_, ops.or_) or len(node.args) < _LEAST_RUN or node.rank:
-        return None
-    quantifier = ops.all_ if node.op is ops.and_ else ops.any_
-    return node.op(*(quantifier(x, over=x.shape) if x.rank else x for _, x in _runs(node.args)))
+class _Tables:
+    """Sorts formulas into groups, each of which is computed as one formula with a new first axis.
 
+    Atoms share a group if they can be stacked. Connectives need only the same op, height and
+    length, since their operands are gathered from the groups below. So each atom is computed once.
+    """
 
-def _runs(formulas: Sequence[Node]) -> list[tuple[list[int], Node]]:
-    """Each run's members and its vector of comparisons. Other formulas stand alone."""
-    sides = [
-        [_element(side) for side in node.args] if node.op is ops.compare and not node.rank else []
-        for node in formulas
-    ]
-    numbers = graph.numbering(x.tensor for pair in sides for x in pair if x.tensor)
-    groups: dict[Hashable, list[int]] = {}
-    for index, (node, pair) in enumerate(zip(formulas, sides, strict=True)):
-        rollable = any(x.tensor for x in pair) and node.args[0].dtype is REAL
-        key = (
-            (node["relation"], *(x.tensor and numbers[x.tensor] for x in pair))
-            if rollable
-            else index
+    def __init__(self, formulas: Sequence[Node], logic: Logic) -> None:
+        self._stacker, self._logic = Stacker(formulas), logic
+        self._members: dict[Hashable, list[Node]] = {}
+        self._places: dict[int, tuple[Hashable, int]] = {}  # for each number: its group and row
+        self._vectors: dict[Hashable, Node] = {}
+        heights: dict[Node, int] = {}
+        for node in graph.walk(formulas, lambda node: not _is_connective(node)):
+            key: Hashable = self._stacker.patterns[node]
+            heights[node] = 0
+            if _is_connective(node):
+                heights[node] = 1 + max(heights[arg] for arg in node.args)
+                key = node.op, heights[node], _width(node), node.shape
+            if (number := self._stacker.numbers[node]) not in self._places:
+                members = self._members.setdefault(key, [])
+                self._places[number] = key, len(members)
+                members.append(node)
+
+    def runs(self, formulas: Sequence[Node]) -> list[list[int]]:
+        """Returns the positions of the formulas, by group."""
+        runs: dict[Hashable, list[int]] = {}
+        for position, node in enumerate(formulas):
+            runs.setdefault(self._place(node)[0], []).append(position)
+        return list(runs.values())
+
+    def runs_of_comparisons(self, formulas: Sequence[Node]) -> list[list[int]]:
+        """The same, but only many comparisons of elements form a run."""
+        found: list[list[int]] = []
+        for run in self.runs(formulas):
+            members = [formulas[position] for position in run]
+            is_rolled = len(run) >= _LEAST_COMPARISONS and self._compare_elements(members)
+            found += [run] if is_rolled else [[position] for position in run]
+        return sorted(found)
+
+    def gathered(self, formulas: Sequence[Node | None], neutral: bool = False) -> Node:
+        """Returns the formulas along a new first axis, with `neutral` in place of each None."""
+        places = [self._place(node) if node else (None, 0) for node in formulas]
+        used = {key for key, _ in places}
+        keys = [key for key in (*self._members, None) if key in used]
+        filler = ops.holds(ops.constant([neutral], BOOL))
+        vectors = [filler if key is None else self._vector(key) for key in keys]
+        rank = max(x.rank for x in vectors)
+        vectors = [ops.restore_axes(x, range(1, 1 + rank - x.rank)) for x in vectors]
+        shape = broadcast(*(x.shape[1:] for x in vectors))
+        pool = ops.concat(*(ops.broadcast_to(x, (x.shape[0], *shape)) for x in vectors), axis=0)
+        starts = dict(zip(keys, accumulate((x.shape[0] for x in vectors), initial=0), strict=False))
+        rows = [starts[key] + row for key, row in places]
+        if rows == list(range(pool.shape[0])):
+            return pool
+        return ops.take(pool, ops.constant(rows, INT, "operands"), axis=0)
+
+    def are_equal(self, formulas: Sequence[Node]) -> bool:
+        return len({self._stacker.numbers[node] for node in formulas}) == 1
+
+    def _place(self, node: Node) -> tuple[Hashable, int]:
+        return self._places[self._stacker.numbers[node]]
+
+    def _compare_elements(self, alike: Sequence[Node]) -> bool:
+        first = alike[0]
+        if first.op is not ops.compare or first.rank or first.args[0].dtype is not REAL:
+            return False
+        return all(
+            x.op is ops.const
+            or x in self._stacker.selections
+            or self.are_equal([node.args[side] for node in alike])
+            for side, x in enumerate(first.args)
         )
-        groups.setdefault(key, []).append(index)
 
-    runs: list[tuple[list[int], Node]] = []
-    for members in groups.values():
-        first = formulas[members[0]]
-        if len(members) < _LEAST_RUN:
-            runs += [([index], formulas[index]) for index in members]
-            continue
-        with located(first.span):
-            vectors = (_gathered([sides[index][side] for index in members]) for side in (0, 1))
-            runs.append((members, ops.compare(*vectors, **first.attrs)))
-    return sorted(runs, key=lambda run: run[0][0])
+    def _vector(self, key: Hashable) -> Node:
+        if key not in self._vectors:
+            members = self._members[key]
+            with located(members[0].span):
+                is_atom = not _is_connective(members[0])
+                vector = self._stacker.stacked(members) if is_atom else self._connective(members)
+                self._vectors[key] = ops.broadcast_to(vector, (len(members), *members[0].shape))
+        return self._vectors[key]
 
+    def _connective(self, members: Sequence[Node]) -> Node:
+        op, rank, width = members[0].op, members[0].rank, max(len(x.args) for x in members)
 
-def _element(scalar: Node) -> _Element:
-    value = ops.value_of(scalar)
-    if value is not None:
-        return _Element(None, value.item())
-    tensor, position = scalar, list[int]()
-    while tensor.op in (ops.view, ops.slice_):
-        source = tensor.args[0]
-        if not all(map(sizes.is_static, source.shape)):
-            break
-        if tensor.op is ops.view:
-            axes = tensor["axes"]
-            position = [position[axes.index(a)] if a in axes else 0 for a in range(source.rank)]
-        else:
-            position[tensor["axis"]] = tensor["start"] + tensor["step"] * position[tensor["axis"]]
-        tensor = source
-    return _Element(tensor, int(np.ravel_multi_index(position, tensor.shape)) if position else 0)
+        def operands(formulas: Sequence[Node | None]) -> Node:
+            found = self.gathered(formulas, neutral=op is ops.and_)
+            return ops.restore_axes(found, range(1, 2 + rank - found.rank))
+
+        if width <= _SHORT_CONNECTIVE:
+            return op(*map(operands, zip(*(node.args for node in members), strict=True)))
+        flat = operands([x for node in members for x in (*node.args, *[None] * width)[:width]])
+        table = ops.reshape(flat, shape=(len(members), width, *flat.shape[1:]))
+        table = ops.view(table, axes=(0, *range(2, table.rank), 1))
+        used = np.arange(width) < np.array([[len(node.args)] for node in members])
+        guard = ops.restore_axes(ops.constant(used, BOOL, "used"), range(1, 1 + rank))
+        needs_guard = op is ops.or_ and not (self._logic.false_is_neutral or used.all())
+        return _QUANTIFIERS[op](table, *[guard] * needs_guard, over=(width,))
 
 
-def _gathered(elements: list[_Element]) -> Node:
-    tensor, places = elements[0].tensor, [element.place for element in elements]
-    if tensor is None:
-        return ops.constant(places, REAL, "bounds")
-    return ops.take(ops.flatten(tensor), ops.constant(places, INT, "places"), axis=0)
+def _is_connective(node: Node) -> bool:
+    return node.op in (ops.and_, ops.or_, ops.implies) and bool(node.args)
+
+
+def _width(connective: Node) -> int:
+    """Long connectives share a table with others that are up to twice as long."""
+    length = len(connective.args)
+    return length if length <= _SHORT_CONNECTIVE else 1 << (length - 1).bit_length()
+
+
+def _has_long_connective(rule: Rule, least: int) -> bool:
+    return any(x.op in _QUANTIFIERS and len(x.args) >= least for x in graph.walk(rule.roots))
+
+
+def _with_rolled(rule: Rule, roll: Callable[[Node], Node | None]) -> Rule:
+    """Rolls the outermost connectives first, so that those inside them can share tables."""
+    rolled: dict[Node, Node | None] = {}
+
+    def is_rolled(node: Node) -> bool:
+        if node.op in _QUANTIFIERS and node not in rolled:
+            with located(node.span):
+                rolled[node] = roll(node)
+        return bool(rolled.get(node))
+
+    while found := {x: new for x in graph.walk(rule.roots, is_rolled) if (new := rolled.get(x))}:
+        rule = rule.transform(lambda roots: graph.substitute(roots, found))
+    return rule
+
+
+def _joined(connective: Node, tables: _Tables, runs: Sequence[Sequence[int]]) -> Node | None:
+    if all(len(run) == 1 for run in runs):
+        return None
+
+    def quantified(members: Sequence[Node]) -> Node:
+        table = tables.gathered(members)
+        table = ops.view(table, axes=(*range(1, table.rank), 0))
+        return _QUANTIFIERS[connective.op](table, over=(len(members),))
+
+    groups = ([connective.args[position] for position in run] for run in runs)
+    return connective.op(*(quantified(own) if own[1:] else own[0] for own in groups))
+
+
+def _with_parts_rolled(
+    rule: Rule, logic: Logic, runs_of: Callable[[_Tables, Sequence[Node]], list[list[int]]]
+) -> Rule:
+    """Each rule is reported on its own, so rolled rules stay vectors."""
+    if not isinstance(rule, CheckedRule) or len(old := rule.parts) < _LEAST_COMPARISONS:
+        return rule
+    tables = _Tables([node for part in old for node in (part.holds, part.fires)], logic)
+    runs: list[list[int]] = []
+    for run in runs_of(tables, [part.holds for part in old]):
+        runs += [[index] for index in run] if old[run[0]].holds.rank else [run]
+
+    def rolled(members: Sequence[Part]) -> Part:
+        holds, fires = tables.gathered([x.holds for x in members]), [x.fires for x in members]
+        texts = tuple(text for part in members for text in part.texts)
+        if isinstance(rule, QueryRule):
+            return Part(texts, holds, holds)
+        return Part(texts, holds, fires[0] if tables.are_equal(fires) else tables.gathered(fires))
+
+    parts = [rolled([old[index] for index in run]) if run[1:] else old[run[0]] for run in runs]
+    if isinstance(rule, ConstraintRule):
+        starts = [0, *accumulate(len(part.texts) for part in old)]
+        moved = [row for run in runs for i in run for row in range(starts[i], starts[i + 1])]
+        order = np.argsort(moved)[list(rule.part_order) or ...].tolist()
+        rule = replace(rule, part_order=tuple(order) if order != sorted(order) else ())
+    return replace(rule, parts=tuple(parts))

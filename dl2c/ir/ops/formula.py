@@ -3,10 +3,12 @@
 A formula has one axis for each finite quantifier around it.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from dl2c.ir.node import Node, Op
 from dl2c.ir.ops.elementwise import align, joint_type
+from dl2c.ir.ops.movement import MOVES, broadcast_to, concat, expand
 from dl2c.ir.ops.reduction import Axes, reduced_type
 from dl2c.ir.types import BOOL, INT, REAL, TRUTH, DType, Type
 
@@ -55,6 +57,18 @@ def _quantified_type(body: Node, *guard: Node, over: tuple[Any, ...], **_: Any) 
 # With `whole=True`, one unknown element makes the result unknown.
 all_ = Op("all", _quantified_type)
 any_ = Op("any", _quantified_type)
+
+
+# These ops also move the elements of formulas, as rolling up does to gather a table's operands.
+REARRANGEMENTS = (*MOVES, concat)
+
+
+def rearranged(formula: Node, parts: Sequence[Node]) -> Node:
+    """Returns values of the formula's operands, such as their degrees, moved as it moves them."""
+    full = [broadcast_to(x, arg.shape) for x, arg in zip(parts, formula.args, strict=False)]
+    if formula.op is expand:
+        return broadcast_to(full[0], formula.shape, formula.batched)
+    return formula.op(*full, *formula.args[len(full) :], **formula.attrs)
 
 
 def quantified_axes(node: Node) -> Axes:

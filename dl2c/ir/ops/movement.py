@@ -16,7 +16,7 @@ from dl2c.ir.lanes import Lane, Lanes, Position
 from dl2c.ir.node import Node, Op
 from dl2c.ir.ops.leaves import constant, iota, size_text, value_of
 from dl2c.ir.sizes import Shape, Size
-from dl2c.ir.types import INT, TRUTH, Type, broadcast
+from dl2c.ir.types import INT, Type, broadcast
 
 MAX_AXES = 48
 MAX_CONSTANT = 2_000_000  # as many as a spec has room to write out
@@ -161,7 +161,6 @@ expand = Op(
 
 
 def broadcast_to(x: Node, shape: Shape, batched: bool = False) -> Node:
-    assert x.dtype is not TRUTH
     return expand(to_rank(x, len(shape)), shape=shape, batched=batched or x.batched)
 
 
