@@ -95,6 +95,7 @@ def test_fields_of_an_input(backend):
     for formula, expected in {
         "RATE[x.region] = 3": [False, True, False],
         "lives(south) or x.sex = female": [True, False, True],
+        "grad(x.income * x[1], x).age > 1e5": [False, False, True],
         "x.sex = male": [False, True, True],
         "exists r in {north, south}: x.region = r": [True, False, True],
         "x.income / x.age > RATE[west] * 500": [False, True, True],

@@ -18,6 +18,8 @@ from dl2c.ir.types import BOOL, INT, TRUTH
 
 Index = tuple[int, ...]
 
+# If the data picks more labels than this, one circuit cannot serve every sample.
+_MOST_CHOSEN = 2
 _RELATIONS = {op: relation for relation, op in ops.COMPARISONS.items()}
 _REDUCTIONS: dict[Any, Callable[..., Any]] = {ops.every: np.all, ops.some: np.any, ops.sum_: np.sum}
 
@@ -270,6 +272,8 @@ class Grounder:
     def _taken(self, node: Node, x: np.ndarray, index: np.ndarray) -> np.ndarray:
         if index.dtype != object:
             return x.take(index.astype(np.int64), node["axis"])
+        if len(index) > _MOST_CHOSEN and x.dtype == object and not _reads_labels(node.args[1:]):
+            raise NeedsData(*(y["place"] for y in graph.walk(node.args[1:]) if y.op is ops.operand))
         x = np.moveaxis(x, node["axis"], -1)
         rows = x.reshape(-1, x.shape[-1]).tolist()
         chosen = [[self._algebra.choice(i, row, node.dtype is BOOL) for i in index] for row in rows]

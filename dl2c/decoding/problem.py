@@ -23,7 +23,7 @@ from dl2c.decoding.sweeps import Sweeps
 from dl2c.decoding.terms import Expression, NeedsData, Reading, TooLarge, Variable
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
-from dl2c.ir.types import TRUTH
+from dl2c.ir.types import BOOL, TRUTH
 from dl2c_runtime.env import Env, widened
 from dl2c_runtime.stages import internals
 from dl2c_runtime.stages.loops import has_llvm
@@ -50,9 +50,11 @@ class Problem:
         if instances := self._instances(grounder):
             self.formula = grounder.truth(owner.formula.root).item()
             try:
-                diagram = owner.compiler.compiled(self.formula, owner.work)
+                diagram = owner.compiler.compiled(self.formula, owner.allowance(fixed))
                 self.is_compiled = True
             except TooLarge:
+                if owner.masks and owner.data.keys() - fixed.keys() == owner.masks:
+                    raise NeedsData(*owner.masks) from None
                 owner.note_too_large(instances)
         if owner.decodes:
             self._label_the_rest()
@@ -177,6 +179,9 @@ class Problems:
         self.is_shortlisted = any(node.op is ops.top for node in self.nodes)
         self.too_large = MOST_INSTANCES // 10 if decodes else MOST_INSTANCES
         self.data = {x["place"]: x.batched for x in self.nodes if x.op is ops.operand}
+        # Before the loss gives up, it tries a circuit for each value of these. `decode` need not.
+        flags = (x for x in self.nodes if x.op is ops.operand and x.dtype is BOOL and x.batched)
+        self.masks = set() if decodes else {x["place"] for x in flags}
         self.scored = {  # each operand that holds scores, and its source
             place: index
             for index, source in enumerate(self.formula.sources)
@@ -192,6 +197,10 @@ class Problems:
         self._problems: OrderedDict[Hashable, Problem] = OrderedDict()
         self._entries = 0
         self._forget_terms()
+
+    def allowance(self, fixed: Mapping[int, np.ndarray]) -> int:
+        """A circuit for one value of the masks is of use only if it is quick to make."""
+        return self.work // 20 if self.masks and self.masks <= fixed.keys() else self.work
 
     def note_too_large(self, instances: int) -> None:
         """`decode` has a solver, so it does not try again on a formula that is larger still."""
@@ -228,10 +237,12 @@ class Problems:
         for sample in range(len(operands[self._varying[0]])):
             samples[tuple(x[sample].tobytes() for x in arrays.values())].append(sample)
         for own in samples.values():
-            yield (
-                self._problem(lengths, shared | {p: x[own[0], ...] for p, x in arrays.items()}),
-                own,
+            problem = self._problem(
+                lengths, shared | {p: x[own[0], ...] for p, x in arrays.items()}
             )
+            yield problem, own
+            if not (problem.is_compiled or self.decodes):  # the loss ends in an error
+                return
         if not samples:
             blank = {place: np.zeros(x.shape[1:], x.dtype) for place, x in arrays.items()}
             yield self._problem(lengths, shared | blank), None

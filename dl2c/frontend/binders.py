@@ -107,8 +107,8 @@ def _like(context: Context, name: Token, tree: Tree, excepted: Any) -> quantifie
         return variable._replace(value=row)
     free = base.record.fields
     if excepted:
-        tokens = excepted.scan_values(lambda token: True)
-        free = tuple(dict.fromkeys(fields.named(base.record, unquoted(x)) for x in tokens))
+        names = dict.fromkeys(map(unquoted, excepted.children))
+        free = tuple(fields.named(base.record, name) for name in names)
     return variable._replace(assumed=fields.possible(context, row, free, excepted and base))
 
 

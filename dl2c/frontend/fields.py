@@ -25,14 +25,14 @@ def named(record: RecordType, name: str) -> FieldType:
 
 def read(row: Value, field: FieldType) -> Value:
     """A category reads as its index, also where the row holds it as one-hot flags."""
+    if field.kind == "real":
+        return _element(row, field.start) if field.width == 1 else _elements(row, field)
     flags = _elements(row, field) if field.kind == "onehot" else None
     if flags:
         places = literal(range(field.width), REAL)
         value = reduction(ops.sum_, arithmetic.multiply(flags, places))
     else:
         value = _element(row, field.start)
-    if field.kind == "real":
-        return value
     whole = value.computed(ops.cast(value.node, dtype=INT))
     if field.kind == "bool":
         # Unlike `!= 0`, this bounds a searched flag whether it is asserted or denied.

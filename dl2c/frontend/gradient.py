@@ -60,7 +60,7 @@ def grad(term: Value, variable: Value) -> Value:
     node = ops.broadcast_to(ops.add(of_bindings(()), unknown) if all(counts) else unknown, shape)
     (node,) = graph.substitute([node], {own: ops.broadcast_to(source, source.shape, batched=True)})
     result = Value(node, axes, defined=joint_defined([term, variable]))
-    return replace(result, mask=variable.mask)
+    return replace(result, mask=variable.mask, record=variable.record and variable.record.of_slopes)
 
 
 def _check(term: Value, variable: Value, source: Node) -> None:

@@ -135,7 +135,7 @@ def of_tensor(context: Context, tensor: Value) -> Collection:
 
 def of_range(context: Context, value: Value, arguments: list[Value]) -> Collection:
     """The integers of `range(...)`."""
-    if value.dtype is not REAL and len(arguments) in (1, 2) and not value.scores:
+    if (value.integer or value).dtype is not REAL and len(arguments) in (1, 2) and not value.scores:
         start, stop = [of_size(0), *arguments][-2:]
         start, stop = (as_integer(end, "the end of a range") for end in (start, stop))
         return Interval(start, arithmetic.subtract(stop, of_size(1)))

@@ -31,5 +31,11 @@ class RecordType:
     def width(self) -> int:
         return self.fields[-1].places.stop
 
+    @property
+    def of_slopes(self) -> "RecordType":
+        """The type of a gradient with respect to a row, whose elements are any reals."""
+        slopes = (FieldType(x.name, "real", x.start, x.width) for x in self.fields)
+        return RecordType(self.name, tuple(slopes))
+
     def __repr__(self) -> str:
         return self.name
