@@ -27,7 +27,7 @@ def test_the_tagger_is_repaired(monkeypatch):
     config = transformers.BertConfig(
         vocab_size=len(pieces), num_hidden_layers=1, id2label=dict(enumerate(NAMES)), **sizes
     )
-    torch.manual_seed(0)
+    torch.manual_seed(2)
     model = transformers.BertForTokenClassification(config).eval()
     words = ["a", "ba", "abb"]
     sentences = [list(x) for n in (1, 2, 3) for x in itertools.product(words, repeat=n)]
