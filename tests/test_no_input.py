@@ -39,6 +39,16 @@ def test_in_training_points_are_spread_evenly_and_cost_one_evaluation():
     assert len(pickle.loads(pickle.dumps(seeded(N=spike))).points.loss) == 10
 
 
+def test_the_domain_follows_params_and_precision_from_call_to_call():
+    c = rule(
+        f"{MODEL} param top = 1",
+        "forall a[] in [0, top]: N([a]) = 9, forall b[] in [2, 3]: N([b]) = 9",
+    )
+    for top, dtype in ((1, torch.float32), (5, torch.float32), (5, torch.float64)):
+        a, b = c(N=mlp(1, 1).to(dtype), top=top).points.witness.values()
+        assert 0.99 * top < a.max() <= top and 2 <= b.min() < 2.01 and b.dtype == dtype
+
+
 def test_a_search_follows_when_every_point_satisfies_the_rule():
     c = rule(MODEL, "forall z[3] in [0, 1]: N(z) <= 0").options(seed=0)
     assert c.options(steps=0)(N=spike).satisfied

@@ -44,7 +44,7 @@ class Result:
             points.loss.mean(0, keepdim=True),
             points.satisfied.all(0, keepdim=True),
             {name: x[worst] for name, x in points.witness.items()},
-            points.empty.all(0, keepdim=True),
+            points.empty[:1],  # they share one domain
             verdicts,
             points,
         )

@@ -4,8 +4,8 @@ The compiler differentiates all the arithmetic around a model. So each pass here
 derivatives, of one call alone, with its other arguments and its seeds held fixed.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -170,10 +170,9 @@ class _Gated(torch.autograd.Function):
         return None if ctx.gate.is_shut else gradient, None
 
 
-@contextmanager
-def _recording() -> Iterator[None]:
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
+def _recording() -> AbstractContextManager[Any]:
+    # Leaving inference mode turns gradients on too.
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else torch.enable_grad()
 
 
 def _leaf(x: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ A loss at the worst points alone trains badly, and a search for them costs many 
 points are spread evenly, and in training some of them are searched only when none breaks the rule.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -17,7 +17,9 @@ from dl2c_runtime.models.calls import Call
 from dl2c_runtime.models.isolation import isolated
 from dl2c_runtime.searching.refuting import FEW_DIMENSIONS, Budget, add_witnesses
 from dl2c_runtime.searching.search import Search
+from dl2c_runtime.searching.space import Space
 from dl2c_runtime.signature import Signature
+from dl2c_runtime.stages.stage import Stage
 from dl2c_runtime.strategies.conditions import meet
 
 _SPREAD_POINTS, _SEARCHED_POINTS = 1024, 32
@@ -32,25 +34,15 @@ def add_points(env: Env, searches: Sequence[Search], signature: Signature, budge
         sum(torch.Size(x.sample_shape(env)).numel() for x in search.variables)
         for search in searches
     )
-    models = {name: env[name] for name in signature.models}
+    models = [env[name] for name in signature.models]
     count = env[BATCH] = budget.points or _default_count(size, models)
     if count == 1 or size > FEW_DIMENSIONS:
         add_witnesses(env, searches, signature, budget)
         return
 
-    def spread(models: Mapping[str, Any]) -> None:
-        generator = seeded(budget.seed, env.device)
-        for search in searches:
-            dtypes = search.precisions(env, signature)
-            problem, _ = search.problem(env, models, dtypes, generator, folds=True)
-            space = problem.space
-            shifted = problem.noise(1, space.size) + _even(count, space.size, env.device)
-            points, _ = meet(problem, space.sample(shifted.frac_()), thorough=True)
-            found = space.placed(points)
-            for variable in search.variables:
-                env.update({key: found[key] for key in (variable.key, variable.inhabited_key)})
-
-    isolated(models if any(map(_calls_models_to_start, searches)) else {}, env.device, spread)
+    generator = seeded(budget.seed, env.device)
+    for search in searches:
+        env.update(_spread(env, search, signature, generator))
     if not (budget.steps or budget.adaptive):
         return
     if torch.is_grad_enabled() and budget.steps * budget.restarts <= Budget.steps:
@@ -71,6 +63,44 @@ def search_further(
     return True
 
 
+def _spread(
+    env: Env, search: Search, signature: Signature, generator: torch.Generator | None
+) -> dict[str, Tensor]:
+    """Returns evenly spread points of each variable, and whether its region is inhabited."""
+    dtypes = search.precisions(env, signature)
+    form = env.batch, env.device, dtypes, [x.input_dtypes(env) for x in search.variables]
+    if search.constant_box and search.constant_box[0] == form:
+        return search.constant_box[1](generator)
+
+    def drawn(models: Mapping[str, Any]) -> dict[str, Tensor]:
+        problem, _ = search.problem(env, models, dtypes, generator, folds=True)
+        space = problem.space
+        if _is_constant_box(search, space):
+            search.constant_box = form, (draw := _box_sampler(space))
+            return draw(generator)
+        noise = _shifted(_even(space), generator)
+        found = space.placed(meet(problem, space.sample(noise), thorough=True)[0])
+        return {key: found[key] for x in search.variables for key in (x.key, x.inhabited_key)}
+
+    names = signature.models if _calls_models_to_start(search) else ()
+    return isolated({name: env[name] for name in names}, env.device, drawn)
+
+
+def _box_sampler(space: Space) -> Callable[[torch.Generator | None], dict[str, Tensor]]:
+    """Returns a function that does the little work that changes between calls."""
+    (lower, upper), even = space.box, _even(space)
+    width, counts, keys = upper - lower, space.counts, [x.key for x in space.variables]
+    shapes = [(space.lanes, *shape) for shape in space.shapes]
+    flags = {x.inhabited_key: space.env[x.inhabited_key] for x in space.variables}
+
+    def draw(generator: torch.Generator | None) -> dict[str, Tensor]:
+        points = torch.addcmul(lower, _shifted(even, generator), width).clamp_(max=upper)
+        parts = zip(keys, points.split_with_sizes(counts, 1), shapes, strict=True)
+        return flags | {key: part.view(shape).contiguous() for key, part, shape in parts}
+
+    return draw
+
+
 def _search_some(
     env: Env, searches: Sequence[Search], signature: Signature, budget: Budget
 ) -> None:
@@ -82,8 +112,8 @@ def _search_some(
             env[key] = torch.cat([few[key], env[key][few.batch :]])
 
 
-def _default_count(size: int, models: Mapping[str, Any]) -> int:
-    modules = (model for model in models.values() if isinstance(model, nn.Module))
+def _default_count(size: int, models: Sequence[Any]) -> int:
+    modules = (model for model in models if isinstance(model, nn.Module))
     weights = sum(
         x.numel() for own in modules for x in own.parameters() if not nn.parameter.is_lazy(x)
     )
@@ -92,14 +122,35 @@ def _default_count(size: int, models: Mapping[str, Any]) -> int:
     return 1 << max(0, count.bit_length() - 1)
 
 
+def _is_constant_box(search: Search, space: Space) -> bool:
+    if search.condition or not space.is_box or any(x.sizes for x in search.variables):
+        return False
+    lower, upper = space.box
+    is_constant = all(
+        isinstance(step, Stage) and not (step.inputs or step.params or set(step.sizes) - {BATCH})
+        for step in search.setup.steps
+    )
+    is_plain = {x.box.lower.dtype for x in space.regions} in ({torch.float32}, {torch.float64})
+    return is_constant and is_plain and not lower.is_meta and bool((upper - lower).isfinite().all())
+
+
 def _calls_models_to_start(search: Search) -> bool:
     plans = search.setup, search.condition, *(variable.update for variable in search.variables)
     return any(isinstance(step, Call) for plan in plans if plan for step in plan.steps)
 
 
-@lru_cache(maxsize=16)
-def _even(count: int, size: int, device: torch.device) -> Tensor:
+def _even(space: Space) -> Tensor:
     """Returns points that fill the unit cube evenly, and still do after any shift around it."""
+    dtype = torch.promote_types(space.box.lower.dtype, torch.float32)
+    return _sobol(space.lanes, space.size).to(space.env.device, dtype)
+
+
+@lru_cache(maxsize=16)
+def _sobol(count: int, size: int) -> Tensor:
     with torch.device("cpu"):
-        points = torch.quasirandom.SobolEngine(max(1, size)).draw(count, dtype=torch.float32)
-    return points[:, :size].to(device)
+        return torch.quasirandom.SobolEngine(max(1, size)).draw(count)[:, :size]
+
+
+def _shifted(points: Tensor, generator: torch.Generator | None) -> Tensor:
+    shift = points.new_empty(points.shape[1]).uniform_(generator=generator)
+    return (points + shift).frac_()

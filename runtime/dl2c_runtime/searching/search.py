@@ -40,6 +40,8 @@ class Search:
     is_divisible: bool = True  # among its samples, which it is not if it reads an opaque input
     _traces: Traces = field(default_factory=Traces, repr=False)
     history: History = field(default_factory=History, repr=False)
+    # For a rule with no input whose box never changes: the last call's form, and what draws points.
+    constant_box: tuple[object, Any] | None = field(default=None, repr=False)
 
     def problem(
         self,
