@@ -108,7 +108,11 @@ def test_sudoku_is_decoded_by_the_solver_and_is_too_large_to_count(monkeypatch):
     (jobs,) = benchmarks.sudoku().values()
     assert torch.equal(jobs["dl2c"]().labels["N"], jobs["milp"]())
     monkeypatch.setattr(dl2c.decoding.loss, "_WORK", 100_000)
+    monkeypatch.setattr(dl2c.decoding.decoder, "_WORK", 1000)
     semantic = dl2c.compile(benchmarks.SUDOKU, logic="semantic", backend="torch").rule
+    with pytest.raises(TimeoutError, match="ran out of time"):
+        blank = torch.zeros(1, 9, 9, dtype=torch.int64)
+        semantic.options(timeout=1e-9).decode(N=scores(1, 9, 9, 9), given=blank)
     with pytest.raises(ValueError, match=r"too large to count exactly.*using product"):
         semantic(N=scores(1, 9, 9, 9), given=torch.zeros(1, 9, 9, dtype=torch.int64))
 

@@ -89,6 +89,13 @@ def test_a_query_denies_a_constraint(query):
     assert answer.found and (z - x).abs().max() <= 0.3 and z[1] >= z[0] and x[0] >= x[1] + 0.5
 
 
+def test_unknowns_have_their_declared_types():
+    answer = dl2c.query("find int k in [0, 9], int j, bool u[2] where k * k = 49, j = k + 1, u")
+    assert repr(answer).endswith("k = 7; j = 8; u = [True, True]>")
+    assert answer.values["j"].dtype == torch.int64 and answer.holds_at(**answer.values)
+    assert not answer.holds_at(k=torch.tensor(6))
+
+
 def test_a_query_cannot_assert_a_search():
     with pytest.raises(dl2c.SpecError, match="holds at every point"):
         dl2c.query(ROBUST + "find x[2] where robust", {"N": identity})

@@ -13,6 +13,7 @@ import click
 from dl2c import api
 from dl2c.cli import common
 from dl2c.cli.common import INTERRUPTED, NOT_FOUND, reporting_errors, say
+from dl2c.diagnostics import printable
 from dl2c.outputs import OutputFolder, check_not_input, write_file
 
 _CLOSEST = "closest."  # so that a closest point is not mistaken for an answer
@@ -169,6 +170,8 @@ def _as_json(answer: Any) -> dict[str, Any]:
 def _as_text(answer: Any) -> str:
     lines = [f"{answer.status.replace('_', ' ')} after {answer.seconds:.2f} s"]
     lines += [f"  fails by {amount:.3g}: {text}" for text, amount in answer.failures[:20]]
+    rows = [f"  {name} = {own.text(answer.values[name])}" for name, own in answer.records.items()]
+    lines += map(printable, rows)
     for tensor in answer.returned if answer.found else ():
         shown = (
             tensor.tolist() if tensor.numel() <= 20 else f"a tensor of shape {list(tensor.shape)}"

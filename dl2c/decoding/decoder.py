@@ -1,6 +1,7 @@
 """`decode`: the most probable labels that satisfy a rule."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -74,8 +75,9 @@ class Decoder:
 
     @torch.compiler.disable
     @torch.no_grad()
-    def __call__(self, /, **bindings: Any) -> Decoded:
-        constraint = self._constraint
+    def __call__(self, timeout: float | None, /, **bindings: Any) -> Decoded:
+        """`timeout` is in seconds for the whole call. Only the solver looks at the clock."""
+        constraint, deadline = self._constraint, timeout and time.monotonic() + timeout
         env = constraint.signature.bind(constraint.name, bindings)
         env.backend = constraint.backend
         for step in self._steps:
@@ -85,9 +87,8 @@ class Decoder:
         parts, order = [], []
         for problem, samples in self.problems.groups(env, operands):
             own = operands if samples is None else of_samples(operands, self.problems.data, samples)
-            parts.append(
-                self._decoded(problem, own, scores if samples is None else scores[samples])
-            )
+            rows = scores if samples is None else scores[samples]
+            parts.append(self._decoded(problem, own, rows, deadline))
             order += samples or []
         found = parts[0]
         if parts[1:]:
@@ -97,7 +98,9 @@ class Decoder:
         constraint.signature.check_indices(env, torch.where(found.satisfied, 0.0, math.nan))
         return found
 
-    def _decoded(self, problem: Problem, operands: Sequence[Any], scores: Tensor) -> Decoded:
+    def _decoded(
+        self, problem: Problem, operands: Sequence[Any], scores: Tensor, deadline: float | None
+    ) -> Decoded:
         if problem.is_compiled:
             values, satisfied = problem.best(operands, scores, self._constraint.backend)
         else:
@@ -106,7 +109,7 @@ class Decoder:
             with self.problems.lock, compiler.deep_recursion():
                 if problem not in self._solvers:
                     self._solvers[problem] = Solver(problem)
-                values, satisfied = self._solvers[problem].best(problem, operands, scores)
+                values, satisfied = self._solvers[problem].best(problem, operands, scores, deadline)
         if problem not in self._layouts:
             self._layouts[problem] = [_Layout(problem, index) for index in range(len(self._keys))]
         layouts = zip(self._keys, self._layouts[problem], strict=True)

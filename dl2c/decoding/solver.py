@@ -5,6 +5,7 @@ has been seen to break are, until the best labelling breaks none. Either way, th
 against the formula itself, so no tolerance of the solver can let a broken rule through.
 """
 
+import time
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import islice
@@ -23,6 +24,11 @@ from dl2c.decoding.terms import Expression, Term, TooLarge, Variable
 _MOST_MENTIONS = 10_000  # of variables, in the conjuncts that are handed over at once
 _NEW_IN_A_ROUND = 500
 _SLACK = 1e-9
+_SECONDS_A_SAMPLE = 60  # unless the caller sets a deadline
+_OUT_OF_TIME = (
+    "`decode` ran out of time before it could show which labels are best. By default it has "
+    f"{_SECONDS_A_SAMPLE} s for each sample; `.options(timeout=...)` sets the seconds for a call"
+)
 
 
 class Solver:
@@ -49,7 +55,7 @@ class Solver:
         self._of_labels = _matrix([row for row in rows if max(row, default=0) < width], width)
 
     def best(
-        self, problem: Problem, operands: Sequence[Any], scores: Tensor
+        self, problem: Problem, operands: Sequence[Any], scores: Tensor, deadline: float | None
     ) -> tuple[Tensor, Tensor]:
         costs, labels = (as_array(x) for x in problem.sweeps(scores.device).costs(scores))
         digits = self._digits(operands, scores).tolist()
@@ -59,7 +65,8 @@ class Solver:
             read = dict(zip(self._readings, digits[sample], strict=True))
             known = {v: read[v.reading] for v in self._variables if v.reading}
             fixed = {p: x[sample, ...] if problem.owner.data[p] else x for p, x in data.items()}
-            found = self._solved(problem, own, labels[sample], fixed, known)
+            end = deadline or time.monotonic() + _SECONDS_A_SAMPLE
+            found = self._solved(problem, own, labels[sample], fixed, known, end)
             if found is not None:
                 labels[sample], satisfied[sample] = found, True
         return torch.from_numpy(labels).to(scores.device), torch.from_numpy(satisfied).to(
@@ -73,6 +80,7 @@ class Solver:
         labels: np.ndarray,
         operands: dict[int, np.ndarray],
         known: dict[Variable, int],
+        deadline: float,
     ) -> np.ndarray | None:
         algebra, nodes, root = problem.algebra, problem.owner.nodes, problem.owner.formula.root
         form = LinearForm(algebra, self._starts)
@@ -103,7 +111,7 @@ class Solver:
                 added |= broken
             is_first = False
             own = _matrix([*rows, *form.definitions], form.columns)
-            columns = _cheapest(self._common, own, costs, self._bounds)
+            columns = _cheapest(self._common, own, costs, self._bounds, deadline)
             if columns is None:
                 return None
             labels = np.flatnonzero(columns[: len(costs)]) - self._bounds[:-1]
@@ -141,6 +149,7 @@ def _cheapest(
     own: tuple[Any, np.ndarray],
     costs: np.ndarray,
     bounds: np.ndarray,
+    deadline: float,
 ) -> np.ndarray | None:
     """The best columns of 0 and 1, or None if there are none."""
     first, width = common[0], own[0].shape[1]
@@ -168,15 +177,25 @@ def _cheapest(
         bounds=(0, 1),
     )
     # The best fractional solution costs far less to find, and is often whole already.
-    found = solve(integrality=0, options={"presolve": False})
+    found = solve(integrality=0, options={"presolve": False, "time_limit": _seconds_left(deadline)})
     if found.status != 2 and not (found.success and _is_whole(found.x)):
-        found = solve(integrality=1, options={"mip_rel_gap": 0})
+        found = solve(
+            integrality=1, options={"mip_rel_gap": 0, "time_limit": _seconds_left(deadline)}
+        )
     if found.status == 2:
         return None
+    if found.status == 1:
+        raise TimeoutError(_OUT_OF_TIME)
     if not found.success:
         raise RuntimeError(f"the solver failed to decode a sample: {found.message}")
     values[is_free] = found.x.round()
     return values
+
+
+def _seconds_left(deadline: float) -> float:
+    if (left := deadline - time.monotonic()) <= 0:
+        raise TimeoutError(_OUT_OF_TIME)
+    return left
 
 
 def _is_whole(values: np.ndarray) -> bool:

@@ -312,7 +312,14 @@ def _flag(context: Context, tree: Tree) -> Value:
     value = term(context, tree)
     if value.dtype is BOOL:
         return value
-    return apply(lambda p: ops.lt(0.5, p), atoms.as_probability(value))
+    with visiting(context, tree):
+        return apply(lambda p: ops.lt(0.5, p), atoms.as_probability(value))
+
+
+def _commas(context: Context, *trees: Tree) -> Value:
+    if all(tree.data == "number" for tree in trees):
+        raise Fault("round brackets make no tuple", "write a row as `[0, 1]`, or a set as `{0, 1}`")
+    return _connective(ops.both)(context, *trees)
 
 
 def _connective(join: Callable[[Node, Node], Node], order: int = 1) -> Callable[..., Value]:
@@ -347,7 +354,7 @@ _TERMS: dict[str, Callable[..., Value | models.Inner]] = {
     "call": _call,
     "index": _index,
     "norm": _norm,
-    "formula": _connective(ops.both),
+    "formula": _commas,
     "conjunction": _connective(ops.both),
     "disjunction": _connective(ops.either),
     "implication": _connective(lambda then, given: ops.either(ops.invert(given), then), order=-1),

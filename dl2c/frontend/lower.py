@@ -106,8 +106,8 @@ def _rule(
     while True:
         context = new_context(integers)
         try:
-            root, query = (
-                lower_query(context, statement) if is_query else (formula(context, body), None)
+            root, variables, query = (
+                lower_query(context, statement) if is_query else (formula(context, body), [], None)
             )
             break
         except NeedsIntegers as needed:
@@ -126,7 +126,7 @@ def _rule(
         return QueryRule(
             name="query",
             span=span_of(statement),
-            body=ops.forall(ops.not_(root), *query.unknowns),
+            body=ops.forall(ops.not_(root), *variables),
             parts=tuple(replace(part, fires=part.holds) for part in parts),
             **query._asdict(),
             **common,

@@ -162,13 +162,15 @@ def _describe(accepted: set[str]) -> str:
     if "_LIKE" in accepted:
         return (
             "a variable needs a set, as in `i in range(10)`, or a shape, as in `z[3]` or `t[]`; "
-            "several fields after `except` go in braces"
+            "for several, write `(a, b) in EDGES` or `except {sex, age}`"
         )
     if "FIELD" in accepted:
         return "expected `}` or a field, such as `age: int in [18, 100]` or `sex: {female, male}`"
     if "_CONSTRAINT" in accepted:
         operator = "an operator, or " if "PLUS" in accepted else ""
         return f"expected {operator}a statement: {', '.join(STATEMENTS)}"
+    if accepted == {"RBRACE", "COMMA"}:
+        return 'expected `,` or `}`; a name that is not one word goes in quotes, as in "Self-emp"'
     if accepted == {"STRING"}:
         return 'write the path of a file in quotes, as in `import "common.dl2"`'
     if accepted == {"_STRENGTH"}:

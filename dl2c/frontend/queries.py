@@ -23,16 +23,16 @@ class Question(NamedTuple):
     """The parts of a query besides its formula."""
 
     names: tuple[str, ...]
-    unknowns: tuple[Node, ...]
+    unknowns: tuple[Node, ...]  # in their declared types
     starts: tuple[Node, ...]
     returned: tuple[Node, ...]
 
 
-def lower_query(context: Context, statement: Any) -> tuple[Node, Question]:
-    """The formula to satisfy, and the rest of the statement."""
+def lower_query(context: Context, statement: Any) -> tuple[Node, list[Node], Question]:
+    """The formula to satisfy, its searched variables, and the rest of the statement."""
     if statement.data == "eval":
         always = ops.holds(ops.constant(True, BOOL))
-        return always, Question((), (), (), _returned(context, statement.children))
+        return always, [], Question((), (), (), _returned(context, statement.children))
     unknowns, condition, starts, returns = statement.children
     variables, bounds, written = [], [], []
     for binder in unknowns.children:
@@ -57,7 +57,7 @@ def lower_query(context: Context, statement: Any) -> tuple[Node, Question]:
     given = tuple(_start(context, tree) for tree in starts.children) if starts else ()
     values = tuple(value.node for value in context.statement.unknowns.values())
     returned = _returned(context, returns.children) if returns else values
-    return body, Question(tuple(context.statement.unknowns), tuple(variables), given, returned)
+    return body, variables, Question(tuple(context.statement.unknowns), values, given, returned)
 
 
 def _without_existentials(context: Context, body: Node) -> tuple[Node, list[Node]]:

@@ -15,7 +15,7 @@ def verify(rule: Rule) -> None:
     searches = rule.searches if isinstance(rule, CheckedRule) else ()
     bound = {variable.node for search in searches for variable in search.variables}
     if isinstance(rule, QueryRule):
-        bound.update(x for x in rule.unknowns if x.op is ops.variable)
+        bound.update(x for x in walk(rule.unknowns) if x.op is ops.variable)
     for node in nodes:
         if node.op in (ops.forall, ops.exists):
             bound.update(node.args[1:])

@@ -105,7 +105,7 @@ class Constraint(Exported, Generic[Keywords]):
     def decode(self, /, *positional: Keywords.args, **bindings: Keywords.kwargs) -> Any:
         """Returns the most probable labels that satisfy the rule, as `labels` and `satisfied`."""
         self._refuse(positional)
-        return self._extension("decoding")(**self.adapted(bindings))
+        return self._extension("decoding")(self._options.timeout, **self.adapted(bindings))
 
     def project(self, /, *positional: Keywords.args, **bindings: Keywords.kwargs) -> Any:
         """Returns the nearest outputs that satisfy the rule, as `values` and `satisfied`."""
@@ -205,13 +205,13 @@ def _check_option(name: str, value: Any) -> None:
         if not isinstance(value, bool):
             raise ValueError(f"{name} must be True or False, not {value!r}")
         return
-    if name not in (*least, "step_size"):
-        known = "steps, restarts, seed, step_size, points, until_violated and adaptive"
+    if name not in (*least, "step_size", "timeout"):
+        known = "steps, restarts, seed, step_size, points, timeout, until_violated and adaptive"
         raise TypeError(f"there is no option {name}; there are {known}")
-    if value is None and name in ("seed", "step_size", "points"):
+    if value is None and name in ("seed", "step_size", "points", "timeout"):
         return
-    if name == "step_size":
+    if name in ("step_size", "timeout"):
         if not (isinstance(value, numbers.Real) and 0 < float(value) < torch.inf):
-            raise ValueError(f"step_size must be a positive number, not {value!r}")
+            raise ValueError(f"{name} must be a positive number, not {value!r}")
     elif not isinstance(value, numbers.Integral) or int(value) < least[name]:
         raise ValueError(f"{name} must be an integer of at least {least[name]}, not {value!r}")

@@ -59,7 +59,12 @@ class Answer:
     def holds_at(self, **values: Tensor) -> bool:
         """Whether the query holds with these values in place of the answer's own."""
         assert self._check
-        there = self._check(self._point | {f"{name}*": x[None] for name, x in values.items()})
+        point = dict(self._point)
+        for name, x in values.items():  # a search holds whole numbers as reals
+            point[f"{name}*"] = (
+                x[None] if x.is_floating_point() else x[None].to(point.get(f"{name}*", x))
+            )
+        there = self._check(point)
         # An unknown that an equality fixes is computed, whatever was offered for it.
         return there.found and all(
             torch.equal(there.values[name], x.to(there.values[name])) for name, x in values.items()

@@ -38,6 +38,7 @@ class Budget:
     until_violated: bool = False  # a sample's search ends at its first counterexample
     adaptive: bool = False  # so too, and what each round finds sets the next one's size
     points: int | None = None  # in the batch of a rule that reads no input
+    timeout: float | None = None  # in seconds, for the calls whose work has no other limit
 
 
 def add_witnesses(
