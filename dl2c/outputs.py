@@ -44,42 +44,45 @@ class OutputFolder:
     """It holds the files of one run. A hidden record lists them, with a hash of each."""
 
     def __init__(self, path: Path, inputs: Iterable[Path]) -> None:
-        self._path, self._inputs = path, list(inputs)
+        self.path, self._inputs = path, list(inputs)
 
     def check(self, names: Iterable[str]) -> None:
         """Raises unless the last run's files can go, and no other file has one of these names."""
-        self._path.mkdir(parents=True, exist_ok=True)
+        self.path.mkdir(parents=True, exist_ok=True)
         earlier = {name for name, _ in self._earlier()}
         for name in sorted({*earlier, *names}):
-            path = self._path / name
+            path = self.path / name
             check_not_input(path, self._inputs)
             if name in earlier:
                 _check_writable(path)
             elif os.path.lexists(path):
                 raise _in_the_way(path)
 
-    def write(self, files: Mapping[str, bytes]) -> None:
-        """Puts these files in place of the last run's."""
+    def write(self, files: Mapping[str, bytes | Path]) -> None:
+        """Puts these files in place of the last run's. A path is that of a draft, which moves."""
         self.check(files)
         earlier = self._earlier()
-        own = [(name, hashlib.sha256(content).hexdigest()) for name, content in files.items()]
         # Nothing goes until every new file is whole, and the record covers a run that is cut short.
-        with tempfile.TemporaryDirectory(dir=self._path) as drafts:
+        with tempfile.TemporaryDirectory(dir=self.path) as drafts:
             for name, content in files.items():
-                Path(drafts, name).write_bytes(content)
+                if isinstance(content, Path):
+                    shutil.move(content, Path(drafts, name))
+                else:
+                    Path(drafts, name).write_bytes(content)
+            own = [(name, sha256_of(Path(drafts, name))) for name in files]
             self._record(earlier + own)
             for name, _ in earlier:
-                (self._path / name).unlink()
+                (self.path / name).unlink()
             for name in files:
-                os.replace(Path(drafts, name), self._path / name)
+                os.replace(Path(drafts, name), self.path / name)
         self._record(own)
 
     def _record(self, entries: list[tuple[str, str]]) -> None:
-        write_file(self._path / _RECORD, json.dumps(entries).encode(), rb"\[")
+        write_file(self.path / _RECORD, json.dumps(entries).encode(), rb"\[")
 
     def _earlier(self) -> list[tuple[str, str]]:
         """Returns the name and hash of each file that dl2c wrote here and nobody has changed."""
-        record = self._path / _RECORD
+        record = self.path / _RECORD
         try:
             listed = {(name, digest) for name, digest in json.loads(record.read_bytes())}
         except FileNotFoundError:
@@ -87,9 +90,14 @@ class OutputFolder:
         except (ValueError, TypeError):
             raise ValueError(f"{record} is damaged; choose another folder, or empty it") from None
         names = {name for name, _ in listed}
-        paths = (x for x in self._path.iterdir() if x.name in names and not x.is_symlink())
-        found = ((x.name, hashlib.sha256(x.read_bytes()).hexdigest()) for x in paths if x.is_file())
+        paths = (x for x in self.path.iterdir() if x.name in names and not x.is_symlink())
+        found = ((x.name, sha256_of(x)) for x in paths if x.is_file())
         return [entry for entry in found if entry in listed]
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _check_writable(path: Path) -> None:

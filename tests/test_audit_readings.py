@@ -137,6 +137,7 @@ def test_the_spec_says_what_white_is(formula, white):
     "formula",
     [
         "N(1 - x) < 9",
+        "forall gain[] in [0.5, 2], d[] in [-1, 1]: N(1 - gain * x + d) < 9",
         "forall z[3]: normInf(z - x) <= 0.1 -> N(1 - z) < 9",
         "forall d[3]: d in [-0.1, 0.1] -> N(1 - (x + d)) < 9",
         "forall d[3]: d in [-0.1, 0.1] and x + d in [0, 1] -> N(1 - clamp(x + d, 0, 1) ** 2) < 9",
@@ -149,7 +150,9 @@ def test_accuracy_and_collapse_go_through_the_preprocessing(formula):
 
 
 def test_no_accuracy_is_made_up():
-    assert audited("forall s[]: s in [0.9, 1.1] -> N(s * x) < 9", (X, Y)).accuracy is None
+    assert (
+        audited("forall s[]: s in [0.9, 1.1] -> N(s * s * x - s * x) < 9", (X, Y)).accuracy is None
+    )
     assert audited("N(-x) < N(2 * x)", (X, Y)).accuracy is None
     assert audited("N(-x) < N(x)", (X, Y)).accuracy == 1
     signed = audited("N(x) < 9", (X, 2 * (Y % 2) - 1), "model N -> prob  input x: real[3]", N=first)

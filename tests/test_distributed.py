@@ -42,7 +42,9 @@ def test_training_metrics_and_audits_agree(tmp_path):
     torch.testing.assert_close(first["weight"], alone["weight"])
     for name, expected in alone["audit"].items():
         found, worst = first["audit"][name], expected.pop("worst")
-        assert found.pop("worst") == [pytest.approx(own, rel=1e-4) for own in worst]
+        assert {x["index"]: x["loss"] for x in found.pop("worst")} == pytest.approx(
+            {x["index"]: x["loss"] for x in worst}, rel=1e-4
+        )
         assert found == expected
 
 
@@ -50,5 +52,8 @@ def test_the_audit_command_shards_itself(tmp_path):
     np.savez(tmp_path / "data.npz", x=torch.randn(50, 100).mul(40).numpy())
     spec, data = EXAMPLES / "groups.dl2", tmp_path / "data.npz"
     options = ["--data", data, "--bind", "N=torch:clone", "--batch-size", 8, "--json"]
-    report = json.loads(torchrun("-m", "dl2c", "audit", spec, *options))
-    assert report["constraints"] == dl2c.audit(spec, data, N=identity).to_dict()["constraints"]
+    report = json.loads(torchrun("-m", "dl2c", "audit", spec, *options, "-o", tmp_path / "two"))
+    alone = dl2c.audit(spec, data, N=identity, output=tmp_path / "one").to_dict()
+    assert (report["constraints"], report["data"]) == (alone["constraints"], alone["data"])
+    one, two = ((tmp_path / name / "violations.csv").read_text() for name in ("one", "two"))
+    assert one == two and one.count("\n") > 2

@@ -64,7 +64,14 @@ def test_a_folder_holds_one_run_and_whatever_the_user_put_there():
     assert [name for name in listed("out") if not name.startswith("closest.")] == ["notes.txt"]
     Path("out/closest.i.png").write_text("retouched")
     assert run("audit s.dl2 --data d.npz -o out").exit_code == 0
-    assert listed("out") == ["audit.json", "closest.i.png", "counterexamples.png", "notes.txt"]
+    assert listed("out") == [
+        "audit.html",
+        "audit.json",
+        "closest.i.png",
+        "counterexamples.png",
+        "notes.txt",
+        "violations.csv",
+    ]
 
 
 def test_an_earlier_answer_that_is_an_input_is_kept():

@@ -1,10 +1,10 @@
 """Measures the constraints on one batch after another, and adds up what it finds."""
 
-import re
 import time
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -12,15 +12,21 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, distributed
 
-from dl2c.auditing import columns, forms, worst
+from dl2c.auditing import columns, forms, provenance, worst
+from dl2c.auditing.as_written import searched_rules
+from dl2c.auditing.counterexample import Counterexample
+from dl2c.auditing.exhibits import Glossary
 from dl2c.auditing.findings import Audit, Findings
+from dl2c.auditing.model_views import views_of
 from dl2c.auditing.opening import opened
 from dl2c.auditing.pairs import with_partners
 from dl2c.auditing.predictions import Predictions
-from dl2c.auditing.probes import probes_of
+from dl2c.auditing.probes import ModelProbe, probes_of
+from dl2c.auditing.provenance import DataHash
 from dl2c.auditing.request import Key, Request
-from dl2c.auditing.samples import each_tensor
+from dl2c.auditing.samples import each_tensor, form, stacked
 from dl2c.auditing.sources import Batch, Shard, Source
+from dl2c.auditing.violation_log import ViolationLog
 from dl2c_runtime import Constraint, EmptyDomainWarning, Input, Result
 from dl2c_runtime.models.copies import local_model
 from dl2c_runtime.models.isolation import isolated
@@ -34,7 +40,11 @@ class AuditSettings(NamedTuple):
     seed: int
     worst: int
     steps: int | None
+    restarts: int | None
+    batch_size: int | None
     pixel_max: float | None
+    resize: str
+    decimal: str | None
     device: torch.device | str | None
 
 
@@ -61,7 +71,14 @@ class Auditor:
             self._device = torch.empty(0, device=settings.device).device
             self._bindings = {name: moved(x, self._device) for name, x in self._bindings.items()}
         self._convert = forms.Converter(constraints, self._inputs, precision, settings.pixel_max)
-        self.findings = {own.name: Findings.nothing(own.rules) for own in constraints}
+        self.findings = {
+            own.name: Findings.nothing(own.rules, searched_rules(own)) for own in constraints
+        }
+        self.log: ViolationLog | None = None  # it gets every violation, if it is set
+        self._provenance = provenance.describe(constraints, self._bindings, settings._asdict())
+        self._source, self._data_hash = provenance.describe_source(None), DataHash()
+        self._glossaries = {x.name: Glossary.of(x, self._bindings.values()) for x in constraints}
+        self._probes: dict[str, list[ModelProbe]] = {own.name: [] for own in constraints}
         self._notes: dict[str, None] = {}
         self._largest_batch = 1
         self._without_input = [own for own in constraints if not own.signature.inputs]
@@ -75,37 +92,34 @@ class Auditor:
         if has_data and not self._inputs:
             self._notes["these rules read no input, so the data is not used"] = None
         for own in self._without_input:
-            result = self._run(own, {}, partial(_called, own))
-            self.findings[own.name] = self._found(own, result, [], {}, [0])
+            self._add_to([own], {}, Batch(0, [0], {}, origins=["the whole domain"]))
 
     def open(
         self,
         data: Any,
-        batch_size: int | None,
         fields: Mapping[str, Key],
         labels: Key | Literal[False] | None,
-        resize: str,
-        decimal: str | None,
     ) -> Source:
         """Opens the data, and settles which field each input reads."""
-        models = list(self._bindings.values())
+        models, settings = list(self._bindings.values()), self._settings
         request = Request(
             self._constraints,
             self._inputs,
             models,
-            batch_size,
+            settings.batch_size,
             fields,
             labels,
-            resize,
-            decimal,
+            settings.resize,
+            settings.decimal,
             self._notes,
         )
         source = opened(data, request)
+        self._source = provenance.describe_source(data)
         fields, labels = source.choices(request)
         declared = dict.fromkeys(x for own in self._constraints for x in own.signature.columns)
         self._columns = columns.match([*declared], self._inputs, source.sample(), fields, labels)
         self._has_named_labels = labels is not None and labels is not False
-        self._probes = {x.name: probes_of(x, self._columns.partners) for x in self._constraints}
+        self._probes |= {x.name: probes_of(x, self._columns.partners) for x in self._constraints}
         for name, key in self._columns.keys.items():
             if isinstance(key, str) and key != name:
                 self._notes[f"{name} is read from {key}"] = None
@@ -133,18 +147,34 @@ class Auditor:
         for name, white in (self._convert.scales or {}).items():
             self._notes[f"the bytes of {name} are scaled to [0, {white:g}]"] = None
         self._largest_batch = max(self._largest_batch, len(batch.indices))
+        self._add_to(self._constraints, inputs, batch)
+        read = [inputs[name] for name in sorted(inputs.keys() - partners)]
+        labels = [batch.fields[key] for key in self._columns.labels if key not in keys.values()]
+        self._data_hash += DataHash.of([*read, *map(forms.as_tensor, labels)], batch.indices)
+
+    def _add_to(
+        self, constraints: Sequence[Constraint], inputs: Mapping[str, Any], batch: Batch
+    ) -> None:
+        """An interrupted batch counts for none of the constraints."""
         self.findings |= {
             own.name: self.findings[own.name].joined(
                 self._run(own, inputs, partial(self._measure, own, batch)), self._settings.worst
             )
-            for own in self._constraints
+            for own in constraints
         }
+        if self.log:
+            self.log.commit()
 
     def gather(self, shard: Shard) -> None:
         parts: list[Any] = [None] * shard.ranks
-        distributed.all_gather_object(parts, (self.findings, self._notes, self._largest_batch))
-        (self.findings, self._notes, self._largest_batch), *others = parts
-        for findings, *_ in others:
+        distributed.all_gather_object(
+            parts, (self.findings, self._notes, self._largest_batch, self._data_hash)
+        )
+        (self.findings, self._notes, self._largest_batch, self._data_hash), *others = parts
+        self.log = self.log and self.log.gathered()
+        for findings, notes, _, data_hash in others:
+            self._notes |= notes
+            self._data_hash += data_hash
             for name, own in findings.items():
                 self.findings[name] = self.findings[name].joined(own, self._settings.worst)
 
@@ -158,7 +188,25 @@ class Auditor:
             self.findings[own.name] = replace(self.findings[own.name], worst=found)
 
     def report(self) -> Audit:
-        return Audit(self.findings, list(self._notes), time.perf_counter() - self._began)
+        about = self._provenance | {"data": self._source | {"sha256": str(self._data_hash)}}
+        seconds = time.perf_counter() - self._began
+        return Audit(self.findings, list(self._notes), seconds, True, about, self._glossaries)
+
+    def view_worst(self) -> None:
+        """Adds to each of the worst counterexamples what its models saw and said."""
+        for own in (*self._without_input, *self._constraints):
+            found = [self._with_views(own, example) for example in self.findings[own.name].worst]
+            self.findings[own.name] = replace(self.findings[own.name], worst=found)
+
+    def _with_views(self, constraint: Constraint, example: Counterexample) -> Counterexample:
+        if not constraint.signature.models or form(example.inputs) is None:
+            return example
+        witness = {name: x[None].to(self._device) for name, x in example.witness.items()}
+        work = partial(views_of, constraint, self._probes[constraint.name], witness=witness)
+        # A model may refuse a batch of one, which is no reason to lose the audit.
+        with suppress(RuntimeError, ValueError, IndexError):
+            return replace(example, views=self._run(constraint, stacked([example.inputs]), work))
+        return example
 
     def _run(self, constraint: Constraint, inputs: Mapping[str, Any], work: Any) -> Any:
         """Calls `work` with the constraint's bindings, on the device and with isolated models."""
@@ -178,31 +226,25 @@ class Auditor:
         # A batch is searched alike on whichever rank it falls.
         seed = (self._settings.seed * 1_000_003 + batch.number) % 2**63
         result = constraint.options(seed=seed)(**given)
-        labels = {key: forms.as_tensor(batch.fields[key]) for key in self._columns.labels}
         calls: list[Predictions] = []
         for probe in self._probes[constraint.name]:
+            labels = {key: forms.as_tensor(batch.fields[key]) for key in self._columns.labels}
             is_first = not calls or calls[0].model == probe.call.model
             seen, are_named = probe(given, result.witness), is_first and self._has_named_labels
             calls.append(Predictions.of(probe, seen, labels if is_first else {}, are_named))
         inputs = {name: given[name] for name in constraint.signature.inputs}
-        return self._found(constraint, result, calls, inputs, batch.indices)
-
-    def _found(
-        self,
-        constraint: Constraint,
-        result: Result,
-        calls: list[Predictions],
-        inputs: Mapping[str, Any],
-        indices: Sequence[int],
-    ) -> Findings:
+        if self.log:
+            self.log.note(constraint, result, inputs, batch.indices, batch.origins)
         return Findings(
             constraint.rules,
             counts(result, len(constraint.rules)).cpu(),
             calls,
             empty=int(result.empty.sum()),
             unknown=int(result.loss.isnan().sum()),
-            worst=worst.counterexamples(result, inputs, indices, self._settings.worst),
-            unmet=_unmet(constraint, result),
+            worst=worst.counterexamples(
+                result, inputs, batch.indices, self._settings.worst, batch.origins
+            ),
+            unmet=_unmet(self.findings[constraint.name], result),
         )
 
 
@@ -210,13 +252,8 @@ def _called(constraint: Constraint, bindings: dict[str, Any]) -> Result:
     return constraint(**bindings)
 
 
-def _unmet(constraint: Constraint, result: Result) -> Counter[int]:
+def _unmet(found: Findings, result: Result) -> Counter[int]:
     """Counts, for each searched rule, the samples on which no point tried met its antecedent."""
-    if not constraint.variables:
-        return Counter()
-    names = {own.name for own in constraint.variables}
-    searched = [not names.isdisjoint(re.findall(r"\w+", text)) for text in constraint.rules]
     satisfied, fired = result.rules
     totals = (satisfied & ~fired & ~result.empty[:, None]).sum(0).tolist()
-    # A definition may hide the variable's name, and then any rule may be the searched one.
-    return Counter({i: n for i, n in enumerate(totals) if searched[i] or not any(searched)})
+    return Counter({i: n for i, n in enumerate(totals) if found.texts[i] in found.searched})

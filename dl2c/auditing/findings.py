@@ -2,37 +2,35 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import NormalDist
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from dl2c.auditing.counterexample import Counterexample
 from dl2c.auditing.documents import without_nan
+from dl2c.auditing.exhibits import Exhibit, Glossary
 from dl2c.auditing.predictions import Predictions
 from dl2c_runtime.violations import Rates, Report, report
 
-# Goes up when a key of the JSON report changes its meaning or goes.
-REPORT_FORMAT = 1
+# Goes up when the JSON report has other keys, or one changes its meaning.
+REPORT_FORMAT = 2
 _Z = NormalDist().inv_cdf(0.975)
 _RARELY = 0.01
 
 
-@dataclass(frozen=True)
-class Counterexample:
-    index: int  # of the sample
-    loss: float
-    inputs: dict[str, Any]
-    witness: dict[str, Tensor]
+class Shares(NamedTuple):
+    """Of the samples. They add up to 1."""
 
-    @property
-    def rank(self) -> tuple[float, int]:
-        return -math.inf if math.isnan(self.loss) else -self.loss, self.index
+    refuted: float
+    proved: float
+    undecided: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Findings:
     """For one constraint."""
 
@@ -44,10 +42,14 @@ class Findings:
     worst: Sequence[Counterexample] = ()
     # By the place of a searched rule: the samples on which no point tried met its antecedent.
     unmet: Counter[int] = field(default_factory=Counter)
+    searched: Collection[str] = ()  # of the texts; any other is proved where it is satisfied
+    proofs: int = 0  # samples on which a proof rules out every counterexample
+    obstacle: str | None = None  # the first reason for which a sample was not proved
 
     @classmethod
-    def nothing(cls, texts: Sequence[str]) -> "Findings":
-        return cls(texts, torch.zeros(1 + len(texts), 3, dtype=torch.int64, device="cpu"))
+    def nothing(cls, texts: Sequence[str], searched: Collection[str]) -> "Findings":
+        counts = torch.zeros(1 + len(texts), 3, dtype=torch.int64, device="cpu")
+        return cls(texts, counts, searched=searched)
 
     def joined(self, other: "Findings", most: int) -> "Findings":
         calls = [own + new for own, new in zip(self.calls, other.calls, strict=False)]
@@ -58,6 +60,8 @@ class Findings:
             unmet=self.unmet + other.unmet,
             empty=self.empty + other.empty,
             unknown=self.unknown + other.unknown,
+            proofs=self.proofs + other.proofs,
+            obstacle=self.obstacle or other.obstacle,
             worst=sorted([*self.worst, *other.worst], key=lambda x: x.rank)[:most],
         )
 
@@ -68,6 +72,31 @@ class Findings:
     @property
     def satisfied(self) -> float:
         return satisfied(self.violations.whole)
+
+    @property
+    def proved(self) -> float:
+        return self.verdicts(self.violations.whole).proved
+
+    @property
+    def refuted(self) -> float:
+        return self.verdicts(self.violations.whole).refuted
+
+    @property
+    def undecided(self) -> float:
+        return self.verdicts(self.violations.whole).undecided
+
+    @property
+    def reason(self) -> str | None:
+        """Why some samples are undecided, if any are."""
+        return self.obstacle if self.undecided > 0 else None
+
+    def verdicts(self, rates: Rates) -> Shares:
+        """For the whole constraint or one of its rules, which is proved where the whole is."""
+        standing = rates.examples - rates.violated
+        is_searched = rates.text in self.searched if rates.text in self.texts else self.searched
+        proved = self.proofs if is_searched else standing
+        counts = rates.violated, proved, standing - proved
+        return Shares(*(x / rates.examples if rates.examples else math.nan for x in counts))
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -163,6 +192,7 @@ class Findings:
         whole, rules = self.violations
         return self._measures(whole) | {
             "accuracy": self.accuracy,
+            "reason": self.reason,
             "collapsed": self.collapsed,
             "empty_domains": self.empty,
             "objections": self.objections,
@@ -171,8 +201,15 @@ class Findings:
                 {"text": rates.text, **self._measures(rates), "antecedent_unmet": self.unmet[place]}
                 for place, rates in enumerate(rules)
             ],
-            "worst": [{"index": x.index, "loss": x.loss} for x in self.worst],
         }
+
+    def __repr__(self) -> str:
+        whole = self.violations.whole
+        shares = ", ".join(
+            f"{percent(x)} {name}" for name, x in self.verdicts(whole)._asdict().items()
+        )
+        accuracy = f"; accuracy {percent(self.accuracy)}" * (self.accuracy is not None)
+        return f"<findings on {whole.examples} samples: {shares}{accuracy}>"
 
     def _measures(self, rates: Rates) -> dict[str, Any]:
         return {
@@ -180,6 +217,7 @@ class Findings:
             "fired": rates.fired,
             "violated": rates.violated,
             "satisfied": satisfied(rates),
+            **self.verdicts(rates)._asdict(),
             "interval": list(interval(rates)),
             "global_violation": rates.global_violation,
             "conditional_violation": rates.conditional_violation,
@@ -187,42 +225,74 @@ class Findings:
         }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Audit:
-    """Index it by the name of a constraint. `print` gives the table."""
+    """Index it by the name of a constraint. `print` gives the table, and a notebook the page."""
 
     constraints: dict[str, Findings]
     notes: Sequence[str] = ()  # how the data was read
     seconds: float = 0.0
     complete: bool = True  # false if it was interrupted
+    provenance: Mapping[str, Any] | None = None  # the spec, the seed, the version and the hashes
+    glossaries: Mapping[str, Glossary] | None = None  # by constraint
 
     def __getitem__(self, name: str) -> Findings:
         return self.constraints[name]
 
+    def exhibits(self, name: str) -> list[Exhibit]:
+        """Returns a constraint's worst counterexamples, as the page and the JSON show them."""
+        glossary = self.glossaries[name] if self.glossaries else Glossary()
+        return [Exhibit(example, glossary) for example in self[name].worst]
+
     def to_dict(self) -> dict[str, Any]:
+        constraints = {
+            name: own.to_dict() | {"worst": [x.to_dict() for x in self.exhibits(name)]}
+            for name, own in self.constraints.items()
+        }
         document = {
             "format": REPORT_FORMAT,
             "complete": self.complete,
             "seconds": self.seconds,
             "notes": list(self.notes),
-            "constraints": {name: own.to_dict() for name, own in self.constraints.items()},
+            "constraints": constraints,
+            **(self.provenance or {}),
         }
         return without_nan(document)
 
+    def html(self) -> str:
+        """Returns the report as one page that needs no other file."""
+        from dl2c.auditing import page
+
+        return page.document(self)
+
+    def _repr_html_(self) -> str:
+        from dl2c.auditing import page
+
+        return page.fragment(self)
+
     def picture(self) -> bytes:
-        """The worst counterexamples, as a PNG."""
+        """Returns the worst counterexamples as a PNG."""
         from dl2c.auditing.picture import draw
 
-        return draw(self.constraints)
+        return draw({name: self.exhibits(name) for name in self.constraints})
 
-    def __str__(self) -> str:
-        head = f"{'samples':>8}{'satisfied':>11}{'95% interval':>17}"
+    def __repr__(self) -> str:
+        head = f"{'samples':>8}{'satisfied':>11}{'95% interval':>17}{'proved':>8}"
         lines = [f"{head}{'global':>8}{'conditional':>13}{'accuracy':>10}"]
         for name, own in self.constraints.items():
             whole, rules = own.violations
-            lines.append(_row(whole, own.accuracy, name))
-            lines += [_row(x, None, f"  {x.text[:60]}") for x in rules if len(rules) > 1]
+            lines.append(_row(whole, own.proved, own.accuracy, name))
+            lines += [
+                _row(x, own.verdicts(x).proved, None, f"  {x.text[:60]}")
+                for x in rules
+                if len(rules) > 1
+            ]
         lines += [f"{name}: {x}" for name, own in self.constraints.items() for x in own.warnings]
+        lines += [
+            f"{name}: {percent(own.undecided)} undecided: {own.reason}"
+            for name, own in self.constraints.items()
+            if own.reason
+        ]
         return "\n".join(
             [*lines, *self.notes, *["this covers only part of the data"] * (not self.complete)]
         )
@@ -243,16 +313,17 @@ def interval(rates: Rates) -> tuple[float, float]:
     return max(0.0, min(low, share)), min(1.0, max(high, share))
 
 
-def _row(rates: Rates, accuracy: float | None, label: str) -> str:
+def _row(rates: Rates, proved: float, accuracy: float | None, label: str) -> str:
     low, high = interval(rates)
     return (
-        f"{rates.examples:>8}{_percent(satisfied(rates)):>11}{f'{low:.1%} to {high:.1%}':>17}"
-        f"{_percent(rates.global_violation):>8}{_percent(rates.conditional_violation):>13}"
-        f"{_percent(accuracy):>10}  {label}"
+        f"{rates.examples:>8}{percent(satisfied(rates)):>11}{f'{low:.1%} to {high:.1%}':>17}"
+        f"{percent(proved):>8}"
+        f"{percent(rates.global_violation):>8}{percent(rates.conditional_violation):>13}"
+        f"{percent(accuracy):>10}  {label}"
     )
 
 
-def _percent(share: float | None) -> str:
+def percent(share: float | None) -> str:
     """Rounding never hides the last few samples."""
     if share is None or math.isnan(share):
         return "-"

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dl2c import compiler
-from dl2c.diagnostics import Source
+from dl2c.auditing.as_written import rule_of
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
 from dl2c_runtime import Constraint
@@ -79,9 +78,7 @@ def stated_whites(constraints: Sequence[Constraint]) -> dict[str, float]:
 
 def _bounds(constraint: Constraint) -> Iterator[tuple[str, float]]:
     """Yields each constant that bounds a binding, a point near it, or its sum with a variable."""
-    recipe: Any = constraint.origin()
-    spec = compiler.optimise(Source(*recipe.args), compiler.Settings(**recipe.keywords), "frontend")
-    nodes = graph.walk([x for own in spec.rules if own.name == constraint.name for x in own.roots])
+    nodes = graph.walk(rule_of(constraint).roots)
     sums = {
         node: given["key"]
         for node in nodes

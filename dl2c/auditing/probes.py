@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dl2c_runtime import Call, Constraint, Input, Model
+from dl2c_runtime.env import Env
 from dl2c_runtime.plan import Measure
 
 
@@ -35,6 +36,7 @@ class ModelProbe:
     kind: str
     has_labels: bool  # whether a sample's label is about this call
     anchors: Mapping[str, str | None]  # the input that stands in for each searched variable
+    _are_factors: dict[str, bool] = field(default_factory=dict)  # by variable, once it is known
 
     def __call__(self, bindings: Mapping[str, Any], witness: Mapping[str, Tensor]) -> Observation:
         constraint, reads = self.constraint, self.lineage.reads
@@ -48,12 +50,38 @@ class ModelProbe:
                 is_added = anchor in reads and variable.key not in self.call.arguments
                 if is_added and found.abs().nansum() <= (found - rest).abs().nansum():
                     rest = torch.zeros_like(found)
+                if not anchor and self._is_factor(variable.key, env, witness):
+                    rest = torch.ones_like(found)
                 env[variable.key] = rest
         for place in sorted(self.lineage.steps):
             constraint.plan.steps[place](env)
         output = next(env[own.key] for own in self.call.outputs if own.layer is None)
         inputs = [env[name] for name in constraint.signature.inputs if name in reads]
         return Observation(output, [env[key] for key in self.call.arguments], inputs)
+
+    def _is_factor(self, key: str, env: Env, witness: Mapping[str, Tensor]) -> bool:
+        """Whether the variable wipes out the input at 0, as in `N(s * x)`, and so rests at 1."""
+
+        def hides_inputs(value: int) -> bool:
+            points = {own.key: witness[own.name] for own in self.constraint.variables}
+            points[key] = torch.full_like(points[key], value)
+            own, other = (self._arguments(env.updated(points | x)) for x in ({}, changed))
+            return all(((a == b) | a.isnan()).all() for a, b in zip(own, other, strict=True))
+
+        if key not in self._are_factors:
+            inputs = {name: env[name] for name in self.constraint.signature.inputs}
+            changed = {k: x / 2 + 0.25 for k, x in inputs.items() if _is_real(x)}
+            self._are_factors[key] = hides_inputs(0) and not hides_inputs(1)
+        return self._are_factors[key]
+
+    def _arguments(self, env: Env) -> list[Tensor]:
+        for place in sorted(self.lineage.steps)[:-1]:
+            self.constraint.plan.steps[place](env)
+        return [env[key] for key in self.call.arguments if isinstance(env[key], Tensor)]
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
 
 
 def probes_of(constraint: Constraint, partners: Collection[str]) -> list[ModelProbe]:
@@ -62,7 +90,7 @@ def probes_of(constraint: Constraint, partners: Collection[str]) -> list[ModelPr
     kinds = {x.name: x.kind for x in signature.bindings if isinstance(x, Model)}
     order = [name for name, _ in signature.columns]
     ranked: dict[str, list[tuple[Any, ModelProbe]]] = {}
-    for call, lineage in _calls(constraint):
+    for call, lineage in calls_in(constraint):
         anchors = {own.key: own.anchor for own in constraint.variables}
         # A variable that is no perturbation has no rest, but any data shows a constant model.
         is_blind = lineage.reads.isdisjoint(signature.inputs)
@@ -94,7 +122,7 @@ def probes_of(constraint: Constraint, partners: Collection[str]) -> list[ModelPr
 
 def model_inputs(constraint: Constraint) -> set[str]:
     """Returns the inputs that reach a model, or that may set a searched variable's precision."""
-    reads = {key for _, lineage in _calls(constraint) for key in lineage.reads}
+    reads = {key for _, lineage in calls_in(constraint) for key in lineage.reads}
     inputs = (x.name for x in constraint.signature.bindings if isinstance(x, Input))
     return {name for name in inputs if name in reads or constraint.variables}
 
@@ -105,7 +133,8 @@ def _input_like(variable: Any, constraint: Constraint) -> str | None:
     return next((x.name for x in inputs if x.kind == "real" and list(x.shape) == shape), None)
 
 
-def _calls(constraint: Constraint) -> Iterator[tuple[Call, _Lineage]]:
+def calls_in(constraint: Constraint) -> Iterator[tuple[Call, _Lineage]]:
+    """Yields each call of a model in the constraint, with what its outputs are computed from."""
     known: dict[str, _Lineage] = {}
     for place, step in enumerate(constraint.plan.steps):
         needs, gives = _keys(step)

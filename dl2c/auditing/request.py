@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+from dl2c.auditing.as_written import spec_of
 from dl2c.auditing.image_fields import ImageReader
 from dl2c.tables.names import class_lists
 from dl2c_runtime import Call, Constraint, Input, Model, Output
@@ -51,8 +52,3 @@ class Request:
     def _outputs(self) -> list[Output]:
         calls = (x for own in self.constraints for x in own.plan.steps if isinstance(x, Call))
         return [output for call in calls for output in call.outputs if output.layer is None]
-
-
-def spec_of(constraint: Constraint) -> str:
-    recipe: Any = constraint.origin()
-    return recipe.args[0]

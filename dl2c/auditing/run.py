@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
@@ -15,12 +16,15 @@ from rich.progress import Progress
 from torch import distributed
 
 from dl2c import api
+from dl2c.auditing import saving
 from dl2c.auditing.auditor import Auditor, AuditSettings
 from dl2c.auditing.findings import Audit
 from dl2c.auditing.image_fields import RESIZES
 from dl2c.auditing.request import Key
-from dl2c.auditing.sources import Shard
+from dl2c.auditing.sources import Shard, Source
+from dl2c.auditing.violation_log import ViolationLog
 from dl2c.diagnostics import SpecWarning
+from dl2c.outputs import OutputFolder
 from dl2c_runtime import Constraint
 
 Rules = Constraint | Sequence[Constraint] | ModuleType | str | os.PathLike[str]
@@ -43,6 +47,7 @@ def audit(
     resize: str = "crop",
     decimal: str | None = None,
     device: torch.device | str | None = None,
+    output: str | os.PathLike[str] | OutputFolder | None = None,
     sharded: bool = False,
     progress: bool = True,
     **named: Any,
@@ -62,37 +67,61 @@ def audit(
         raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
     search = _search_options(steps, restarts) | {"seed": seed}
     constraints = [own.options(**search) for own in constraints_in(rules)]
-    settings = AuditSettings(seed, worst, steps, pixel_max, device)
+    settings = AuditSettings(
+        seed, worst, steps, restarts, batch_size, pixel_max, resize, decimal, device
+    )
     auditor = Auditor(constraints, {**(bindings or {}), **named}, settings)
     names = dict.fromkeys(name for own in constraints for name in own.signature.inputs)
     if names and data is None:
         raise TypeError(f"the audit needs data, since its rules read {', '.join(names)}")
-    if not (names and sharded and distributed.get_rank()):  # so that they count once
-        auditor.add_rules_without_input(has_data=data is not None)
-    if not names:
-        return auditor.report()
-    source = auditor.open(data, batch_size, fields or {}, labels, resize, decimal)
     shard = Shard(distributed.get_rank(), distributed.get_world_size()) if sharded else Shard(0, 1)
-    batches = auditor.batches(source, shard)
+    if isinstance(output, str | os.PathLike):
+        output = OutputFolder(
+            Path(output), [Path(x) for x in (rules, data) if isinstance(x, str | os.PathLike)]
+        )
+    if output:  # whatever would fail after the audit fails before it
+        output.check(saving.FILES)
+        auditor.log = ViolationLog(output.path)
 
-    console = Console(stderr=True)
-    hidden = not (progress and console.is_terminal) or shard.rank > 0
+    def saved(report: Audit) -> Audit:
+        if output and auditor.log and not shard.rank:
+            saving.save(report, auditor.log, output)
+        return report
+
+    report = None
     try:
-        with Progress(console=console, transient=True, disable=hidden) as bar:
-            task = bar.add_task("auditing", total=source.count)
-            for batch in batches:
-                auditor.add(batch)
-                bar.advance(task, len(batch.indices) * shard.ranks)
-        if sharded:
-            auditor.gather(shard)
+        source = auditor.open(data, fields or {}, labels) if names else None
+        if not (source and shard.rank):  # so that they count once
+            auditor.add_rules_without_input(has_data=data is not None)
+        if source:
+            _add_batches(auditor, source, shard, progress)
+            if sharded:
+                auditor.gather(shard)
+            if not auditor.has_samples:
+                raise ValueError("the data set is empty")
         auditor.search_worst_on()
+        auditor.view_worst()
+        report = auditor.report()
+        return saved(report)
     except BaseException as error:
-        if auditor.has_samples:
-            vars(error)["partial"] = replace(auditor.report(), complete=False)
+        if report or auditor.has_samples:
+            vars(error)["partial"] = report or replace(auditor.report(), complete=False)
+            if isinstance(error, KeyboardInterrupt):
+                saved(vars(error)["partial"])
         raise
-    if not auditor.has_samples:
-        raise ValueError("the data set is empty")
-    return auditor.report()
+    finally:
+        if auditor.log:
+            auditor.log.close()
+
+
+def _add_batches(auditor: Auditor, source: Source, shard: Shard, progress: bool) -> None:
+    batches, console = auditor.batches(source, shard), Console(stderr=True)
+    hidden = not (progress and console.is_terminal) or shard.rank > 0
+    with Progress(console=console, transient=True, disable=hidden) as bar:
+        task = bar.add_task("auditing", total=source.count)
+        for batch in batches:
+            auditor.add(batch)
+            bar.advance(task, len(batch.indices) * shard.ranks)
 
 
 def _search_options(steps: int | None, restarts: int | None) -> dict[str, Any]:

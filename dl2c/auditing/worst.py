@@ -1,15 +1,20 @@
 """Picks the worst samples of a batch, and at the end searches them on to their worst."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from dl2c.auditing.findings import Counterexample
+from dl2c.auditing.counterexample import Counterexample
 from dl2c.auditing.samples import each_tensor, form, sample_at, stacked
 from dl2c_runtime import Result
 
 
 def counterexamples(
-    result: Result, inputs: Mapping[str, Any], indices: Sequence[int], most: int
+    result: Result,
+    inputs: Mapping[str, Any],
+    indices: Sequence[int],
+    most: int,
+    origins: Sequence[str] = (),
 ) -> list[Counterexample]:
     def copied(value: Any, row: int) -> Any:  # so that it does not keep its batch alive
         return each_tensor(lambda x: x.to("cpu", copy=True), sample_at(value, row, len(indices)))
@@ -18,7 +23,11 @@ def counterexamples(
     rows = violated[result.loss[violated].argsort(descending=True, stable=True)[:most]]
     return [
         Counterexample(
-            indices[row], float(result.loss[row]), copied(inputs, row), copied(result.witness, row)
+            indices[row],
+            float(result.loss[row]),
+            copied(inputs, row),
+            copied(result.witness, row),
+            origins[row] if origins else None,
         )
         for row in rows.tolist()
     ]
@@ -38,5 +47,5 @@ def searched_on(
             inputs, indices = stacked([own.inputs for own in part]), [own.index for own in part]
             for new in counterexamples(search(inputs), inputs, indices, len(part)):
                 if new.rank < worst[new.index].rank:
-                    worst[new.index] = new
+                    worst[new.index] = replace(new, origin=worst[new.index].origin)
     return sorted(worst.values(), key=lambda own: own.rank)

@@ -17,7 +17,6 @@ from dl2c.diagnostics import nearest
 from dl2c.outputs import OutputFolder
 
 _SHARE = click.FloatRange(0, 1)
-_FIGURES, _PICTURE = "audit.json", "counterexamples.png"
 
 
 @click.command()
@@ -38,7 +37,9 @@ _FIGURES, _PICTURE = "audit.json", "counterexamples.png"
 )
 @click.option("--labels", metavar="KEY", help="The field with the labels.")
 @click.option("--no-labels", is_flag=True, help="Measure no accuracy.")
-@click.option("--output", "-o", type=common.PATH, help="A folder for the JSON and the picture.")
+@click.option(
+    "--output", "-o", type=common.PATH, help="A folder for the page, the JSON and the violations."
+)
 @click.option(
     "--min-satisfied",
     type=_SHARE,
@@ -82,7 +83,6 @@ def audit(
 ) -> None:
     """Measure a model against a spec over a data set."""
     from dl2c import auditing, compiler
-    from dl2c.auditing import picture
     from dl2c.auditing.run import constraints_in, load_spec
     from dl2c.cli.loading import Loader, files_in
 
@@ -92,12 +92,9 @@ def audit(
         if no_labels and (labels or min_accuracy is not None):
             raise ValueError("--no-labels rules out --labels and --min-accuracy")
         inputs = [*compiler.read(spec).paths, *([Path(data)] if data else []), *files_in(bind)]
-        folder = OutputFolder(output, inputs) if output else None
-        if folder:  # whatever would fail after the audit fails before it
-            folder.check([_FIGURES, _PICTURE])
-            picture.figures()
         loader = Loader(_shapes(rules), lambda: pixel_max or _white(rules), trust_pickles)
         bindings = loader.bindings(bind)
+        is_interrupted = False
         try:
             report = auditing.audit(
                 rules,
@@ -107,23 +104,21 @@ def audit(
                 labels=False if no_labels else _key(labels) if labels else None,
                 pixel_max=pixel_max,
                 device=f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device == "cuda" else device,
+                output=OutputFolder(output, inputs) if output else None,
                 sharded=rank is not None,
                 **search,
             )
         except (KeyboardInterrupt, Exception) as error:
             if "partial" not in vars(error):
                 raise
-            report = vars(error)["partial"]
+            report, is_interrupted = vars(error)["partial"], True
             if not isinstance(error, KeyboardInterrupt):
                 say(str(report))
                 raise
     with reporting_errors():
         if not rank:
             print(json.dumps(report.to_dict()) if as_json else report, flush=True)
-        if folder and not rank:
-            figures = json.dumps(report.to_dict(), indent=2).encode()
-            folder.write({_FIGURES: figures, _PICTURE: report.picture()})
-        if not report.complete:
+        if is_interrupted:
             raise SystemExit(INTERRUPTED)
         missed = list(_missed(report, min_satisfied, min_accuracy))
     for message in missed if not rank else ():

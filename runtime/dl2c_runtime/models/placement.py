@@ -27,7 +27,7 @@ def placement(models: Iterable[Any]) -> tuple[torch.device | None, torch.dtype |
                 return weight.device, None if depth and weight.dtype in HALVES else weight.dtype
         loose += [x for x in level if isinstance(x, Tensor) and x.is_floating_point() and x.ndim]
         seen.update(map(id, level))
-        level = [part for item in level for part in _held_by(item) if id(part) not in seen]
+        level = [part for item in level for part in held_by(item) if id(part) not in seen]
     if not loose:
         return None, None
     return loose[0].device, torch.float32 if loose[0].dtype is torch.float32 else None
@@ -41,7 +41,8 @@ def moved(binding: Any, device: torch.device) -> Any:
     return binding.to(device) if isinstance(binding, Tensor) else binding
 
 
-def _held_by(item: Any) -> Iterator[Any]:
+def held_by(item: Any) -> Iterator[Any]:
+    """Yields what a function or an object refers to directly."""
     if isinstance(item, MethodType):
         yield from (item.__self__, item.__func__)
     elif isinstance(item, partial):
