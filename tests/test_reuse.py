@@ -3,6 +3,7 @@
 import json
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
@@ -138,3 +139,14 @@ def test_rows_unpack(declaration, edges):
     assert c(v=tensor([3, 1, 2], [0, 1, 0]), **given).loss.tolist() == [3, 0]
     with pytest.raises(dl2c.SpecError, match="3 variables cannot unpack"):
         rule(declaration, f"forall (a, b, c) in {edges}: a < b")
+
+
+def test_an_audit_never_replaces_an_imported_file(write, tmp_path):
+    write(
+        {
+            "main.dl2": 'import "out/audit.json" constraint c: x > 0',
+            "out/audit.json": "input x: real",
+        }
+    )
+    np.savez(tmp_path / "data.npz", x=np.ones(2, np.float32))
+    assert "would overwrite out/audit.json" in run("audit main.dl2 --data data.npz -o out").stderr
