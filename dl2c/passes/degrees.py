@@ -85,10 +85,10 @@ class Degrees:
         return _Possibility(BOOLEAN)
 
     def _is_plain(self, node: Node) -> bool:
-        """Whether it is a flag, a comparison of fixed integers, or a quantifier with a guard."""
+        """Whether it is a flag, a comparison of fixed integers, or an `exists` with a guard."""
         if node.op is ops.compare:
             return node.args[0].dtype is not REAL and not self._can_change(node)
-        return node.op is ops.holds or (node.op in (ops.all_, ops.any_) and len(node.args) > 1)
+        return node.op is ops.holds or (node.op is ops.any_ and len(node.args) > 1)
 
     def _can_change(self, root: Node) -> bool:
         """Whether a model's output, a float input or a searched real enters it."""
