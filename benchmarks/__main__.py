@@ -18,6 +18,7 @@ NAMES = [
     "compiling",
     "weighting",
     "projection",
+    "physics",
 ]
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from dl2c_runtime.searching.problem import Problem
 from dl2c_runtime.searching.rounds import rounds
 from dl2c_runtime.searching.search import Search
 from dl2c_runtime.signature import Signature
-from dl2c_runtime.strategies import enumeration, sampling, steering
+from dl2c_runtime.strategies import enumeration, refinement, sampling, steering
 from dl2c_runtime.strategies.ascent import Ascent, random_starts
 from dl2c_runtime.strategies.cuts import close_in
 from dl2c_runtime.strategies.differences import Differences
@@ -25,6 +25,7 @@ from dl2c_runtime.strategies.rough_climb import climbed_roughly
 FEW_DIMENSIONS = 32  # beyond which random points are all alike
 _SCALES = 32  # at which a search looks along an open side before it climbs
 _CHEAP = 5000  # the cost of a point below which twice as many are drawn
+_GRID_EFFORT = 3  # about what a refined grid costs, in default calls
 _TRIED_SAMPLES, _TRIAL_STEPS, _CLOSING_STEPS = 8, 6, 40
 _FINE_STEPS, _FINE_RATE = 2, 0.1  # of steps that start at the best point so far
 
@@ -79,7 +80,7 @@ class _Refutation:
             return self._starts
         if self._starts.is_meta or not self._effort:  # no values, or no steps, to choose by
             self._climb_in_rounds(problem)
-        elif not self._enumerated(problem):
+        elif not (self._enumerated(problem) or self._refined(problem)):
             self._climb_in_rounds(problem)
             if self._is_audit or self._state.slopes == "none":
                 self._try_other_ways(problem)
@@ -105,6 +106,13 @@ class _Refutation:
         except enumeration.TooManyCases:
             return False
         return is_exhaustive
+
+    def _refined(self, problem: Problem) -> bool:
+        """Searches on a grid where that suits, and says if the budget asks for no more."""
+        if self._effort <= 1 or not refinement.suits(problem):
+            return False
+        refinement.refine(problem, self._leaders, self._is_audit)
+        return self._budget.adaptive or self._effort <= _GRID_EFFORT
 
     def _climb_in_rounds(self, problem: Problem, most: int | None = None) -> None:
         for index, (part, steps) in enumerate(self._rounds(problem, most)):
