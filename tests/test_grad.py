@@ -137,6 +137,36 @@ def test_a_search_climbs_a_derivative():
     assert c(N=torch.square, x=tensor(1)).loss.tolist() == [4]
 
 
+class SineWithOneDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, seed):
+        slope = ctx.saved_tensors[0].cos() * seed
+        if slope.requires_grad:
+            slope.register_hook(lambda _: torch.empty(-1))  # which raises a RuntimeError
+        return slope
+
+
+@pytest.mark.parametrize("kind", [nn.Tanh, nn.ReLU, None])
+def test_an_audit_finds_the_slopes_that_a_grid_does(kind):
+    layers = nn.Sequential(nn.Linear(2, 16), (kind or nn.Identity)(), nn.Linear(16, 1))
+    model = layers if kind else lambda z: layers[2](SineWithOneDerivative.apply(layers[0](z)))
+    x, grid = 2 * torch.randn(24, 2), torch.cartesian_prod(*[torch.linspace(-0.5, 0.5, 21)] * 2)
+    points = (x[:, None] + grid).requires_grad_()
+    steepest = torch.autograd.grad(model(points).sum(), points)[0][..., 0].amax(1)
+    c = rule(
+        "model N -> real input x: real[2] param most = 0.0",
+        "forall z[2]: normInf(z - x) <= 0.5 -> grad(N(z), z[0]) <= most",
+    )
+    most = steepest.median().item() - 1e-3
+    found = c.options(adaptive=True)(N=model, x=x, most=most)
+    assert not found.satisfied[steepest > most].any() and found.satisfied.any()
+
+
 def test_in_a_query_and_an_audit():
     bindings = {"N": lambda z: (z**3).sum(1), "at": tensor(1, 2)}
     answer = dl2c.query("find z[2] where z in [0, 9], abs(grad(N(z), z) - 12) <= 0.01", bindings)

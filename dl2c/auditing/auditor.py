@@ -92,6 +92,8 @@ class Auditor:
         if has_data and not self._inputs:
             self._notes["these rules read no input, so the data is not used"] = None
         for own in self._without_input:
+            note = f"{own.name} reads no input, so it is one sample and its interval means nothing"
+            self._notes[note] = None
             self._add_to([own], {}, Batch(0, [0], {}, origins=["the whole domain"]))
 
     def open(

@@ -30,6 +30,7 @@ class Env(dict[str, Any]):
     device = CPU
     dtype: torch.dtype | None = None  # of a search, for the stages that read no real
     opaque: Sequence[Any] = ()  # the inputs that are not checked
+    wants_slopes = True  # of models; a search gives them up where they have none
     # A search may set this, to run something else for a model: (call, model, arguments) -> outputs.
     runner: Callable[[Any, Any, Sequence[Any]], Sequence[Any]] | None = None
 

@@ -4,8 +4,9 @@ The compiler differentiates all the arithmetic around a model. So each pass here
 derivatives, of one call alone, with its other arguments and its seeds held fixed.
 """
 
+import threading
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +30,7 @@ class _Gate:
 class _Tape:
     """The graph of one call, and of the pullbacks through it."""
 
+    trains: bool  # so its results keep their graphs, for the caller's own backward pass
     # What may be differentiated by: a step's key and a place among its operands give each one.
     sources: dict[tuple[str, int], Tensor] = field(default_factory=dict)
     results: dict[str, Tensor] = field(default_factory=dict)
@@ -36,7 +38,7 @@ class _Tape:
 
     def publish(self, env: Env, key: str, result: Tensor) -> None:
         self.results[key] = result
-        env[key] = result if torch.is_grad_enabled() else result.detach()
+        env[key] = result if self.trains else result.detach()
 
 
 class TapedCall(Call):
@@ -56,13 +58,12 @@ class TapedCall(Call):
         self.tape, self.places = tape, places
 
     def __call__(self, env: Env) -> None:
-        tape, trains = _Tape(), torch.is_grad_enabled()
-        # Attention's fused kernels have no second derivative.
-        with _recording(), sdpa_kernel(SDPBackend.MATH):
+        tape = _Tape(torch.is_grad_enabled() and env.wants_slopes)
+        with _recording(), _PLAIN_ATTENTION:
             arguments = [env[key] for key in self.arguments]
             for place in self.places:
                 x = arguments[place]
-                x = x.view_as(x) if trains and x.requires_grad else _leaf(x)
+                x = x.view_as(x) if tape.trains and x.requires_grad else _leaf(x)
                 arguments[place] = tape.sources[self.tape, place] = x
             # A search's rewrite of the model may have other slopes, so the model itself runs.
             self.run(env, arguments, None)
@@ -86,32 +87,13 @@ class Pullback:
 
     def __call__(self, env: Env) -> None:
         tape: _Tape = env[self.tape]
-        trains = torch.is_grad_enabled()
         with _recording():
             results = [tape.results[key] for key, _ in self.seeds]
-            seeds = [
-                self._seed(env, tape, place, result, trains) for place, result in enumerate(results)
-            ]
+            seeds = [self._seed(env, tape, place, result) for place, result in enumerate(results)]
             sources = [tape.sources[owner, place] for _, owner, place in self.gradients]
-            live = [place for place, result in enumerate(results) if result.requires_grad]
-            if self.is_first and len(live) < len(results):
+            if self.is_first and not all(result.requires_grad for result in results):
                 raise self._no_gradient("its result")
-            tape.gate.is_shut = True
-            try:
-                found = (
-                    torch.autograd.grad(
-                        [results[place] for place in live],
-                        sources,
-                        [seeds[place] for place in live],
-                        retain_graph=True,
-                        create_graph=trains or self.is_nested,
-                        allow_unused=True,
-                    )
-                    if live
-                    else [None] * len(sources)
-                )
-            finally:
-                tape.gate.is_shut = False
+            found = self._pass(tape, results, seeds, sources)
         for (key, _, place), source, gradient in zip(self.gradients, sources, found, strict=True):
             if gradient is None and self.is_first:
                 raise self._no_gradient(f"its argument {place + 1}")
@@ -119,12 +101,33 @@ class Pullback:
         if self.is_first and self.is_nested:
             self._check_second_derivatives(results, sources)
 
-    def _seed(self, env: Env, tape: _Tape, place: int, result: Tensor, trains: bool) -> Tensor:
+    def _pass(
+        self, tape: _Tape, results: list[Tensor], seeds: list[Tensor], sources: list[Tensor]
+    ) -> Sequence[Tensor | None]:
+        live = [pair for pair in zip(results, seeds, strict=True) if pair[0].requires_grad]
+        if not live:  # the gradient of a linear model is a constant
+            return [None] * len(sources)
+        outputs, cotangents = zip(*live, strict=True)
+        keeps = tape.trains or self.is_nested
+        tape.gate.is_shut = True
+        try:
+            return torch.autograd.grad(
+                outputs,
+                sources,
+                cotangents,
+                retain_graph=True,
+                create_graph=keeps,
+                allow_unused=True,
+            )
+        finally:
+            tape.gate.is_shut = False
+
+    def _seed(self, env: Env, tape: _Tape, place: int, result: Tensor) -> Tensor:
         key = self.seeds[place][1]
         if key is None:
             return torch.ones_like(result)
         seed = env[key]
-        if trains and seed.requires_grad:
+        if tape.trains and seed.requires_grad:
             seed = _Gated.apply(seed, tape.gate) if self.is_nested else seed
         else:
             seed = _leaf(seed).requires_grad_(place in self.places)
@@ -168,6 +171,31 @@ class _Gated(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None]:
         return None if ctx.gate.is_shut else gradient, None
+
+
+class _PlainAttention:
+    """Turns off attention's fused kernels, which have no second derivative.
+
+    The setting belongs to the process, so the last thread to leave puts it back.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._setting = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._setting.enter_context(sdpa_kernel(SDPBackend.MATH))
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._setting.close()
+
+
+_PLAIN_ATTENTION = _PlainAttention()
 
 
 def _recording() -> AbstractContextManager[Any]:

@@ -226,7 +226,7 @@ class Problem:
     def _placed(self, points: Tensor) -> Env:
         env, networks = self.space.placed(points), self.state.networks
         if self.estimator or self.state.slopes == "none":
-            env.runner = networks.without_gradients
+            env.runner, env.wants_slopes = networks.without_gradients, False
         elif self.is_smoothed or self.state.slopes == "smoothed":
             env.runner = networks.smoothed
         else:
