@@ -31,6 +31,15 @@ def test_exp_and_log_over_every_magnitude(name, dtype):
     torch.testing.assert_close(found, expected, equal_nan=True, **tolerances)
 
 
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_sin_and_cos_over_every_magnitude(name):
+    zeros = torch.arange(-9999, 9999, dtype=torch.float64) * 37 * torch.pi / 2
+    x = torch.cat([torch.randn(40_000) * torch.logspace(-9, 9, 40_000), zeros.float()])
+    found, expected = through_a_kernel(f"{name}(x)", x), getattr(x.double(), name)().float()
+    torch.testing.assert_close(found, expected, rtol=2 * torch.finfo().eps, atol=0)
+    assert found.abs().max() <= 1
+
+
 @pytest.mark.parametrize("length", [1, 7, 8, 9, 16, 31])
 def test_every_remainder_of_samples_and_elements(length):
     c = rule("input v: real[T] input m: bool[T] input k: int[T]", "v[m] * k[m] <= 0", "simd")

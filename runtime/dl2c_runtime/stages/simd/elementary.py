@@ -1,4 +1,4 @@
-"""exp and log to about one unit in the last place. The C library's take one lane at a time."""
+"""exp, log, sin and cos, to about one ulp. The C library's take one lane at a time."""
 
 import math
 from collections.abc import Sequence
@@ -18,6 +18,8 @@ class _Format(NamedTuple):
 _FORMATS = {FLOAT: _Format("i32", 23, 127, 8, 4), DOUBLE: _Format("i64", 52, 1023, 14, 10)}
 # log 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LOG2_HEAD, _LOG2_TAIL = 355 / 512, -2.1219444005469058277e-4
+# The same for pi, in float64, and for angles up to the largest.
+_PI_HEAD, _PI_TAIL, LARGEST_ANGLE = 3.141592651605606, 1.9841871593610809e-09, 1e6
 
 
 def exp(x: Value) -> Value:
@@ -58,6 +60,21 @@ def log(x: Value) -> Value:
     value = _fused(k, _LOG2_HEAD, _fused(k, _LOG2_TAIL, near_one))
     at_an_end = code.where(x == 0, -math.inf, code.where(x < 0, math.nan, x))
     return code.where((x > 0) & (x < math.inf), value, at_an_end)
+
+
+def wave(x: Value, is_cosine: bool) -> Value:
+    """Returns the sine or the cosine of a float32 as ±sin(r), where r is within pi / 2 of 0."""
+    code, wide, phase = x.code, x.to(DOUBLE), 0.5 * is_cosine
+    # Adding this rounds to an integer, and leaves that integer in the low bits.
+    shifter = 1.5 * 2**52
+    shifted = _fused(wide, 1 / math.pi, phase) + shifter
+    turns = shifted - shifter - phase
+    rest = _fused(turns, -_PI_TAIL, _fused(turns, -_PI_HEAD, wide)).to(FLOAT)
+    square = rest * rest
+    series = _polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 7)])
+    value = _fused(rest, square * series, rest)
+    value = code.where(value > 1, 1, code.where(value < -1, -1, value))
+    return code.where(shifted.cast("bitcast", "i64") & 1 != 0, -value, value)
 
 
 def _fused(a: Value, b: Operand, c: Operand) -> Value:

@@ -53,10 +53,22 @@ class Language:
         return self._code.intrinsic("floor", x)
 
     def sin(self, x: Value) -> Value:
-        return self._code.intrinsic("sin", x)
+        return self._wave("sin", x)
 
     def cos(self, x: Value) -> Value:
-        return self._code.intrinsic("cos", x)
+        return self._wave("cos", x)
+
+    def _wave(self, name: str, x: Value) -> Value:
+        """Float64 and huge angles go to the C library, which takes one lane at a time."""
+        code = self._code
+        if x.dtype != FLOAT or not x.varies:
+            return code.intrinsic(name, x)
+        is_huge = self.abs(x) > elementary.LARGEST_ANGLE
+        result = self.total(elementary.wave(x, is_cosine=name == "cos"), True)
+        has_huge = code.call(f"@llvm.vector.reduce.or.v{self._lanes}i1", [is_huge], BOOL)
+        for _ in code.range(has_huge.to(INT)):
+            result[0] = self.where(is_huge, code.intrinsic(name, x), result[0])
+        return result[0]
 
     def divide(self, a: Value, b: Value) -> Value:
         return a / b
