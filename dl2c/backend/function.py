@@ -1,6 +1,6 @@
 """A stage as a function: its parameters, its results, and the order of its statements."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from dl2c.ir import graph, ops, sizes
@@ -38,6 +38,21 @@ def sections(results: Sequence[Node], gradients: Sequence[Node]) -> list[Section
         groups.setdefault(wanted, []).append(node)
     ordered = sorted(groups, key=lambda wanted: (-len(wanted), wanted))
     return [Section((), always), *(Section(wanted, groups[wanted]) for wanted in ordered)]
+
+
+def with_stores(
+    sections: Sequence[Section], results: Mapping[str, Node], flags: Sequence[str]
+) -> Iterator[tuple[Section, str, list[tuple[str, Node]]]]:
+    """Yields each section of a kernel with its condition, if any, and the results that it stores.
+
+    The last results are gradients, one for each flag.
+    """
+    stores = list(results.items())
+    values, gradients = stores[: len(stores) - len(flags)], stores[len(stores) - len(flags) :]
+    for section in sections:
+        condition = " or ".join(flags[index] for index in section.wanted)
+        own = [gradients[index] for index in section.wanted if len(section.wanted) == 1]
+        yield section, condition, own if condition else values
 
 
 def expanded(roots: Sequence[Node], is_native: Callable[[Op], object]) -> list[Node]:

@@ -88,7 +88,10 @@ def write_module(spec: Spec, options: Mapping[str, str | int | None]) -> str:
     ]
     head += ["\n" + render(prefixed(f"{name} = ", code)) for name, code in module.tables.values()]
     tail = _TAIL + "\n" + "\n\n".join(records)
-    return "\n\n\n".join(["\n".join(head), *module.functions, _ORIGIN, tail]) + "\n"
+    return (
+        "\n\n\n".join(["\n".join(head), *module.functions, *module.kernel_functions, _ORIGIN, tail])
+        + "\n"
+    )
 
 
 def _long_string(text: str) -> str:

@@ -6,14 +6,13 @@ from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.types import BOOL, INT
 
-_FEW = 16
+
+def as_gathers(roots: list[Node], few: int) -> list[Node]:
+    """A gather may read up to `few` times as many elements as the scatter would."""
+    return graph.rewrite(roots, lambda node: _as_gather(node, few))
 
 
-def as_gathers(roots: list[Node]) -> list[Node]:
-    return graph.rewrite(roots, _as_gather)
-
-
-def _as_gather(node: Node) -> Node | None:
+def _as_gather(node: Node, few: int) -> Node | None:
     if node.op is not ops.scatter_add:
         return None
     (values, index), axis, length = node.args, node["axis"], node["size"]
@@ -23,10 +22,10 @@ def _as_gather(node: Node) -> Node | None:
         return ops.restore_axes(table, range(2, 2 + trailing))
 
     known = ops.value_of(index)
-    if known is not None and known.size and sizes.at_most(length, _FEW * known.size):
+    if known is not None and known.size and sizes.at_most(length, few * known.size):
         counts = np.bincount(known, minlength=length)
         width = int(counts.max())
-        if width <= _FEW and length * width <= _FEW * known.size:
+        if width <= few and length * width <= few * known.size:
             used = np.arange(width) < counts[:, None]
             sources = np.zeros((length, width), np.int64)
             sources[used] = np.argsort(known, kind="stable")
@@ -37,7 +36,7 @@ def _as_gather(node: Node) -> Node | None:
             if not used.all():
                 taken = ops.where(along(ops.constant(used, BOOL, "USED")), taken, 0)
             return ops.sum_(taken, axes=(axis + 1,))
-    if sizes.at_most(index.shape[0], _FEW):
+    if sizes.at_most(index.shape[0], few):
         hits = ops.eq(ops.view(ops.iota(size=length), axes=(0, None)), index)
         spread = ops.where(along(hits), ops.restore_axes(values, (axis,)), 0)
         return ops.sum_(spread, axes=(axis + 1,))

@@ -9,8 +9,8 @@ The order of a sum never depends on the number of programs.
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from dl2c.backend.elements import text_of
 from dl2c.backend.function import Section
-from dl2c.backend.lanes import text_of
 from dl2c.backend.names import Namer
 from dl2c.backend.triton_text import TILE, KernelWriter, Realised, tile_width
 from dl2c.ir import ops, sizes

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from dl2c.backend import function, spread_text, triton_text
 from dl2c.backend.early_gathers import before_gathers
-from dl2c.backend.lanes import TooLong
+from dl2c.backend.elements import TooLong
 from dl2c.backend.layout import Code, call, definition, items, prefixed
 from dl2c.backend.loop_text import LoopWriter
 from dl2c.backend.names import Namer
@@ -28,9 +29,11 @@ _TABLE_DTYPES = {
     REAL: "torch.float64",
     WIDE: "torch.float64",
 }
-LOCAL_NAMES = {"batch", "dtype", "device", *triton_text.NAMES, *spread_text.NAMES}
+LOCAL_NAMES = {"batch", "dtype", "device", "simd", *triton_text.NAMES, *spread_text.NAMES}
 _KERNEL_NAMES = {KernelWriter: "kernel", SpreadWriter: "spread", LoopWriter: "loops"}
-_SMALL = 4096  # elements of a matrix, or of shared work, that a kernel still takes
+_SMALL = 4096  # elements of a matrix, or of work that all samples share, that a kernel still takes
+_SHARED_ON_A_CPU = 2**20  # a loop kernel does shared work once, and not for each block of samples
+_GATHERED_FOR_A_SCATTER = {"triton": 16, "simd": 2}  # only a GPU needs atomics to scatter
 
 
 @dataclass
@@ -44,6 +47,7 @@ class Module:
     tables: dict[object, tuple[str, Code]] = field(default_factory=dict)
     records: dict[object, tuple[str, Code]] = field(default_factory=dict)
     functions: list[str] = field(default_factory=list)
+    kernel_functions: list[str] = field(default_factory=list)
 
     def table(self, node: Node) -> str:
         if node["value"] not in self.tables:
@@ -190,34 +194,46 @@ class StageWriter:
 
     def _kernels(self) -> dict[str, Code | None]:
         kinds = self._module.kernels
-        if not kinds or self._only_moves or not all(x.batched for x in self._results):
-            return {}
+        if not kinds or self._only_moves:
+            return {"no_kernel": items("the stage only rearranges elements")} if kinds else {}
+        if not all(x.batched for x in self._results):
+            return {"no_kernel": items("a result is the same for every sample")}
         is_loss = self._stage.gradient == "loss"
         seeds = [seed_of_ones(x) for x in self._seeded] if is_loss else self._seeds
         sources = [x for x in self._sources if x.batched]
         found = [gradient for gradient in self._gradients(seeds, sources) if gradient]
         fused = tidy([*self._results, *found])
-        if not _suits_kernels(function.body(fused)):
-            return {}
-        roots = graph.merged(function.expanded(as_gathers(fused), triton_text.is_native))
-        if not all(triton_text.is_native(node.op) for node in function.body(roots)):
-            return {}
-        return {
-            "kernel": self._triton(roots, sources) if "triton" in kinds else None,
-            "loops": self._kernel(roots, sources, LoopWriter) if "simd" in kinds else None,
-        }
+        nodes, fields, roots = function.body(fused), dict[str, Code | None](), None
+        scatters = any(node.op is ops.scatter_add for node in nodes)
+        for kind in sorted(kinds, reverse=True):
+            try:
+                _check_sizes(nodes, _SMALL if kind == "triton" else _SHARED_ON_A_CPU)
+                if scatters or not roots:
+                    roots = _in_kernel_ops(as_gathers(fused, _GATHERED_FOR_A_SCATTER[kind]))
+                if kind == "triton":
+                    fields["kernel"] = self._triton(roots, sources)
+                else:
+                    fields["loops"] = self._kernel(roots, sources, LoopWriter)
+            except _NoKernel as refusal:
+                fields["no_kernel"] = items(str(refusal))
+            except (TooLong, RecursionError):
+                fields["is_too_long"] = "True"
+        return fields
 
     def _triton(self, roots: list[Node], sources: list[Node]) -> Code | None:
         counts = list(dict.fromkeys(sizes.count(x.shape) for x in function.body(roots)))
         varying = [n for n in counts if not sizes.is_static(n)]
         most = max(filter(sizes.is_static, counts), default=1)
         is_large = varying or most > spread_text.LARGE
+        spread = None
+        with suppress(TooLong, RecursionError):
+            spread = self._kernel(roots, sources, SpreadWriter) if is_large else None
         return self._kernel(
             roots,
             sources,
             KernelWriter,
             extents=of_sizes([most, *varying], self._scope([], [])[2]),
-            spread=self._kernel(roots, sources, SpreadWriter) if is_large else None,
+            spread=spread,
         )
 
     def _kernel(
@@ -235,24 +251,27 @@ class StageWriter:
         targets = values + [namer.fresh(f"d_{given[x]}") for x in sources]
         writer = kind(namer, given, size_names)
         parts = function.sections(roots[: len(values)], roots[len(values) :])
-        try:
-            lines = writer.statements(parts, dict(zip(targets, roots, strict=True)), flags)
-        except (TooLong, RecursionError):
-            return None
+        lines = writer.statements(parts, dict(zip(targets, roots, strict=True)), flags)
 
         is_seeded = self._stage.gradient != "loss" and sources
         parameters = [given[x] for x in [*self._operands, *self._seeds * bool(is_seeded)]]
-        parameters += [*tables, *targets, *(f"scratch_{dtype}" for dtype in writer.scratch)]
-        parameters += [*size_names.values(), *writer.constants([*flags, "REAL"])]
+        parameters += [*tables, *targets]
+        scratch = writer.scratch if isinstance(writer, KernelWriter) else {}
+        if isinstance(writer, KernelWriter):
+            parameters += [*(f"scratch_{dtype}" for dtype in scratch), *size_names.values()]
+            parameters += writer.constants([*flags, "REAL"])
+        else:
+            parameters = ["simd", *parameters, *size_names.values(), *flags, "REAL"]
+            fields["memory"] = of_sizes([writer.memory], size_names)
         name = self._module.namer.fresh(f"{self._name}_{_KERNEL_NAMES[kind]}")
-        self._module.functions.append(definition(name, parameters, lines))
+        self._module.kernel_functions.append(definition(name, parameters, lines))
 
         if isinstance(writer, SpreadWriter):
             fields["phases"] = items(writer.phases)
         if isinstance(writer, KernelWriter):
             fields = {"width": str(writer.width), "trips": _trips(writer, size_names), **fields}
-        scratch = [Type(dtype, (count,)) for dtype, count in writer.scratch.items()]
-        buffers = [*(x.type for x in self._results), *scratch]
+        buffers = [x.type for x in self._results]
+        buffers += [Type(dtype, (count,)) for dtype, count in scratch.items()]
         return call(
             "rt.Loops" if kind is LoopWriter else "rt.Kernel",
             name,
@@ -263,15 +282,29 @@ class StageWriter:
         )
 
 
-def _suits_kernels(nodes: Sequence[Node]) -> bool:
-    """Torch is faster at a large matrix product, and at work that all the samples share."""
-    products = [sizes.count(x.args[1].shape[-2:]) for x in nodes if x.op is ops.matmul]
-    shared = [
-        sizes.count(x.shape) for x in nodes if x.args and x.op not in ops.VIEWS and not x.batched
-    ]
-    shared = [n for n in shared if sizes.is_static(n)]
-    shared += [sizes.count(x.shape) for x in nodes if x.op is ops.weight]
-    return all(sizes.at_most(count, _SMALL) for count in products + shared)
+class _NoKernel(Exception):
+    """Its message tells the user why a stage runs as torch code."""
+
+
+def _check_sizes(nodes: Sequence[Node], most_shared: int) -> None:
+    for node in nodes:
+        if node.op is ops.matmul and not sizes.at_most(
+            sizes.count(node.args[1].shape[-2:]), _SMALL
+        ):
+            raise _NoKernel("torch is faster at a large matrix product")
+        if node.op is ops.weight and not sizes.at_most(sizes.count(node.shape), _SMALL):
+            raise _NoKernel("torch is faster at work on a model's large weights")
+        is_shared = node.args and node.op not in ops.VIEWS and not node.batched
+        if is_shared and sizes.is_static(count := sizes.count(node.shape)) and count > most_shared:
+            raise _NoKernel("torch is faster at a large value that all the samples share")
+
+
+def _in_kernel_ops(roots: list[Node]) -> list[Node]:
+    roots = graph.merged(function.expanded(roots, triton_text.is_native))
+    for node in function.body(roots):
+        if not triton_text.is_native(node.op):
+            raise _NoKernel(f"no kernel computes `{node.op.name}`")
+    return roots
 
 
 def _trips(writer: KernelWriter, size_names: Mapping[str, str]) -> Code:

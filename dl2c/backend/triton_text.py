@@ -6,12 +6,13 @@ and is read in the order it was written; otherwise it goes through scratch memor
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
-from dl2c.backend.function import Section
-from dl2c.backend.lanes import Statements, masks_of, text_of
+from dl2c.backend.elements import masks_of, text_of
+from dl2c.backend.function import Section, with_stores
 from dl2c.backend.names import Namer
+from dl2c.backend.triton_lines import TritonLines
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.lanes import Coordinate, Lane, Position
 from dl2c.ir.node import Node, Op
@@ -41,7 +42,7 @@ class Realised:
     address: str | None = None
 
 
-class KernelWriter(Statements):
+class KernelWriter(TritonLines):
     """Every value is a tile of three axes: samples, kept elements and reduced elements."""
 
     def __init__(
@@ -50,10 +51,13 @@ class KernelWriter(Statements):
         super().__init__(namer, size_names)
         self._given = given
         self._realised: dict[Node, Realised] = {}
+        self.scratch: dict[DType, Size] = {}  # elements that the caller provides for each sample
+        self.width = 1  # of the largest tile, for one sample
         self._open: tuple[Loop, ...] = ()
         self.nests: list[tuple[Loop, ...]] = []  # each innermost loop, after those that it lies in
 
     def constants(self, names: list[str]) -> list[str]:
+        """Returns the kernel's last parameters, given those for which it is specialised."""
         return ["batch", *(f"{name}: tl.constexpr" for name in (*names, "ROWS"))]
 
     def statements(
@@ -61,17 +65,17 @@ class KernelWriter(Statements):
     ) -> list[str]:
         nodes = [node for section in sections for node in section.nodes]
         realise = _worth_keeping(nodes)
-        for section, own in self.sections(sections, results, flags):
-            for node in section.nodes:
-                if node.op.combine or node.op is ops.scatter_add or node in realise:
-                    self._realise(node)
-            for pointer, node in own:
-                self._fill(pointer, node)
+        for section, condition, own in with_stores(sections, results, flags):
+            with self.block(f"if {condition}:") if condition else nullcontext():
+                for node in section.nodes:
+                    if node.op.combine or node.op is ops.scatter_add or node in realise:
+                        self._realise(node)
+                for pointer, node in own:
+                    self._fill(pointer, node)
         return [
             "row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]",
             f"{_LIVE} = row < batch",
-            *self.preamble(),
-            *self.body(),
+            *self.lines(),
         ]
 
     def literal(self, value: float, dtype: DType) -> Lane:
@@ -86,6 +90,11 @@ class KernelWriter(Statements):
                 coordinate if coordinate.masks else self.let("{0} + {1}", coordinate, self.tile(0))
             )
         return Lane(self.hoisted(f"tl.full((1, 1, 1), {coordinate}, tl.int32)", "c"))
+
+    def read(self, node: Node, position: Position) -> Lane:
+        if (node, position) not in self.memo:
+            self.memo[node, position] = self._read(node, position)
+        return self.memo[node, position]
 
     def _read(self, node: Node, position: Position) -> Lane:
         if node in self._given and 0 not in node.shape:

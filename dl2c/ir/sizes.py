@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 Size: TypeAlias = Any  # int | sympy.Expr; sympy ships no types
@@ -57,6 +58,14 @@ def steps_between(start: Size, stop: Size, step: int) -> Size:
     return larger(0, normal((distance + abs(step) - 1) // abs(step)))
 
 
+def quotient(a: Size, b: Size) -> Size | None:
+    """Returns a / b, if that is plainly a whole number for every value of the sizes."""
+    if b == 0 or (is_static(a) and is_static(b)):
+        return a // b if b and a % b == 0 else None
+    ratio = a / b
+    return normal(ratio) if ratio.as_numer_denom()[1] == 1 else None
+
+
 def at_most(a: Size, b: Size) -> bool:
     """Whether a <= b for every value of the sizes."""
     gap = normal(b - a)
@@ -68,6 +77,7 @@ def typical(size: Size) -> tuple[int, str]:
     return int(size.xreplace(dict.fromkeys(size.free_symbols, _sympy().Integer(30)))), str(size)
 
 
+@lru_cache(maxsize=4096)
 def estimate(size: Size) -> int:
     """Returns a guess at the size, for choices that change speed and never a result."""
     if is_static(size):

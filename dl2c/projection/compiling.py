@@ -169,9 +169,15 @@ class _ProjectionWriter(RuleWriter):
         """Runs the text of a record, with the tables and functions that it has added."""
         module = self._module
         tables = [render(prefixed(f"{name} = ", code)) for name, code in module.tables.values()]
-        lines = [*tables, *module.functions, render(prefixed("__record__ = ", record))]
+        lines = [
+            *tables,
+            *module.functions,
+            *module.kernel_functions,
+            render(prefixed("__record__ = ", record)),
+        ]
         text = "\n\n".join(["from __future__ import annotations", *lines]) + "\n"
         module.functions.clear()
+        module.kernel_functions.clear()
         path = f"<dl2c_projection_{hash(text):x}>.py"
         linecache.cache[path] = (len(text), None, text.splitlines(True), path)  # Triton reads it
         exec(compile(text, path, "exec"), self._scope)

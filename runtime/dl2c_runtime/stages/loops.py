@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
-from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -22,7 +21,8 @@ if TYPE_CHECKING:
     from dl2c_runtime.stages.run import Run
 
 _PARALLEL = 2**14  # elements in the largest value, from which threads pay
-_WIDE_BLOCKS = 2**12  # the same for one sample, up to which a block of 16 stays in the cache
+# Wide blocks need twice the memory, and leave threads idle on a small batch of large samples.
+_SMALL_MEMORY, _MOST_FOR_WIDE_BLOCKS, _TWO_WIDE_BLOCKS = 2**13, 2**17, 32
 _ELEMENT_TYPES: dict[torch.dtype, Any] = {
     torch.float32: ctypes.c_float,
     torch.float64: ctypes.c_double,
@@ -39,6 +39,7 @@ class Loops:
     source: Callable[..., None]
     dtypes: Sequence[str]  # of the outputs
     shapes: Callable[..., list[list[int]]]  # of the same, for one sample, from the sizes
+    memory: Callable[..., list[int]]  # the elements in one sample's buffers, from the sizes
     tables: Sequence[Tensor] = ()
 
     def __post_init__(self) -> None:
@@ -49,7 +50,12 @@ class Loops:
 
     def variant(self, run: "Run", wanted: Sequence[bool]) -> tuple[Any, ...]:
         """What the machine code is built for."""
-        return run.dtype, run.footprint <= _WIDE_BLOCKS, *wanted
+        most = _MOST_FOR_WIDE_BLOCKS if run.batch >= _TWO_WIDE_BLOCKS else _SMALL_MEMORY
+        return run.dtype, self.elements(run) <= most, *wanted
+
+    def elements(self, run: "Run") -> int:
+        """Returns how many elements one sample of this run needs in the kernel's buffers."""
+        return self.memory(*run.sizes[: run.stage.kernel_sizes])[0]
 
     def __call__(
         self,
@@ -70,15 +76,16 @@ class Loops:
             return self._programs[variant]
 
         def kernel(tl: Any, tm: Any, *arguments: Any) -> None:
-            FunctionType(self.source.__code__, {"tl": tl, "tm": tm})(*arguments)
+            vars(tl).update(vars(tm))
+            self.source(tl, *arguments)
 
         with BUILDING:
             from dl2c_runtime.stages.simd import machine  # llvmlite is slow to import
 
             if variant not in self._programs:
-                dtype, is_small = variant[:2]
+                dtype, is_wide = variant[:2]
                 roles = [*(machine.Pointer if x else None for x in given), *[int] * sizes, *flags]
-                lanes = machine.widest(dtype) if is_small else machine.LANES
+                lanes = machine.widest(dtype) if is_wide else machine.LANES
                 self._programs[variant] = machine.Program(kernel, dtype, roles, lanes)
         return self._programs[variant]
 

@@ -43,6 +43,8 @@ class Stage:
         shared: Sequence[int] = (),
         footprint: Callable[..., list[int]] | None = None,
         is_loss: bool = False,
+        no_kernel: str = "the stage has no kernel for this device",
+        is_too_long: bool = False,
     ) -> None:
         self.function = TorchFunction(function)
         self.gradient = gradient and TorchFunction(gradient)
@@ -57,6 +59,7 @@ class Stage:
         self.no_seeds = [None] * (reals if self.own_slots and not is_loss else 0)
         self.fixed_footprint = max(footprint()) if footprint and not sizes else 0
         self.tier = tiers.NOT_RUN
+        self.no_kernel = tiers.TOO_LONG if is_too_long else tiers.Tier("torch", no_kernel)
         self.work = 0.0  # that torch code has done while `auto` waits to build a kernel
         # For each form of call that has run as a CPU kernel: that run, and the gradients it wanted.
         self._repeats: dict[Form, tuple[Run, Sequence[bool], tiers.Tier]] = {}

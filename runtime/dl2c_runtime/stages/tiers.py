@@ -5,11 +5,13 @@ Work is counted and never timed, so a seeded run changes over at the same call o
 quick build is made at once, so that a resumed run also repeats one that was never stopped.
 """
 
+import warnings
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from dl2c_runtime.env import CPU
+from dl2c_runtime.fast_path import FallbackWarning
 from dl2c_runtime.stages import internals
 from dl2c_runtime.stages.kernel import Kernel, check_triton_runs, has_triton
 from dl2c_runtime.stages.loops import Loops, has_llvm
@@ -29,16 +31,17 @@ LOOPS_PRICE, TRITON_PRICE = 500, 2000
 _CPU_CALL, _DEVICE_CALL = 2**14, 2**21  # elements that take as long again as a small call
 QUICK_BUILD = 33_000  # bytes of a CPU kernel's bytecode that build in about half a second
 # A block of samples keeps its values in memory, and only whole blocks are shared among threads.
-_SMALL_SAMPLE, _LARGEST_SAMPLE = 2**12, 2**22
+_SMALL_SAMPLE, _LARGEST_SAMPLE = 2**12, 2**25
 
 NOT_RUN = Tier("torch", "the stage has not run yet")
 UNPAID = Tier("torch", "torch code has not yet done as much work as the kernel's build costs")
 NOT_PLAIN = Tier("torch", "a tensor is empty, is not plain memory, or is on another device")
 NOT_IN_KERNEL = Tier("torch", "no kernel gives the gradient that was asked for")
+TOO_LONG = Tier("torch", "the rule has too many parts that differ in form to be one kernel")
 UNCHECKED = Tier("torch", "a kernel's first launch cannot be checked during a graph's capture")
 _ASKED = {name: Tier(name, "the backend asks for it") for name in ("torch", "compile", "triton")}
 _SIMD, _TRITON = (Tier(name, "the kernel suits this call") for name in ("simd", "triton"))
-_NO_KERNEL = Tier("torch", "the stage has no kernel for this device")
+_NO_KERNEL = Tier("torch", "no kernel runs on this device")
 _WATCHED = Tier("torch", "a transform or a tracer cannot see into a kernel")
 _MIXED = Tier("torch", "the operands mix float64 with another precision")
 _TOO_LARGE = Tier("torch", "a sample is too large for the kernel")
@@ -74,9 +77,9 @@ def choose(run: "Run", is_observed: bool, is_mixed: bool) -> Choice:
 def _on_cpu(run: "Run") -> Choice:
     loops, is_auto = run.stage.loops, run.backend == "auto"
     if not loops:
-        return None, _NO_KERNEL
+        return _without_kernel(run)
     if run.footprint > _SMALL_SAMPLE:
-        if run.footprint > _LARGEST_SAMPLE:
+        if loops.elements(run) > _LARGEST_SAMPLE:
             return None, _TOO_LARGE
         if is_auto and run.batch < max(4, 2 * torch.get_num_threads()):
             return None, _TOO_FEW
@@ -90,7 +93,7 @@ def _on_cpu(run: "Run") -> Choice:
 def _in_triton(run: "Run") -> Choice:
     kernel, is_auto = run.stage.kernel, run.backend == "auto"
     if not kernel:
-        return None, _NO_KERNEL
+        return _without_kernel(run)
     layout = kernel.layout(run)
     if not layout.fits:
         return None, _TOO_LARGE
@@ -101,6 +104,15 @@ def _in_triton(run: "Run") -> Choice:
     if is_auto and (wait := _wait(run, TRITON_PRICE, _DEVICE_CALL)):
         return None, wait
     return kernel, _TRITON
+
+
+def _without_kernel(run: "Run") -> Choice:
+    stage = run.stage
+    if stage.no_kernel is TOO_LONG and stage.tier is NOT_RUN:
+        hint = "Parts that differ only in indices and numbers count once."
+        name = stage.function.eager.__name__
+        warnings.warn(f"{name} runs as torch code: {TOO_LONG.reason}. {hint}", FallbackWarning, 2)
+    return None, stage.no_kernel
 
 
 def _wait(run: "Run", price: float, elements: int) -> Tier | None:

@@ -1,4 +1,4 @@
-"""What a loop kernel calls `tl`: Triton's names for arithmetic, with loops and buffers."""
+"""What a loop kernel is written in: arithmetic on a block of samples, loops and buffers."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -33,6 +33,7 @@ class Language:
         self._code, self._batch, self._lanes = code, self.fields[BATCH], code.lanes
         self._offsets: list[tuple[Buffer, Value]] = []
         self._scratch_bytes = code.constant(0, INT)
+        self._memory: Value | None = None
         self._fits = code.constant(1, BOOL)  # each tensor has the size that the kernel expects
 
     # Arithmetic
@@ -90,7 +91,7 @@ class Language:
     def _keeping_nan(self, chosen: Value, b: Value) -> Value:
         return self.where(b != b, b, chosen) if b.is_real else chosen
 
-    # Memory. All but a total is declared before `blocks`.
+    # Memory. All but a total is declared before `allocate` or `blocks`.
 
     def total(self, start: Value, varies: bool) -> Buffer:
         """One element that a loop updates. It ends up in a register."""
@@ -129,16 +130,20 @@ class Language:
         self._copies.append((direction, tensor, self.buffer(dtype, count, True)))
         return self._copies[-1][2]
 
-    def blocks(self) -> Iterator[None]:
+    def allocate(self) -> Value:
+        """Checks the tensors' sizes, and gives the buffers their memory."""
         code = self._code
         self._stop_unless(self._fits, MISMATCH)
-        memory = code.call("@malloc", [self._scratch_bytes + 64], "ptr")
+        memory = self._memory = code.call("@malloc", [self._scratch_bytes + 64], "ptr")
         address = memory.cast("ptrtoint", INT)
         self._stop_unless(address != 0, NO_MEMORY)
         aligned = shifted(memory, "i8", -address & 63)
         for buffer, offset in self._offsets:
             code.lines.append(f"{buffer.address.name} = getelementptr i8, {aligned}, {offset}")
+        return memory
 
+    def blocks(self) -> Iterator[None]:
+        code, memory = self._code, self._memory or self.allocate()
         share = self.fields[SHARE]
         for _ in code.range(self._batch):
             start = code.let(f"atomicrmw add {self.fields.address}, {share} monotonic", INT)

@@ -42,6 +42,16 @@ class Buffer:
         for lane, place in enumerate(self._places(index)):
             store(code.let(f"extractelement {value}, i32 {lane}", self._stored), place)
 
+    def add(self, index: Operand, value: Value) -> None:
+        code, (index,) = self._code, self._code.alike(index)
+        if not index.varies:
+            self[index] += value
+            return
+        # Each lane has a place of its own, which is slow, and a gradient is often zero in them all.
+        is_needed = f"@llvm.vector.reduce.or.v{code.lanes}i1"
+        for _ in code.range(code.call(is_needed, [value.spread() != 0], BOOL).to(INT)):
+            self[index] += value
+
     def within(self, index: Operand) -> Value:
         """An index that is safe to use, even if it comes from an element that does not count."""
         return self._code.intrinsic("umin", index, self._code.intrinsic("smax", self.count - 1, 0))
