@@ -11,6 +11,9 @@ from benchmarks.timing import ON_GPU, RATIOS
 
 NAMES = [
     "losses",
+    "clauses",
+    "overlap",
+    "sweep",
     "adversary",
     "audits",
     "logics",

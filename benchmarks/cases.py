@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -34,8 +35,10 @@ def _log_complement(logp: Tensor) -> Tensor:
     return (-logp.exp()).log1p()
 
 
-def _either(key: Any, first: Tensor, second: Tensor) -> Callable[[Any], Tensor]:
-    return lambda x: first if x is key else second
+def _in_turn(*outputs: Tensor) -> Callable[[Any], Tensor]:
+    """Returns a model that costs nothing, for a rule that calls it once for each output."""
+    pending = cycle(outputs)
+    return lambda _: next(pending)
 
 
 def groups(batch: int) -> Case:
@@ -100,7 +103,7 @@ def lipschitz(batch: int) -> Case:
         return (vector_norm(first - second, dim=1) - vector_norm(x - x2, dim=(1, 2, 3))).relu()
 
     def bindings(*logits: Tensor) -> dict[str, Any]:
-        return {"N": _either(x, *logits), "x": x, "x2": x2}
+        return {"N": _in_turn(*logits), "x": x, "x2": x2}
 
     return Case("supervised", "lipschitz_t", _logits(2, batch, 10).unbind(), by_hand, bindings)
 
@@ -125,7 +128,7 @@ def relations(batch: int) -> Case:
         return (relation[:, 1:] - head[:, [1, 3, 2, 1, 1]] - tail[:, [2, 2, 2, 3, 1]]).relu().sum(1)
 
     def bindings(relation: Tensor, *types: Tensor) -> dict[str, Any]:
-        return {"Relation": relation, "Entity": _either("h", *types), "head": "h", "tail": "t"}
+        return {"Relation": relation, "Entity": _in_turn(*types), "head": "h", "tail": "t"}
 
     outputs = [_logits(batch, 6), *_logits(2, batch, 4)]
     return Case("relations", "argument_types", outputs, by_hand, bindings)
@@ -140,7 +143,7 @@ def _arithmetic(name: str, operator: Callable[[Tensor, Tensor], Tensor], batch: 
         return (first[:, :, None] + second[:, None] - total[:, table]).relu().sum((1, 2))
 
     def bindings(first: Tensor, second: Tensor, total: Tensor) -> dict[str, Any]:
-        return {"Digit": _either(x1, first, second), name.title(): total, "x1": x1, "x2": x2}
+        return {"Digit": _in_turn(first, second), name.title(): total, "x1": x1, "x2": x2}
 
     return Case(f"digit_{name}", "coherent", _logits(3, batch, 10).unbind(), by_hand, bindings)
 

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 import dl2c
+from benchmarks.clauses import LOGICS
 from benchmarks.losses import through_autograd
 from benchmarks.timing import DEVICE, report
 
-LOGICS = ["dl2", "dl2(or = min)", "product", "s_product", "godel", "s_godel", "lukasiewicz", "qll"]
 HIERARCHY = """
 input fine: logits[40]  input coarse: logits[8]
 constraint nested: forall k in range(40): class(fine) = k -> class(coarse) = k % 8

@@ -58,3 +58,4 @@ def main() -> None:
             ratios[name] = report(title, found, stages=kernels)["dl2c"]
         mean = statistics.geometric_mean(ratios.values())
         print(f"\nGeometric mean at batch {batch:,}: {mean:.2f}x")
+        print(f"The worst is {min(ratios, key=ratios.__getitem__)}: {min(ratios.values()):.2f}x")

@@ -3,9 +3,9 @@
 import torch
 
 import dl2c
-from benchmarks import adversary, losses
+from benchmarks import adversary, losses, overlap
 from benchmarks.cases import CASES
-from benchmarks.timing import DEVICE, EXAMPLES, held_megabytes, last_tier, peak_megabytes, seconds
+from benchmarks.timing import DEVICE, EXAMPLES, held_megabytes, last_tier, peak_megabytes
 
 
 def peaks() -> None:
@@ -41,20 +41,15 @@ def drift() -> None:
     print(f"\nFrom call 1,000 to 10,000, over 300 batch sizes: {held[1] - held[0]:+.1f} MB")
 
 
-def overlap() -> None:
-    rule = dl2c.load(EXAMPLES / "srl.dl2").overlap
+def overlap_peak() -> None:
     with DEVICE:
-        logits = (torch.randn(32, 8, 100, 121) * 3).requires_grad_()
-        given = {"verb": torch.ones(32, 8).bool(), "token": torch.ones(32, 100).bool()}
-        given |= {"B": torch.arange(1, 121, 2), "I": torch.arange(2, 121, 2)}
-    job = losses.through_autograd(lambda: rule(SRL=logits, **given).loss, [logits])
-    print("\nThe overlap rule on 32 sentences of 100 tokens, 8 verbs and 60 roles")
-    print(
-        f"  {peak_megabytes(job):.0f} MB; {seconds(job):.1f} s, as {rule.plan.stages[-1].tier.name}"
-    )
+        rule, given = overlap.case()
+    job = losses.through_autograd(lambda: rule(**given).loss, [given["SRL"]])
+    last_tier(job, rule.plan.stages[-1])
+    print(f"\nThe overlap rule of srl.dl2: {peak_megabytes(job):.0f} MB")
 
 
 def main() -> None:
     peaks()
     drift()
-    overlap()
+    overlap_peak()

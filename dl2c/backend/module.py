@@ -1,10 +1,10 @@
-"""Writes the module: the spec, its tables, its functions, then one object for each constraint."""
+"""Writes the module: the spec, how to call it, its losses, their kernels, and the objects."""
 
 from collections.abc import Mapping
 
 from dl2c.backend.layout import items, prefixed, render
 from dl2c.backend.names import Namer
-from dl2c.backend.stage import LOCAL_NAMES, Module
+from dl2c.backend.stage import LOCAL_NAMES, Chapter, Module
 from dl2c.backend.wiring import RuleWriter
 from dl2c.ir.rule import QueryRule, Spec
 from dl2c.version import __version__
@@ -18,7 +18,11 @@ RESERVED_NAMES = frozenset(
 )
 
 _HEAD = '''\
-"""Constraint losses, written by dl2c {version}. To change them, edit the spec and compile it."""
+"""Constraint losses, written by dl2c {version}. To change them, edit the spec and compile it.
+
+Import the names in `__all__` and call them with keywords. The spec comes first, then the keywords
+and the plain torch code of each loss. The rest makes them fast, and need not be read.
+"""
 
 # Type checkers need only the keywords of each constraint.
 # mypy: ignore-errors
@@ -30,8 +34,8 @@ from torch import Tensor
 
 import dl2c_runtime as rt
 '''
-_KERNEL_IMPORTS = """
-if TYPE_CHECKING:  # the runtime binds these when it first builds a kernel
+_TRITON_IMPORTS = """
+if TYPE_CHECKING:  # the runtime binds these when it first builds a Triton kernel
     import triton.language as tl
 
     from dl2c_runtime.stages import triton_math as tm
@@ -51,6 +55,7 @@ def __origin__():
 
     return functools.partial(dl2c.recompile, SPEC, **OPTIONS)'''
 _TAIL = """\
+# The exported objects, which tie the functions above to the runtime.
 if FORMAT != rt.FORMAT:  # written for another release of the runtime
     import dl2c
 
@@ -74,24 +79,26 @@ def write_module(spec: Spec, options: Mapping[str, str | int | None]) -> str:
         for rule in spec.rules
     ]
     records[:0] = [render(prefixed(f"{x} = ", code), 1) for x, code in module.records.values()]
-    typing = "from typing import TYPE_CHECKING\n\n" if kernels else ""
+    typing = "from typing import TYPE_CHECKING\n\n" if "triton" in kernels else ""
     stored = ", ".join(f"{items(name)}: {items(value)}" for name, value in options.items())
     if spec.has_late_query:
-        module.functions.append(_LATE_QUERY)
+        module.functions[Chapter.STAGES].append(_LATE_QUERY)
         records.append('    query = rt.LateQuery(_query_for, OPTIONS["dialect"], __origin__)')
     head = [
-        _HEAD.format(version=__version__, typing=typing) + _KERNEL_IMPORTS * bool(kernels),
+        _HEAD.format(version=__version__, typing=typing) + _TRITON_IMPORTS * ("triton" in kernels),
         render(prefixed("__all__ = ", items(exported))) + "\n",
         f"FORMAT = {FORMAT}",
         f"OPTIONS = {{{stored}}}",
         f"SPEC = {_long_string(spec.source.text)}",
     ]
-    head += ["\n" + render(prefixed(f"{name} = ", code)) for name, code in module.tables.values()]
-    tail = _TAIL + "\n" + "\n\n".join(records)
-    return (
-        "\n\n\n".join(["\n".join(head), *module.functions, *module.kernel_functions, _ORIGIN, tail])
-        + "\n"
-    )
+    tables = [render(prefixed(f"{name} = ", code)) for name, code in module.tables.values()]
+    parts = ["\n".join(head)]
+    for chapter in Chapter:
+        if chapter is Chapter.LOSSES and tables:
+            parts.append("\n".join(["# The constants that the functions below read.", *tables]))
+        if functions := module.functions[chapter]:
+            parts += [f"# {chapter.value}", *functions]
+    return "\n\n\n".join([*parts, _ORIGIN, _TAIL + "\n" + "\n\n".join(records)]) + "\n"
 
 
 def _long_string(text: str) -> str:

@@ -17,7 +17,7 @@ from dl2c.ir.rule import (
     Search,
     Variable,
 )
-from dl2c.ir.types import ANY, INT, Type
+from dl2c.ir.types import ANY, BOOL, INT, Type
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ class Planner:
         hints |= {search.open: "%open"} if search.open else {}
         once = {self._local_key(node, hints[node]): node for node in hints if node not in moving}
         hoisted = {
-            node: ops.local(key=self._local_key(node, f"%{node.name or 'fixed'}"), type=node.type)
+            node: ops.local(key=self._local_key(node, f"%{_described(node)}"), type=node.type)
             for node in _frontier(
                 [*results.values(), *conditions, *(x for x in parts if x in moving)], moving
             )
@@ -218,9 +218,8 @@ class Planner:
             elif node in done:
                 continue
             elif node.op in (ops.stored, ops.measure):
-                steps.append(
-                    Stage(node.op.name, {self.key(node, f"%{node.op.name}"): node.args[0]}, "none")
-                )
+                name = node.name or node.op.name
+                steps.append(Stage(name, {self.key(node, f"%{name}"): node.args[0]}, "none"))
                 steps += [node] * (node.op is ops.measure)
             elif node.op is ops.weight:
                 steps.append(node)
@@ -270,6 +269,19 @@ def _with_differentiated_calls(roots: Sequence[Node], moving: set[Node]) -> set[
     while calls := {x.args[0] for x in moving if x.op is ops.pullback} - moving:
         moving = graph.dependents(roots, (moving | calls).__contains__)
     return moving
+
+
+def _described(node: Node) -> str:
+    """Returns the node's name in the spec, or else its op and the names that it comes from."""
+    if node.name:
+        return node.name
+    sources = graph.walk([node], lambda x: bool(x.name) or ops.is_given(x))
+    names = (
+        x.name or x.attrs.get("key") or (x.op is ops.output and x.args[0]["model"]) for x in sources
+    )
+    listed = list(dict.fromkeys(name.strip("%#*") for name in names if name))[:3]
+    kind = "flags" if node.dtype is BOOL else node.op.name
+    return "_".join([kind, "from", *listed]) if listed else kind
 
 
 def _side_by_side(nodes: Sequence[Node]) -> Node:

@@ -1,9 +1,10 @@
 """Writes one stage: its torch functions, its kernels, and the record that ties them together."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum
 
 from dl2c.backend import function, spread_text, triton_text
 from dl2c.backend.early_gathers import before_gathers
@@ -36,6 +37,16 @@ _SHARED_ON_A_CPU = 2**20  # a loop kernel does shared work once, and not for eac
 _GATHERED_FOR_A_SCATTER = {"triton": 16, "simd": 2}  # only a GPU needs atomics to scatter
 
 
+class Chapter(Enum):
+    """The parts of a module in their order, each with the comment that heads it."""
+
+    CALLS = "How to call each constraint. It returns a result with `loss` and `satisfied`."
+    LOSSES = "Each loss in plain torch, from the models' outputs to the loss and the verdict."
+    STAGES = "The other stages: the arguments of models, the steps of searches, and verdicts."
+    GRADIENTS = "The same functions with their gradients."
+    KERNELS = "Kernels, which compute what those functions do: loops for a CPU, Triton for a GPU."
+
+
 @dataclass
 class Module:
     """The top level of the module that is being written."""
@@ -46,8 +57,7 @@ class Module:
     kernels: frozenset[str]  # which kinds: triton, simd
     tables: dict[object, tuple[str, Code]] = field(default_factory=dict)
     records: dict[object, tuple[str, Code]] = field(default_factory=dict)
-    functions: list[str] = field(default_factory=list)
-    kernel_functions: list[str] = field(default_factory=list)
+    functions: defaultdict[Chapter, list[str]] = field(default_factory=lambda: defaultdict(list))
 
     def table(self, node: Node) -> str:
         if node["value"] not in self.tables:
@@ -188,7 +198,8 @@ class StageWriter:
             parameters += [f"{flag}: bool" for flag in flags]
         kinds = ["Tensor"] * len(values) + ["Tensor | None"] * len(sources)
         result = f"return {', '.join(targets)}" if targets[1:] else f"return ({targets[0]},)"
-        self._module.functions.append(
+        plain = Chapter.LOSSES if self._stage.name == "loss" else Chapter.STAGES
+        self._module.functions[Chapter.GRADIENTS if with_gradient else plain].append(
             definition(name, parameters, [*head, *lines, result], f"tuple[{', '.join(kinds)}]")
         )
 
@@ -264,7 +275,7 @@ class StageWriter:
             parameters = ["simd", *parameters, *size_names.values(), *flags, "REAL"]
             fields["memory"] = of_sizes([writer.memory], size_names)
         name = self._module.namer.fresh(f"{self._name}_{_KERNEL_NAMES[kind]}")
-        self._module.kernel_functions.append(definition(name, parameters, lines))
+        self._module.functions[Chapter.KERNELS].append(definition(name, parameters, lines))
 
         if isinstance(writer, SpreadWriter):
             fields["phases"] = items(writer.phases)

@@ -7,7 +7,7 @@ from dl2c.backend import function, keywords
 from dl2c.backend.layout import Code, call, items
 from dl2c.backend.names import Namer
 from dl2c.backend.plan import Planner, SearchPlan, Stage, Step, is_ones
-from dl2c.backend.stage import Module, StageWriter, of_sizes
+from dl2c.backend.stage import Chapter, Module, StageWriter, of_sizes
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.record_types import FieldType, RecordType
@@ -128,7 +128,7 @@ class RuleWriter:
         ]
         listed += [keywords.Keyword(n) for n, own in self._declarations.items() if own not in used]
         name = self._module.namer.fresh(f"{self._rule.name}_keywords")
-        self._module.functions.append(keywords.stub(name, listed))
+        self._module.functions[Chapter.CALLS].append(keywords.stub(name, listed))
         return name
 
     def _as_used(self, declaration: Declaration) -> Declaration:

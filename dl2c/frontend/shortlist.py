@@ -38,7 +38,9 @@ def choices(
     if guard:
         truth, fires = ops.where(guard, truth, -math.inf), ops.both(guard, fires)
     truth, ones, rank = laid_out(truth), ops.cast(laid_out(fires), dtype=REAL), len(shape)
-    counts = ops.stored(ops.sum_(ones, axes=(rank + 1,))) if is_by_rows else ones
+    counts = (
+        ops.stored(ops.sum_(ones, axes=(rank + 1,))).named("fired_in_rows") if is_by_rows else ones
+    )
     most = ops.max_(ops.sum_(counts, axes=(rank,)), axes=tuple(range(rank)))
     # At least one binding is taken, since no kernel takes an empty tensor.
     most = ops.minimum(ops.maximum(most, 1), ops.cast(ops.size(size=count), dtype=REAL))
@@ -47,7 +49,7 @@ def choices(
     context.statement.measured.append(name)
     measure, fired = ops.measure(most, name=name), sizes.symbol(name)
     if is_by_rows:
-        peaks = ops.stored(ops.max_(truth, axes=(rank + 1,)))
+        peaks = ops.stored(ops.max_(truth, axes=(rank + 1,))).named("truest_in_rows")
         best = _top_in_rows(
             truth, ops.top(peaks, size=sizes.smaller(k, layout[0])), sizes.smaller(k, count)
         )
@@ -57,13 +59,15 @@ def choices(
     else:
         best = ops.stored(ops.top(truth, size=sizes.smaller(k, count)))
         every = ops.stored(ops.top(ones, measure, size=fired))
-    return _choice(context, inner, best), _choice(context, inner, every)
+    return _choice(context, inner, best.named("truest")), _choice(
+        context, inner, every.named("fired")
+    )
 
 
 def _top_in_rows(scores: Node, rows: Node, size: Size) -> Node:
     """Returns the flat places of the largest scores in the last two axes, which lie in `rows`."""
     *lead, height, width = scores.shape
-    rows, length = ops.stored(rows), ops.size(size=width)
+    rows, length = ops.stored(rows).named("top_rows"), ops.size(size=width)
     matrices = ops.reshape(ops.iota(size=sizes.count(lead)), shape=(*lead, 1))
 
     def flat(index: Node, stride: Size) -> Node:
@@ -72,7 +76,9 @@ def _top_in_rows(scores: Node, rows: Node, size: Size) -> Node:
     table = ops.reshape(scores, shape=(sizes.count((*lead, height)), width))
     candidates = ops.take(table, flat(rows, height), axis=0)
     candidates = ops.reshape(candidates, shape=(*lead, sizes.count((rows.shape[-1], width))))
-    chosen = ops.stored(ops.top(ops.stored(candidates), size=size))
+    chosen = ops.stored(ops.top(ops.stored(candidates).named("candidates"), size=size)).named(
+        "top_candidates"
+    )
     which = flat(ops.quotient(chosen, _divisor(width)), rows.shape[-1])
     row = ops.reshape(ops.take(ops.flatten(rows), which, axis=0), shape=chosen.shape)
     return ops.stored(ops.add(ops.mul(row, length), ops.mod(chosen, _divisor(width))))

@@ -3,6 +3,7 @@
 import linecache
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -171,13 +172,11 @@ class _ProjectionWriter(RuleWriter):
         tables = [render(prefixed(f"{name} = ", code)) for name, code in module.tables.values()]
         lines = [
             *tables,
-            *module.functions,
-            *module.kernel_functions,
+            *chain(*module.functions.values()),
             render(prefixed("__record__ = ", record)),
         ]
         text = "\n\n".join(["from __future__ import annotations", *lines]) + "\n"
         module.functions.clear()
-        module.kernel_functions.clear()
         path = f"<dl2c_projection_{hash(text):x}>.py"
         linecache.cache[path] = (len(text), None, text.splitlines(True), path)  # Triton reads it
         exec(compile(text, path, "exec"), self._scope)

@@ -22,6 +22,7 @@ from dl2c_runtime.searching.free_points import add_points, search_further
 from dl2c_runtime.searching.refuting import Budget, add_witnesses
 from dl2c_runtime.searching.search import Search, search_device
 from dl2c_runtime.signature import Signature
+from dl2c_runtime.stages.tiers import Tier
 from dl2c_runtime.violations import Violations
 
 Keywords = ParamSpec("Keywords", default=...)
@@ -111,6 +112,11 @@ class Constraint(Exported, Generic[Keywords]):
         """Returns the nearest outputs that satisfy the rule, as `values` and `satisfied`."""
         self._refuse(positional)
         return self._extension("projection")(**self.adapted(bindings))
+
+    def kernels(self) -> dict[str, Tier]:
+        """Returns, for each stage by name, what ran its last call and why."""
+        plans = [x for own in self._searches for x in (own.setup, own.margin, own.condition) if x]
+        return {stage.name: stage.tier for plan in (*plans, self.plan) for stage in plan.stages}
 
     def violations(self) -> Violations:
         """A new tally of how often this constraint, and each of its rules, is violated."""

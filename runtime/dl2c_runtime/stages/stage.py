@@ -43,10 +43,10 @@ class Stage:
         shared: Sequence[int] = (),
         footprint: Callable[..., list[int]] | None = None,
         is_loss: bool = False,
-        no_kernel: str = "the stage has no kernel for this device",
+        no_kernel: str = "no kernel was written for this backend and device",
         is_too_long: bool = False,
     ) -> None:
-        self.function = TorchFunction(function)
+        self.name, self.function = function.__name__, TorchFunction(function)
         self.gradient = gradient and TorchFunction(gradient)
         self.kernel, self.loops, self.outputs, self.is_loss = kernel, loops, outputs, is_loss
         self.inputs, self.params, self.sizes, self.tables = inputs, params, sizes, Tables(tables)
@@ -58,8 +58,9 @@ class Stage:
         reals = fused.dtypes[: len(outputs)].count("real") if fused else 0
         self.no_seeds = [None] * (reals if self.own_slots and not is_loss else 0)
         self.fixed_footprint = max(footprint()) if footprint and not sizes else 0
-        self.tier = tiers.NOT_RUN
         self.no_kernel = tiers.TOO_LONG if is_too_long else tiers.Tier("torch", no_kernel)
+        self.tier = tiers.NOT_RUN if fused else self.no_kernel
+        self.owes_warning = is_too_long  # until a call has had to do without the kernel
         self.work = 0.0  # that torch code has done while `auto` waits to build a kernel
         # For each form of call that has run as a CPU kernel: that run, and the gradients it wanted.
         self._repeats: dict[Form, tuple[Run, Sequence[bool], tiers.Tier]] = {}

@@ -21,8 +21,14 @@ if TYPE_CHECKING:
 
 
 class Tier(NamedTuple):
+    """What runs a stage, and why."""
+
     name: str  # the backend that would always choose it: torch, compile, simd or triton
     reason: str
+
+    @property
+    def is_kernel(self) -> bool:
+        return self.name in ("simd", "triton")
 
 
 # Work is counted in small calls. A call's time and a build's both grow with the length of the
@@ -108,10 +114,11 @@ def _in_triton(run: "Run") -> Choice:
 
 def _without_kernel(run: "Run") -> Choice:
     stage = run.stage
-    if stage.no_kernel is TOO_LONG and stage.tier is NOT_RUN:
+    if stage.owes_warning:
+        stage.owes_warning = False
         hint = "Parts that differ only in indices and numbers count once."
-        name = stage.function.eager.__name__
-        warnings.warn(f"{name} runs as torch code: {TOO_LONG.reason}. {hint}", FallbackWarning, 2)
+        message = f"{stage.name} runs as torch code, since {TOO_LONG.reason}. {hint}"
+        warnings.warn(message, FallbackWarning, 2)
     return None, stage.no_kernel
 
 
