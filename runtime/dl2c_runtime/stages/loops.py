@@ -75,9 +75,8 @@ class Loops:
         if variant in self._programs:
             return self._programs[variant]
 
-        def kernel(tl: Any, tm: Any, *arguments: Any) -> None:
-            vars(tl).update(vars(tm))
-            self.source(tl, *arguments)
+        def kernel(language: Any, _: Any, *arguments: Any) -> None:
+            self.source(language, *arguments)
 
         with BUILDING:
             from dl2c_runtime.stages.simd import machine  # llvmlite is slow to import

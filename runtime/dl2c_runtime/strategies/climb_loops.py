@@ -109,8 +109,9 @@ def _kernel(plan: Blueprint, weights: int, tl: Any, tm: Any, *arguments: Any) ->
 
     gradients = [slopes.get(role or "") for role in plan.margin.sloped]
     margin_sizes = islice(given, plan.margin.sizes)
-    source = FunctionType(plan.margin.source, {"tl": _Within(tl, evaluations), "tm": tm})
-    source(*operands, margin, *gradients, *margin_sizes, *(x is not None for x in gradients), real)
+    flags = (x is not None for x in gradients)
+    source, within = FunctionType(plan.margin.source, {}), _Within(tl, evaluations)
+    source(within, *operands, margin, *gradients, *margin_sizes, *flags, real)
 
 
 class _Within:

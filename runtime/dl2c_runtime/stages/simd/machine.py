@@ -48,6 +48,7 @@ class Program:
         own = ("maximum", "minimum", "divide", "fmod", "sqrt", "power")
         primitives = {name: getattr(language, name) for name in own}
         functions = element_math.bound({"tl": language, "INF": float("inf"), **primitives})
+        vars(language).update(functions)  # a generated kernel finds all that it calls in one place
         real = DOUBLE if dtype is torch.float64 else FLOAT
         kernel(language, SimpleNamespace(**functions), *map(argument, roles), real)
         with BUILDING:
