@@ -72,7 +72,7 @@ def test_a_chain_grows_linearly():
     bio, edges = dl2c.compile(BIO, backend="torch").rule, []
     for length in (50, 100, 150):
         bio.decode(Tagger=scores(1, length, 5), token=torch.ones(1, length, dtype=torch.bool))
-        problem = list(bio._extension("decoding").problems._problems.values())[-1]
+        problem = list(bio.extension("decoding").problems._problems.values())[-1]
         edges.append(len(problem.circuit.tables.edge_sets))
     assert edges[2] - edges[1] == edges[1] - edges[0] < 50 * 25
 

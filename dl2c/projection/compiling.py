@@ -1,22 +1,13 @@
 """Compiles what a projection runs: the model calls, the coefficients, and the verdict."""
 
-import linecache
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import Any
-
-import torch
 
 import dl2c_runtime as rt
 from dl2c import compiler
-from dl2c.backend import RESERVED_NAMES
 from dl2c.backend.function import size_names
-from dl2c.backend.layout import prefixed, render
-from dl2c.backend.names import Namer
 from dl2c.backend.plan import Stage
-from dl2c.backend.stage import LOCAL_NAMES, Module
-from dl2c.backend.wiring import RuleWriter
 from dl2c.diagnostics import Diagnostic, Fault, Source, SpecError
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
@@ -25,6 +16,7 @@ from dl2c.ir.rule import ConstraintRule, Part, Spec
 from dl2c.ir.types import REAL, Type
 from dl2c.logics import BOOLEAN
 from dl2c.passes.degrees import lower_nested, verdict
+from dl2c.plan_builder import PlanBuilder
 from dl2c.projection.affine import AffineTerms
 from dl2c.projection.convex import ConvexForm, operands, with_tolerance
 
@@ -68,9 +60,7 @@ def compile_rule(source: Source, name: str, options: Mapping[str, Any]) -> Compi
     rule = _within_kinds(rule, spec)
     form = _convex_form(rule, source)
     kernels = frozenset(x for x in ("simd", "triton") if settings.backend in (x, "auto"))
-    module = Module(source, Namer({*RESERVED_NAMES, *LOCAL_NAMES}), RESERVED_NAMES, kernels)
-    writer = _ProjectionWriter(module, spec, rule)
-    return writer.compiled(form, settings.backend)
+    return _ProjectionWriter(spec, rule, kernels).compiled(form, settings.backend)
 
 
 def _plain_sums(node: Node) -> Node | None:
@@ -107,12 +97,11 @@ def _convex_form(rule: ConstraintRule, source: Source) -> ConvexForm:
     return form
 
 
-class _ProjectionWriter(RuleWriter):
-    def __init__(self, module: Module, spec: Spec, rule: ConstraintRule) -> None:
-        super().__init__(module, spec, rule)
+class _ProjectionWriter(PlanBuilder):
+    def __init__(self, spec: Spec, rule: ConstraintRule, kernels: frozenset[str]) -> None:
+        super().__init__(spec, rule, kernels)
         self._tolerance = ops.local(key=TOLERANCE, type=Type(REAL))
         self._keys = output_keys([rule.body], spec.source)
-        self._scope: dict[str, Any] = {"torch": torch, "rt": rt}
 
     def compiled(self, form: ConvexForm, backend: str) -> CompiledRule:
         planner, conditions = self._planner, form.conditions
@@ -163,24 +152,7 @@ class _ProjectionWriter(RuleWriter):
         """Plans what runs after the model calls."""
         outputs = {x: ops.local(key=self._planner.key(x), type=x.type) for x in self._keys}
         roots = lower_nested(graph.substitute(list(results.values()), outputs), BOOLEAN)
-        stage = Stage(name, dict(zip(results, roots, strict=True)), gradient)
-        return self._built(self._plan(self._planner._steps(stage)))
-
-    def _built(self, record: Any) -> Any:
-        """Runs the text of a record, with the tables and functions that it has added."""
-        module = self._module
-        tables = [render(prefixed(f"{name} = ", code)) for name, code in module.tables.values()]
-        lines = [
-            *tables,
-            *chain(*module.functions.values()),
-            render(prefixed("__record__ = ", record)),
-        ]
-        text = "\n\n".join(["from __future__ import annotations", *lines]) + "\n"
-        module.functions.clear()
-        path = f"<dl2c_projection_{hash(text):x}>.py"
-        linecache.cache[path] = (len(text), None, text.splitlines(True), path)  # Triton reads it
-        exec(compile(text, path, "exec"), self._scope)
-        return self._scope["__record__"]
+        return self.plan(name, dict(zip(results, roots, strict=True)), gradient)
 
 
 def _sources(roots: Sequence[Node]) -> set[Node]:

@@ -2,10 +2,9 @@
 
 import copy
 import inspect
-import numbers
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Generic, Self
 
 import torch
@@ -15,11 +14,12 @@ from typing_extensions import ParamSpec
 from dl2c_runtime.env import FIXED_DTYPES, Env, is_free_to_read
 from dl2c_runtime.exported import Exported, Origin
 from dl2c_runtime.extras import require
+from dl2c_runtime.options import Budget, check_option
 from dl2c_runtime.plan import Count, Plan
 from dl2c_runtime.records import records_of
 from dl2c_runtime.result import LazyVerdicts, Result
 from dl2c_runtime.searching.free_points import add_points, search_further
-from dl2c_runtime.searching.refuting import Budget, add_witnesses
+from dl2c_runtime.searching.refuting import add_witnesses
 from dl2c_runtime.searching.search import Search, search_device
 from dl2c_runtime.signature import Signature
 from dl2c_runtime.stages.tiers import Tier
@@ -51,14 +51,14 @@ class Constraint(Exported, Generic[Keywords]):
         witnesses: Plan | None = None,
     ) -> None:
         self.name, self.backend, self.origin = name, backend, origin
-        self.signature, self.plan, self._searches = signature, loss, searches
+        self.signature, self.plan, self.searches = signature, loss, searches
         self.__signature__ = inspect.signature(keywords).replace(return_annotation=Result)
         self.variables = [variable for search in searches for variable in search.variables]
         self.records = records_of([*signature.bindings, *self.variables])
         self._witness_names = [*(variable.name for variable in self.variables), *defined]
         self._witnesses, self._verdicts = witnesses, verdicts
         self.rules = list(rules)  # the text of each comma-separated rule
-        self._options = Budget()
+        self.budget = Budget()
         self._has_run = False
         self._extensions: dict[str, Callable[..., Any]] = {}
 
@@ -67,7 +67,7 @@ class Constraint(Exported, Generic[Keywords]):
             return torch.compiler.disable(self.__call__)(*positional, **bindings)
         env = self._prepare(positional, bindings)
         self.plan(env)
-        if search_further(env, self._searches, self.signature, self._options):
+        if search_further(env, self.searches, self.signature, self.budget):
             self.plan(env)
         return self._result(env)
 
@@ -86,32 +86,40 @@ class Constraint(Exported, Generic[Keywords]):
             if isinstance(env.get(name), Tensor) and env[name].is_floating_point()
         ]
         gradients = self.plan.value_and_grad(env, names)
-        if search_further(env, self._searches, self.signature, self._options):
+        if search_further(env, self.searches, self.signature, self.budget):
             gradients = self.plan.value_and_grad(env, names)
         return self._result(env), dict(zip(names, gradients, strict=True))
 
     def options(self, **changes: Any) -> Self:
         """A copy that searches otherwise. docs/api.md lists the options."""
         for name, value in changes.items():
-            _check_option(name, value)
+            check_option(name, value)
         configured = copy.copy(self)
-        configured._options = replace(self._options, **changes)
+        configured.budget = replace(self.budget, **changes)
         return configured
 
     def using(self, logic: str) -> Self:
         """This constraint compiled under another logic, whichever one its spec names."""
         other = self.origin()(logic=logic, overrides=True, only=self.name)[self.name]
-        return other.options(**asdict(self._options))
+        return other.options(**vars(self.budget))
 
     def decode(self, /, *positional: Keywords.args, **bindings: Keywords.kwargs) -> Any:
         """Returns the most probable labels that satisfy the rule, as `labels` and `satisfied`."""
         self._refuse(positional)
-        return self._extension("decoding")(self._options.timeout, **self.adapted(bindings))
+        return self.extension("decoding")(self.budget.timeout, **self.adapted(bindings))
 
     def project(self, /, *positional: Keywords.args, **bindings: Keywords.kwargs) -> Any:
         """Returns the nearest outputs that satisfy the rule, as `values` and `satisfied`."""
         self._refuse(positional)
-        return self._extension("projection")(**self.adapted(bindings))
+        return self.extension("projection")(**self.adapted(bindings))
+
+    def prove(self, /, *positional: Keywords.args, **bindings: Keywords.kwargs) -> Any:
+        """Returns which samples are `proved` and which `refuted`, a `witness` and a `reason`."""
+        self._refuse(positional)
+        budget = self.budget
+        return self.extension("proving").prove(
+            self, bindings, budget.timeout, None, budget.progress
+        )
 
     def kernels(self) -> dict[str, Tier]:
         """Returns, for each stage by name, what ran its last call and why."""
@@ -139,12 +147,12 @@ class Constraint(Exported, Generic[Keywords]):
         return f"<constraint {self.name}({self.signature})>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return asdict(self._options)
+        return vars(self.budget) | {"progress": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._options = Budget(**state)
+        self.budget = Budget(**state)
 
-    def _extension(self, package: str) -> Callable[..., Any]:
+    def extension(self, package: str) -> Any:
         """What that package of dl2c builds for this rule. Training never imports it."""
         if package not in self._extensions:
             self._extensions[package] = self.origin()(extension=(package, self.name))[self.name]
@@ -154,9 +162,8 @@ class Constraint(Exported, Generic[Keywords]):
         if positional:
             raise TypeError(f"{self.name} takes its bindings by name: {self.signature}")
 
-    def _prepare(self, positional: Sequence[Any], bindings: dict[str, Any]) -> Env:
-        if positional:
-            self._refuse(positional)
+    def bound(self, bindings: Mapping[str, Any]) -> Env:
+        """Checks the bindings, and returns the values of a call with them."""
         try:
             env = self.signature.bind(self.name, bindings)
         except TypeError:  # only then is it worth a look for estimators
@@ -164,16 +171,12 @@ class Constraint(Exported, Generic[Keywords]):
         if env is None:
             env = self.signature.bind(self.name, self.adapted(bindings))
         env.backend = self.backend
-        if self._searches:
-            if not env.is_placed:
-                env.place(search_device(env, self.signature))
-            add = add_witnesses if self.signature.inputs else add_points
-            add(env, self._searches, self.signature, self._options)
+        if self.searches and not env.is_placed:
+            env.place(search_device(env, self.signature))
         return env
 
-    def _result(self, env: Env) -> Result:
-        loss = env["#loss"]
-        self.signature.check_indices(env, loss)
+    def witness(self, env: Env) -> dict[str, Tensor]:
+        """Returns the searched variables of a call, by name, each in its declared type."""
         if self._witnesses:
             with torch.no_grad():
                 self._witnesses(env)
@@ -181,10 +184,25 @@ class Constraint(Exported, Generic[Keywords]):
         for own in self.variables:
             if own.kind != "real":
                 witness[own.name] = witness[own.name].to(FIXED_DTYPES[own.kind])
+        return witness
+
+    def _prepare(self, positional: Sequence[Any], bindings: dict[str, Any]) -> Env:
+        if positional:
+            self._refuse(positional)
+        env = self.bound(bindings)
+        if self.searches:
+            add = add_witnesses if self.signature.inputs else add_points
+            add(env, self.searches, self.signature, self.budget)
+        return env
+
+    def _result(self, env: Env) -> Result:
+        loss = env["#loss"]
+        self.signature.check_indices(env, loss)
+        witness = self.witness(env) if self._witness_names else {}
         empty = self._empty(env) if witness else None
         verdicts = LazyVerdicts(self._verdicts, env) if self._verdicts else None
         result = Result(loss, env["#satisfied"], witness, empty, verdicts)
-        return result if self.signature.inputs or not self._searches else Result.of_points(result)
+        return result if self.signature.inputs or not self.searches else Result.of_points(result)
 
     def _empty(self, env: Env) -> Tensor | None:
         empty = None
@@ -203,21 +221,3 @@ class Constraint(Exported, Generic[Keywords]):
                 )
         self._has_run = True
         return empty
-
-
-def _check_option(name: str, value: Any) -> None:
-    least = {"steps": 0, "restarts": 1, "seed": 0, "points": 1}
-    if name in ("until_violated", "adaptive"):
-        if not isinstance(value, bool):
-            raise ValueError(f"{name} must be True or False, not {value!r}")
-        return
-    if name not in (*least, "step_size", "timeout"):
-        known = "steps, restarts, seed, step_size, points, timeout, until_violated and adaptive"
-        raise TypeError(f"there is no option {name}; there are {known}")
-    if value is None and name in ("seed", "step_size", "points", "timeout"):
-        return
-    if name in ("step_size", "timeout"):
-        if not (isinstance(value, numbers.Real) and 0 < float(value) < torch.inf):
-            raise ValueError(f"{name} must be a positive number, not {value!r}")
-    elif not isinstance(value, numbers.Integral) or int(value) < least[name]:
-        raise ValueError(f"{name} must be an integer of at least {least[name]}, not {value!r}")

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -37,13 +38,14 @@ class Failure(NamedTuple):
 class Answer:
     """Unless `found`, the tensors are those of the closest point. None has a batch axis."""
 
-    status: str  # found, not_found, or unsatisfiable if the bounds leave no point
+    status: str  # found, not_found, or unsatisfiable if the bounds leave no point or a proof does
     values: dict[str, Tensor]
     returned: tuple[Tensor, ...]
     failures: list[Failure]
     seconds: float = 0.0
     evaluations: int = 0
     start: dict[str, Tensor] = field(default_factory=dict, repr=False)  # of the first restart
+    proved: bool = False  # that no real point is an answer, however the models round
     records: dict[str, Record] = field(default_factory=dict, repr=False)  # for values that are rows
     _point: dict[str, Any] = field(
         default_factory=dict, repr=False, compare=False
@@ -181,6 +183,7 @@ class Query(_Runnable):
         self._signature, self._variables, self._search = signature, variables, search
         self._answer, self._conjuncts, self._returned = answer, conjuncts, returned
         self.origin = origin
+        self._prover: Any = None  # compiled when a search first takes long enough
         self._backend = "compile" if backend == "compile" else "torch"
 
     def run(self, bindings: Mapping[str, Any], options: Options, began: float) -> Answer:
@@ -195,7 +198,9 @@ class Query(_Runnable):
                 if hasattr(type(env[name]), "dl2c_reference")
             }
             return (
-                self._solve(env, options, began) if self._search else (self._check(env, {}), None)
+                self._solve(env, bindings, options, began)
+                if self._search
+                else (self._check(env, {}), None)
             )
 
         answer, interrupt = isolated(models, env.device, work)
@@ -229,7 +234,7 @@ class Query(_Runnable):
         return env
 
     def _solve(
-        self, env: Env, options: Options, began: float
+        self, env: Env, bindings: Mapping[str, Any], options: Options, began: float
     ) -> tuple[Answer, KeyboardInterrupt | None]:
         from dl2c_runtime.searching.answering import Answering  # which training does not need
 
@@ -251,10 +256,15 @@ class Query(_Runnable):
                 env, space.values(space.sample(problem.noise()).nan_to_num(0, 0, 0))
             )
             return answer if answer.found else replace(answer, status="unsatisfiable"), None
-        run, interrupt = (
-            Answering(problem, accepts, began + options.timeout, options.progress),
-            None,
-        )
+
+        def prover() -> Any:
+            if not self._prover:
+                built = self.origin()(extension=("proving", self.name), bindings=Probe(bindings))
+                self._prover = built[self.name]
+            return partial(self._prover.query_turns, env)
+
+        run = Answering(problem, accepts, began + options.timeout, options.progress, prover)
+        interrupt = None
         try:
             run.run(options.solver)
         except KeyboardInterrupt as error:
@@ -265,7 +275,10 @@ class Query(_Runnable):
         if not (checked and checked[0].found):
             accepts(space.values(run.closest))
         start = {key.removesuffix("*"): x[0] for key, x in space.values(run.first).items()}
-        return replace(checked[0], evaluations=run.evaluations, start=start), interrupt
+        answer = replace(checked[0], evaluations=run.evaluations, start=start)
+        if run.is_proved and not answer.found:
+            answer = replace(answer, status="unsatisfiable", proved=True)
+        return answer, interrupt
 
     def _check(self, given: Env, values: dict[str, Any]) -> Answer:
         """An answer must hold on the caller's own models, and on the references that they offer."""

@@ -11,11 +11,12 @@ from dl2c.frontend.vnnlib.reader import read_property
 
 
 def result_file(source: Source, answer: Any, interrupted: bool = False) -> str:
-    """`unsat` only if no real number meets the bounds, since a search proves nothing more."""
+    """`unsat` only after a proof, or if no real number meets the bounds."""
     read = read_property(source)
     if not answer.found:
         gave_up = interrupted or answer.status == "unsatisfiable"
-        return "unsat\n" if read.regions.outer.is_empty else "unknown\n" if gave_up else "timeout\n"
+        is_proved = answer.proved or read.regions.outer.is_empty
+        return "unsat\n" if is_proved else "unknown\n" if gave_up else "timeout\n"
     tensors = [tensor for tensor in read.names.tensors.values() if not tensor.is_initialized]
     outputs = [tensor.name for tensor in tensors if tensor.role != "input"]
     found = answer.values | dict(zip(outputs, answer.returned, strict=True))

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,10 +37,11 @@ _CPU_ELEMENTS, _DEVICE_ELEMENTS = 2**14, 2**20
 _MOST_RESTARTS, _MOST_SAMPLES, _FEWEST_SAMPLES = 256, 4096, 64
 _MOST_POINTS = 2**20  # of a region that is enumerated
 _DIVERSIFYING_STEPS = 6
+_HEAD_START = 32  # evaluations before a proof begins, since most answers take fewer
 
 
 class _Finished(Exception):
-    """An answer has passed its check, or the time is up."""
+    """An answer has passed its check, it is proved that there is none, or the time is up."""
 
 
 class Answering:
@@ -51,7 +53,12 @@ class Answering:
         accepts: Callable[[dict[str, Tensor]], bool],
         deadline: float,
         progress: Callable[[int], None] | None,
+        prover: Callable[[], Any],
     ) -> None:
+        """`prover` loads the function that starts a proof that there is no answer."""
+        self._prover, self._may_prove = prover, False
+        self._turns: Any = None
+        self.is_proved = False
         self._root, self._accepts, self._deadline, self._progress = (
             problem,
             accepts,
@@ -67,6 +74,7 @@ class Answering:
         problem.state.watch = self._watch
 
     def run(self, solver: str) -> None:
+        self._may_prove = solver == "auto"
         with suppress(_Finished):
             {"auto": self._mix, "lbfgsb": self._lbfgsb, "scipy": self._scipy}[solver]()
 
@@ -76,6 +84,8 @@ class Answering:
         if any(variable.start for variable in space.variables) and any(space.discrete()):
             self._root.margins(self._starts(self._root, 0))
         if self._enumerated():
+            while self._give_turn(self._root.most_lanes):
+                pass
             return
         samples = self._samples()
         if samples >= 256 and not any(variable.start for variable in space.variables):
@@ -223,6 +233,29 @@ class Answering:
             self._progress(self.evaluations)
         if time.perf_counter() > self._deadline:
             raise _Finished
+        has_few = self._root.space.size <= FEW_DIMENSIONS
+        if self.evaluations >= (_HEAD_START if has_few else 4 * _HEAD_START):
+            self._give_turn(len(points))
+
+    def _give_turn(self, points: int) -> bool:
+        """Lets the proof work, and climbs from where it suggests. Returns whether it goes on."""
+        if not self._may_prove:
+            return False
+        space, self._may_prove = self._root.space, False  # while the climb is watched
+        if not self._turns:
+            likes = space.values(space.box.lower)
+            self._turns = self._prover()(likes, space.size <= FEW_DIMENSIONS)
+        starts = self._turns.take(points, self._deadline)
+        self.is_proved = self._turns.is_proved
+        if self.is_proved or time.perf_counter() > self._deadline:
+            raise _Finished
+        if starts and len(starts) == len(space.variables):
+            tried = joined([rows(starts[x.key]) for x in space.variables])[: self._root.most_lanes]
+            problem = self._root.take(self._root.arange(1).expand(len(tried)))
+            steps = sign_steps(problem, problem.space.project(tried), descents.FIRST_RATE / 16)
+            list(itertools.islice(steps, 3))
+        self._may_prove = not self._turns.has_ended
+        return self._may_prove
 
 
 def _near(problem: Problem, centres: Tensor, others: Tensor, farthest: float) -> Tensor:

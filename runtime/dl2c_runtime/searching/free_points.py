@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from dl2c_runtime.env import BATCH, Env, seeded
 from dl2c_runtime.models.calls import Call
 from dl2c_runtime.models.isolation import isolated
-from dl2c_runtime.searching.refuting import FEW_DIMENSIONS, Budget, add_witnesses
+from dl2c_runtime.options import Budget
+from dl2c_runtime.searching.refuting import FEW_DIMENSIONS, add_witnesses
 from dl2c_runtime.searching.search import Search
 from dl2c_runtime.searching.space import Space
 from dl2c_runtime.signature import Signature

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dl2c_runtime.env import Env, is_free_to_read, seeded
 from dl2c_runtime.models.isolation import isolated
+from dl2c_runtime.options import Budget
 from dl2c_runtime.searching.leaders import SETTLED, Leaders, nearest_first
 from dl2c_runtime.searching.problem import Problem
 from dl2c_runtime.searching.rounds import rounds
@@ -28,18 +29,6 @@ _CHEAP = 5000  # the cost of a point below which twice as many are drawn
 _GRID_EFFORT = 3  # about what a refined grid costs, in default calls
 _TRIED_SAMPLES, _TRIAL_STEPS, _CLOSING_STEPS = 8, 6, 40
 _FINE_STEPS, _FINE_RATE = 2, 0.1  # of steps that start at the best point so far
-
-
-@dataclass(frozen=True)
-class Budget:
-    steps: int = 10
-    restarts: int = 1
-    seed: int | None = None
-    step_size: float | None = None
-    until_violated: bool = False  # a sample's search ends at its first counterexample
-    adaptive: bool = False  # so too, and what each round finds sets the next one's size
-    points: int | None = None  # in the batch of a rule that reads no input
-    timeout: float | None = None  # in seconds, for the calls whose work has no other limit
 
 
 def add_witnesses(

@@ -1,0 +1,33 @@
+"""Proofs, by bounds and by branch and bound. docs/proofs.md has the method and its assumptions."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from dl2c.diagnostics import Source
+from dl2c.proving.claims import claims_of
+from dl2c.proving.prover import Proof, Prover
+from dl2c_runtime import Constraint
+
+__all__ = ["Proof", "bound", "build"]
+
+
+def build(source: Source, name: str, options: Mapping[str, Any]) -> Prover:
+    """Returns what `Constraint.prove` and a query call."""
+    return Prover(claims_of(source, name, options))
+
+
+def bound(
+    constraint: Constraint,
+    bindings: Mapping[str, Any],
+    seconds: float | None = None,
+    work: float | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Proof:
+    """Works as `prove` does, but searches only from the points that its bounds suggest.
+
+    It stops after `seconds`, or before it has done more than `work`. That is counted, not timed, in
+    seconds of a nominal processor, and `Proof.work` says how much was used. A step that would pass
+    the budget is not begun, so a model that is far too large costs only its tracing.
+    """
+    prover: Prover = constraint.extension("proving")
+    return prover.prove(constraint, bindings, seconds, work, progress, searches=False)

@@ -1,0 +1,231 @@
+"""The attempt to prove a rule for one batch: which samples to work on next, and how."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from dl2c.proving.bounding.exact_values import Level
+from dl2c.proving.bounding.relaxation import SECONDS_A_PRODUCT, SECONDS_A_STEP, Work
+from dl2c.proving.bounding.rounding_errors import Unbounded
+from dl2c.proving.branching import Bounder, Outcome, within_domain
+from dl2c.proving.claims import Claim
+from dl2c.proving.frontier import Branches, Frontier
+from dl2c.proving.goal import Goal
+from dl2c.proving.input_splits import Enumeration, InputSplits, free_sides
+from dl2c.proving.narrowing import bound_in_turn, plainly
+from dl2c.proving.neuron_splits import NeuronSplits
+from dl2c.proving.tracing import computed
+from dl2c_runtime.env import Env
+
+FEW_ELEMENTS = 16  # searched ones, up to which their box is split, and not the neurons
+MOST_BYTES = 2**31  # of open branches
+_CPU_BATCH, _DEVICE_BATCH = 512, 16384  # branches
+_CPU_ELEMENTS, _DEVICE_ELEMENTS = 2**21, 2**26  # in all the quantities of a batch
+_QUICKLY_LISTED, _MOST_LISTED = 2**12, 2**21  # branches of an enumeration
+_FIRST_QUOTA, _QUOTA_GROWTH = 64, 16  # branches for each sample
+_SETUP_SECONDS = 0.01
+
+
+class Splits(Protocol):
+    most: int  # branches in one step
+
+    def roots(self, samples: Tensor) -> Work[Outcome]: ...
+
+    def step(self, branches: Branches) -> Work[Outcome]: ...
+
+
+class Attempt:
+    """Call `work`, and go through it for as long as there is time. The fields are always valid."""
+
+    def __init__(self, claims: Sequence[Claim], env: Env, likes: Mapping[str, Tensor]) -> None:
+        """The env holds the bindings, and `likes` any one point of each variable."""
+        self._claims, self._env, self._likes = claims, env, likes
+        self._closed = torch.zeros(len(claims), env.batch, dtype=torch.bool, device=env.device)
+        # The driver clears a sample's flag when it is refuted, and the prover when it gives up.
+        self.is_wanted = torch.ones(env.batch, dtype=torch.bool, device=env.device)
+        self.reasons: dict[str, Tensor] = {}  # with the samples that were given up for each
+        # Where to search: samples, a point of some variables for each, and their bounds.
+        self.suspects: tuple[Tensor, dict[str, Tensor], Tensor] | None = None
+        self.branches = 0  # that have been bounded
+        self.closed_share = 0.0  # the sum of the shares of the branches that were closed
+        self.seconds_a_point = SECONDS_A_STEP  # that one evaluation of the claims costs
+
+    @property
+    def proved(self) -> Tensor:
+        return self._closed.all(0)
+
+    def work(self) -> Work[None]:
+        """The driver's own gradient mode comes back whenever the work pauses."""
+        steps = self._in_turn()
+        while True:
+            with torch.no_grad():
+                seconds = next(steps, None)
+            if seconds is None:
+                return
+            yield seconds
+
+    def _in_turn(self) -> Work[None]:
+        """Every claim gets a round with a small quota before any gets a larger one."""
+        rounds = [self._rounds(place, claim) for place, claim in enumerate(self._claims)]
+        while rounds:
+            for own in list(rounds):
+                try:
+                    yield from next(own)
+                except StopIteration:
+                    rounds.remove(own)
+                except Exception as error:  # a model may fail in any way, and that proves nothing
+                    reason = str(error) if isinstance(error, Unbounded) else _described(error)
+                    self._give_up(reason, self.is_wanted.nonzero()[:, 0])
+                    return
+
+    def _open(self, place: int) -> Tensor:
+        return (self.is_wanted & ~self._closed[place]).nonzero()[:, 0]
+
+    def _give_up(self, reason: str, samples: Tensor) -> None:
+        if len(samples):
+            self.is_wanted[samples] = False
+            self.reasons[reason] = torch.cat(
+                [self.reasons.get(reason, samples[:0]), samples]
+            ).unique()
+
+    def _rounds(self, place: int, claim: Claim) -> Iterator[Work[None]]:
+        if not len(self._open(place)):
+            return
+        if not claim.variables:
+            holds = computed(claim.verdict, self._env.updated({}))[0]
+            self._closed[place] = holds
+            return self._give_up("the rule fails", (~holds).nonzero()[:, 0])
+        yield _spend(_SETUP_SECONDS)
+        goal, limits = Goal(claim, self._env, self._likes), _limits(self._env.device)
+        lower, upper = goal.domain.box
+        is_open = ~(upper - lower < torch.inf).all(1) & ~(lower > upper).any(1)
+        self._give_up("the region of a searched variable has an open side", is_open.nonzero()[:, 0])
+        free = (lower < upper)[self.is_wanted].any(0)
+        is_discrete = not (free & ~goal.domain.is_discrete).any()
+        listing = Enumeration(goal, limits[0])
+        if is_discrete and free.sum() <= 64:
+            yield self._round(place, goal, listing, _QUICKLY_LISTED)
+        if not len(self._open(place)):
+            return
+        try:
+            goal.trace()
+        except Unbounded:
+            if is_discrete and free.sum() <= 64:
+                yield self._round(place, goal, listing, _MOST_LISTED)
+            raise
+        samples = goal.constants.child()
+        yield bound_in_turn(samples, {}, plainly)
+        yield _spend(4 * goal.computation.seconds(goal.gaps, 8))
+        goal.check(samples)
+        moving = goal.computation.levels[Level.SEARCHED]
+        self.seconds_a_point = SECONDS_A_PRODUCT * sum(x.cost for x in moving)
+        most = max(1, min(limits[0], limits[1] // sum(x.size for x in moving)))
+        bounder = Bounder(goal, samples)
+        has_few = (
+            int(free_sides(goal, bounder.roots(self._open(place)[:64])).sum(1).max())
+            <= FEW_ELEMENTS
+        )
+        if not has_few:
+            yield self._by_intervals(place, bounder, most)
+        for number in itertools.count():
+            if not len(self._open(place)):
+                return
+            splits: Splits = (
+                InputSplits(bounder, most) if has_few else NeuronSplits(bounder, most, number > 0)
+            )
+            quota = _FIRST_QUOTA * _QUOTA_GROWTH**number if has_few or number else 0
+            is_alone = len(self._open(place)) == 1 and (has_few or number > 0)
+            yield self._round(place, goal, splits, torch.inf if is_alone else quota)
+
+    def _by_intervals(self, place: int, bounder: Bounder, most: int) -> Work[None]:
+        """This is all that a model which was trained on intervals needs."""
+        goal = bounder.goal
+        for samples in self._open(place).split(most):
+            branches = within_domain(goal.domain, bounder.roots(samples))
+            if len(branches):
+                at = yield from bounder.relaxed(branches, None)
+                places, is_real, rows = bounder.open_rows(at, branches)
+                for is_shallow in (True, False) if places.shape[1] else ():
+                    yield goal.computation.seconds(
+                        goal.gaps, rows.shape[:2].numel() * (not is_shallow)
+                    )
+                    bound = at.linear_bound(goal.gaps, rows, is_shallow=is_shallow)
+                    bounder.learn(branches, places, is_real, bound.value)
+            is_left = torch.isin(samples, branches.owners[bounder.is_open(branches)])
+            self._closed[place, samples[~is_left]] = True
+
+    def _round(self, place: int, goal: Goal, splits: Splits, quota: float) -> Work[None]:
+        """Works on each open sample until it is proved, or has had its quota of branches."""
+        count = self._env.batch
+        for samples in self._open(place).split(max(1, splits.most // 8)):
+            samples = samples[self.is_wanted[samples]]
+            frontier, spent = Frontier(), torch.zeros_like(self.is_wanted, dtype=torch.int64)
+            # How many branches of each sample are open. One that is dropped still counts.
+            pending, taken, share = torch.ones_like(spent), samples, float(len(samples))
+            pending[samples] = 1
+            outcome = yield from splits.roots(samples)
+            while True:
+                for reason, own in outcome.given_up.items():
+                    self._give_up(reason, own)
+                children = outcome.children
+                pending += children.owners.bincount(minlength=count) - taken.bincount(
+                    minlength=count
+                )
+                self._closed[place] |= (pending == 0) & self.is_wanted
+                self.closed_share += share - float(children.share.sum())
+                self._note(goal, outcome)
+                frontier.push(children)
+                if frontier.bytes > MOST_BYTES:
+                    self._give_up("its proof needs too much memory", pending.argmax()[None])
+                branches = self._next(frontier, splits.most, spent <= quota - 1)
+                if not branches:
+                    break
+                taken, share = branches.owners, float(branches.share.sum())
+                spent += taken.bincount(minlength=count)
+                self.branches += len(branches)
+                outcome = yield from splits.step(branches)
+
+    def _next(self, frontier: Frontier, most: int, has_quota: Tensor) -> Branches | None:
+        while frontier:
+            branches = frontier.pop(most)
+            is_kept = (self.is_wanted & has_quota)[branches.owners]
+            if is_kept.any():
+                return branches if is_kept.all() else branches.take(is_kept)
+        return None
+
+    def _note(self, goal: Goal, outcome: Outcome) -> None:
+        """A point at which the claim is known to fail is kept until it has been searched."""
+        if outcome.suspects and len(outcome.suspects[0]):
+            owners, points, bounds = outcome.suspects
+            new = owners, goal.domain.points(points), bounds.double()
+            if self.suspects and (is_sure := self.suspects[2] == torch.inf).any():
+                old = self.suspects
+                if old[1].keys() != new[1].keys():
+                    return
+                values = {key: torch.cat([x[is_sure], new[1][key]]) for key, x in old[1].items()}
+                new = (
+                    torch.cat([old[0][is_sure], owners]),
+                    values,
+                    torch.cat([old[2][is_sure], new[2]]),
+                )
+            self.suspects = new
+
+
+def _limits(device: torch.device) -> tuple[int, int]:
+    is_cpu = device.type == "cpu"
+    return (_CPU_BATCH, _CPU_ELEMENTS) if is_cpu else (_DEVICE_BATCH, _DEVICE_ELEMENTS)
+
+
+def _spend(seconds: float) -> Work[None]:
+    yield seconds
+
+
+def _described(error: Exception) -> str:
+    import os
+
+    if os.environ.get("RAISE"):
+        raise error
+    return f"bounding it raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"

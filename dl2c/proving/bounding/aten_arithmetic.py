@@ -1,0 +1,264 @@
+"""Bounds for sums, products and smooth functions of one element."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dl2c.proving.bounding.activations import ULPS, Curve
+from dl2c.proving.bounding.aten_table import (
+    Use,
+    along_last,
+    back_to,
+    bounds,
+    cast,
+    elementwise,
+    kept_whole,
+)
+from dl2c.proving.bounding.linear_maps import Averaging
+from dl2c.proving.bounding.rounding_errors import Unbounded, magnitude, unit
+from dl2c.proving.bounding.tensors import SQUARE, Bounded, aligned, bounded, enclosed, rising
+from dl2c_runtime.regions.box import Box
+
+
+def _absolute(size: Tensor, height: Tensor) -> float:
+    return 1.0
+
+
+def _of_operand(size: Tensor, height: Tensor) -> Tensor:
+    return size
+
+
+def _of_exponent(size: Tensor, height: Tensor) -> Tensor:
+    return size.clamp(max=750) * height
+
+
+def _softplus(x: Tensor) -> Tensor:
+    return -functional.logsigmoid(-x)
+
+
+def _with_mirror(*knots: float) -> list[float]:
+    return [*knots, *(-x for x in knots)]
+
+
+# Besides turning and inflection points, knots stand where a curve flattens out.
+_FLATTENING = [0.0, *_with_mirror(1, 2, 3.5, 6, 12)]
+RECIPROCAL = Curve(torch.reciprocal, has_pole=True)
+EXP = Curve(torch.exp, least=0, error_scale=_of_exponent)
+SIGMOID = Curve(torch.sigmoid, _FLATTENING, 0, 1, _absolute)
+SOFTPLUS = Curve(_softplus, _FLATTENING, least=0, error_scale=_absolute)
+CURVES = {
+    "exp": EXP,
+    "expm1": Curve(torch.expm1, least=-1, error_scale=lambda x, y: 1 + _of_exponent(x, y)),
+    "log": Curve(torch.log, error_scale=_absolute),
+    "log1p": Curve(torch.log1p, error_scale=_absolute),
+    "log2": Curve(torch.log2, error_scale=_absolute),
+    "log10": Curve(torch.log10, error_scale=_absolute),
+    "sqrt": Curve(torch.sqrt, least=0),
+    "rsqrt": Curve(torch.rsqrt, least=0),
+    "reciprocal": RECIPROCAL,
+    "square": SQUARE,
+    "sigmoid": SIGMOID,
+    "tanh": Curve(torch.tanh, [0.0, *_with_mirror(0.5, 1, 2, 3, 6)], -1, 1, _absolute),
+    "erf": Curve(torch.erf, [0.0, *_with_mirror(0.5, 1, 2, 3)], -1, 1, _absolute),
+    "atan": Curve(torch.atan, _FLATTENING, error_scale=_absolute),
+    "sin": Curve(torch.sin, (), -1, 1, lambda x, y: 1 + x, period=2 * math.pi),
+    "cos": Curve(torch.cos, (), -1, 1, lambda x, y: 1 + x, period=2 * math.pi),
+    "silu": Curve(
+        functional.silu,
+        [-1.278464542761074, *_with_mirror(2.399357280515468), *_FLATTENING],
+        error_scale=_of_operand,
+    ),
+    "mish": Curve(
+        functional.mish,
+        [-1.1924312145154952, -2.2563763963607935, 1.4905711794854284, *_FLATTENING],
+        error_scale=_of_operand,
+    ),
+    "hardswish": Curve(functional.hardswish, [-3, -1.5, 0, 3], error_scale=_of_operand),
+}
+_GELUS = {
+    kind: Curve(
+        partial(functional.gelu, approximate=kind),
+        [turn, 0, *_with_mirror(bend, 3, 6)],
+        error_scale=_of_operand,
+    )
+    for kind, turn, bend in [
+        ("none", -0.7517915246935645, math.sqrt(2)),
+        ("tanh", -0.7524614220710163, 1.4185040087908283),
+    ]
+}
+for _name, _curve in CURVES.items():
+    elementwise(_name)(partial(Bounded.curved, curve=_curve))
+
+
+@elementwise("gelu")
+def gelu(x: Bounded, approximate: str = "none") -> Bounded:
+    return x.curved(_GELUS[approximate])
+
+
+@elementwise("elu")
+def elu(x: Bounded, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Bounded:
+    def function(own: Tensor) -> Tensor:
+        return scale * own.where(own > 0, alpha * torch.expm1(input_scale * own.clamp(max=0)))
+
+    return x.curved(Curve(function, _FLATTENING, error_scale=lambda x, y: abs(alpha * scale)))
+
+
+@elementwise("celu")
+def celu(x: Bounded, alpha: float = 1) -> Bounded:
+    return elu(x, alpha, 1, 1 / alpha)
+
+
+@elementwise("softplus")
+def softplus(x: Bounded, beta: float = 1, threshold: float = 20) -> Bounded:
+    # Past the threshold, torch returns x itself.
+    scale = (1 + math.exp(-threshold) / (ULPS * unit(x.dtype))) / abs(beta)
+    least = 0 if beta > 0 else -math.inf
+    knots = [knot / beta for knot in _FLATTENING]
+    return x.curved(
+        Curve(lambda own: _softplus(own * beta) / beta, knots, least, math.inf, lambda x, y: scale)
+    )
+
+
+@bounds("log_sigmoid_forward")
+def log_sigmoid(use: Use, x: Any) -> list[Bounded | None]:
+    return [-(-bounded(x)).curved(SOFTPLUS), None]
+
+
+@elementwise("tan")
+def tan(x: Bounded) -> Bounded:
+    return x.curved(CURVES["sin"]) * x.curved(CURVES["cos"]).curved(RECIPROCAL)
+
+
+@elementwise("atan2", 2)
+def atan2(y: Bounded, x: Bounded) -> Bounded:
+    error = 4 * ULPS * max(unit(x.dtype), 2.0**-24)
+
+    def enclose(y: Box, x: Box) -> Box:
+        lower, upper = torch.stack([torch.atan2(a, b) for a in y for b in x]).aminmax(dim=0)
+        meets_cut = (x.lower <= 0) & (y.lower <= 0) & (y.upper >= 0)
+        lower, upper = lower.masked_fill(meets_cut, -math.pi), upper.masked_fill(meets_cut, math.pi)
+        return Box(lower - error, upper + error)
+
+    return enclosed([y, x], enclose)
+
+
+@elementwise("add", 2)
+def add(a: Bounded, b: Bounded, alpha: float = 1) -> Bounded:
+    return a + (b if alpha == 1 else b * alpha)
+
+
+@elementwise("sub", 2)
+def sub(a: Bounded, b: Bounded, alpha: float = 1) -> Bounded:
+    return a - (b if alpha == 1 else b * alpha)
+
+
+@elementwise("rsub", 2)
+def rsub(a: Bounded, b: Bounded, alpha: float = 1) -> Bounded:
+    return sub(b, a, alpha)
+
+
+elementwise("mul", 2)(Bounded.__mul__)
+elementwise("neg", is_exact=True)(Bounded.__neg__)
+
+
+@elementwise("addcmul", 3)
+def addcmul(x: Bounded, a: Bounded, b: Bounded, value: float = 1) -> Bounded:
+    return add(x, a * b, value)
+
+
+@bounds("div floor_divide")
+def div(use: Use, a: Any, b: Any, rounding_mode: str | None = None) -> Bounded:
+    a, b = aligned(cast(a, use.dtype), cast(b, use.dtype))
+    mode = "floor" if use.name == "floor_divide" else rounding_mode
+    if use.dtype.is_floating_point:
+        quotient = a * b.curved(RECIPROCAL)
+        return enclosed([quotient], rising(getattr(torch, mode))) if mode else quotient
+
+    def enclose(a: Box, b: Box) -> Box:
+        ends = torch.stack([x.div(y, rounding_mode=mode) for x in a for y in b]).aminmax(dim=0)
+        is_exact = (b.lower * b.upper > 0) & (magnitude(a) < 2**22)
+        return Box(*(end.where(is_exact, torch.nan) for end in ends))
+
+    return enclosed([a, b], enclose)
+
+
+@bounds("remainder")
+def remainder(use: Use, a: Any, b: Any) -> Bounded:
+    times = div(use, a, b, "floor")
+    return kept_whole(cast(a, use.dtype) - times * cast(b, use.dtype))
+
+
+@bounds("pow")
+def power(use: Use, base: Any, exponent: Any) -> Bounded:
+    x = cast(base, use.dtype)
+    if not isinstance(exponent, int | float):
+        return (x.curved(CURVES["log"]) * cast(exponent, use.dtype)).curved(EXP)
+    curve = Curve(
+        lambda own: own.pow(exponent),
+        knots=[0],
+        least=-math.inf if exponent % 2 == 1 else 0,
+        error_scale=lambda x, y: y * abs(exponent) * (1 + (exponent % 0.5 != 0) * x.log().abs()),
+        has_pole=exponent < 0,
+    )
+    return x if exponent == 1 else kept_whole(x.curved(SQUARE if exponent == 2 else curve))
+
+
+@bounds("sum nansum")
+def total(use: Use, x: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Bounded:
+    return kept_whole(along_last(cast(x, use.dtype), dim).summed()).reshaped(use.shape)
+
+
+def mean_of_last(x: Bounded) -> Bounded:
+    return x.summed() * (1 / x.shape[-1] if x.shape[-1] else math.nan)
+
+
+@bounds("mean")
+def mean(use: Use, x: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Bounded:
+    return mean_of_last(along_last(cast(x, use.dtype), dim)).reshaped(use.shape)
+
+
+@bounds("cumsum")
+def cumsum(use: Use, x: Any, dim: int, dtype: Any = None) -> Bounded:
+    rows = along_last(cast(x, use.dtype), dim)
+    count = rows.shape[-1]
+    by_row = Averaging(lambda own: own.cumsum(1), [rows.size // max(1, count), count], count)
+    running = rows.linear(by_row, rows.shape)
+    return back_to(kept_whole(running), dim)
+
+
+@elementwise("tanh_backward", 2)
+def tanh_backward(seed: Bounded, result: Bounded) -> Bounded:
+    return seed * (bounded(1, seed.dtype) - result * result)
+
+
+@elementwise("sigmoid_backward", 2)
+def sigmoid_backward(seed: Bounded, result: Bounded) -> Bounded:
+    return seed * result.curved(Curve(lambda y: y * (1 - y), [0.5], error_scale=_absolute))
+
+
+@elementwise("softplus_backward", 2)
+def softplus_backward(seed: Bounded, x: Bounded, beta: float, threshold: float) -> Bounded:
+    scale = 1 + math.exp(-threshold) / (ULPS * unit(x.dtype))
+    return seed * (x * beta).curved(Curve(torch.sigmoid, _FLATTENING, 0, 1, lambda x, y: scale))
+
+
+@elementwise("silu_backward", 2)
+def silu_backward(seed: Bounded, x: Bounded) -> Bounded:
+    gate = x.curved(SIGMOID)
+    return seed * (gate + sigmoid_backward(x, gate))
+
+
+@elementwise("gelu_backward", 2)
+def gelu_backward(seed: Bounded, x: Bounded, approximate: str = "none") -> Bounded:
+    if approximate != "none":
+        raise Unbounded("there are no bounds for the slope of GELU's approximation by tanh")
+
+    def slope(own: Tensor) -> Tensor:
+        return torch.special.ndtr(own) + own * (-own * own / 2).exp() / math.sqrt(2 * math.pi)
+
+    knots = [0, *_with_mirror(math.sqrt(2), 2, 3, 6)]
+    return seed * x.curved(Curve(slope, knots, error_scale=lambda x, y: 1 + x))

@@ -1,0 +1,123 @@
+"""What the ways of splitting a domain share: the bounds of a batch of branches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from dl2c.proving.bounding.exact_values import Level
+from dl2c.proving.bounding.quantities import Quantity
+from dl2c.proving.bounding.relaxation import Relaxation, Work
+from dl2c.proving.bounding.rounding_errors import without_nan
+from dl2c.proving.domain import Domain
+from dl2c.proving.frontier import Branches
+from dl2c.proving.goal import Goal
+from dl2c.proving.narrowing import RowBounder, bound_in_turn, first_places, one_hot
+from dl2c_runtime.regions.box import Box
+
+
+@dataclass
+class Outcome:
+    """What became of a batch of branches. Those that it does not mention are proved."""
+
+    children: Branches
+    # Samples that cannot be proved, by the reason.
+    given_up: dict[str, Tensor] = field(default_factory=dict)
+    # Points where a counterexample is likeliest, with their samples and their bounds.
+    suspects: tuple[Tensor, Tensor, Tensor] | None = None
+
+
+def roots_of(domain: Domain, samples: Tensor, dtype: torch.dtype, sizes: Sequence[int]) -> Branches:
+    """`sizes` are the numbers of gaps, of narrowed elements and of elements with a knob."""
+    lower, upper = (end[samples] for end in domain.box)
+    gaps, narrowed, tuned = ((len(samples), size) for size in sizes)
+    like = lower.to(dtype)
+    return Branches(
+        samples,
+        lower.new_ones(len(samples)),
+        lower,
+        upper,
+        like.new_full(gaps, torch.inf),
+        *(like.new_full(narrowed, end) for end in (-torch.inf, torch.inf)),
+        *(like.new_zeros(tuned) for _ in range(2)),
+    )
+
+
+def within_domain(domain: Domain, branches: Branches) -> Branches:
+    """Shrinks each box to the restrictions, and leaves out those that hold no point."""
+    box, is_empty = branches.box, (branches.lower > branches.upper).any(1)
+    if domain.is_restricted:
+        box, is_empty = domain.take(branches.owners, box).narrowed()
+    branches = replace(branches, lower=box.lower, upper=box.upper)
+    return branches.take(~is_empty) if is_empty.any() else branches
+
+
+def halved(branches: Branches, axes: Tensor, is_discrete: Tensor) -> Branches:
+    """Cuts each box in two across its axis."""
+    twins, axes = branches.doubled(), axes[:, None]
+    lower, upper = (end.gather(1, axes) for end in branches.box)
+    middle = torch.minimum(lower / 2 + upper / 2, torch.nextafter(upper, lower))
+    twins.upper[::2].scatter_(1, axes, middle)
+    twins.lower[1::2].scatter_(1, axes, middle.where(~is_discrete[axes], middle.nextafter(upper)))
+    return twins
+
+
+def side_by_side(quantities: Sequence[Quantity], rows: Tensor) -> dict[Quantity, Tensor]:
+    parts = rows.split([x.size for x in quantities], 1) if quantities else ()
+    return dict(zip(quantities, parts, strict=True))
+
+
+class Bounder:
+    def __init__(self, goal: Goal, samples: Relaxation) -> None:
+        self.goal, self._samples = goal, samples
+        self.narrowed = [x for x in goal.computation.narrowed if x.level is Level.SEARCHED]
+
+    def roots(self, samples: Tensor, tuned: int = 0) -> Branches:
+        sizes = self.goal.gaps.size, sum(x.size for x in self.narrowed), tuned
+        return roots_of(self.goal.domain, samples, self.goal.arithmetic.dtype, sizes)
+
+    def relaxed(
+        self, branches: Branches, bounder: RowBounder | None, shares: Tensor | None = None
+    ) -> Work[Relaxation]:
+        """Bounds every quantity. The branches keep what is learnt, the gaps' intervals included."""
+        goal, at = self.goal, self._samples.child(branches.owners)
+        assert goal.computation.source
+        lower, upper = (goal.arithmetic.enclosing(end) for end in branches.box)
+        at.bounds[goal.computation.source] = Box(lower.lower, upper.upper)
+        at.shape = goal.domain.take(branches.owners, branches.box) if goal.domain.balls else None
+        floors, ceilings = (
+            side_by_side(self.narrowed, x) for x in (branches.floors, branches.ceilings)
+        )
+        known = {x: Box(floors[x], ceilings[x]) for x in self.narrowed}
+        yield from bound_in_turn(at, known, bounder, shares)
+        if self.narrowed:
+            sides = zip(*(at[x] for x in self.narrowed), strict=True)
+            ends = (torch.cat([x.expand(len(branches), -1) for x in side], 1) for side in sides)
+            branches.floors, branches.ceilings = without_nan(Box(*ends))
+        branches.gaps = torch.minimum(branches.gaps, goal.tested(at[goal.gaps].upper))
+        # Bounds that cross show that no point is left.
+        is_empty = (branches.floors > branches.ceilings).any(1, keepdim=True)
+        branches.gaps = branches.gaps.masked_fill(is_empty, -torch.inf)
+        return at
+
+    def open_rows(self, at: Relaxation, branches: Branches) -> tuple[Tensor, Tensor, Tensor]:
+        """The gaps that are worth a linear bound: their places, which are real, and their rows."""
+        gaps = self.goal.gaps
+        lower, upper = at[gaps]
+        can_hold = self.goal.moves & (lower <= 0) & (upper < torch.inf)
+        places, is_real = first_places(self.goal.gates.open_gaps(branches.gaps) & can_hold)
+        return places, is_real, one_hot(places, is_real.to(lower.dtype), gaps.size)
+
+    def learn(self, branches: Branches, places: Tensor, is_real: Tensor, values: Tensor) -> None:
+        values = self.goal.tested(values, places).where(is_real, torch.inf)
+        branches.gaps = branches.gaps.scatter_reduce(1, places, values, "amin")
+
+    def deciding_rows(self, branches: Branches, places: Tensor, is_real: Tensor) -> Tensor:
+        """For each branch, the row whose bound is nearest to that of the whole formula."""
+        own = branches.gaps.gather(1, places)
+        distance = (own - self.goal.gates(branches.gaps)[:, None]).abs().nan_to_num(1e30, 1e30)
+        return distance.where(is_real & (own > 0), torch.inf).argmin(1)
+
+    def is_open(self, branches: Branches) -> Tensor:
+        return self.goal.gates(branches.gaps) > 0
