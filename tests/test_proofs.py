@@ -227,7 +227,7 @@ def test_records_and_several_claims():
             forall w like x except {b, c}: abs(N(w) - N(x)) <= 1, x.a < 9"""
     x = torch.tensor([[1.0, 0, 1, 0, 0], [5, 2, 0, 0, 1], [6, 1, 0, 1, 0], [9.5, 1, 1, 0, 0]])
     found = proof(text, N=lambda z: (z[:, 0] - 3).abs() + 0.3 * z[:, 1] - 0.3 * z[:, 3], x=x)
-    assert found.proved.tolist() == [False, True, False, False] and not found.undecided.any()
+    assert found.proved.tolist() == [False, True, True, False] and not found.undecided.any()
 
 
 def test_an_empty_region_excuses_only_its_own_part():
@@ -271,7 +271,7 @@ def test_progress_ctrl_c_and_a_timeout():
     with pytest.raises(KeyboardInterrupt) as caught:
         rule.options(progress=interrupt).prove(**given)
     assert caught.value.partial.proved.any()
-    assert rule.options(timeout=0).prove(**given).reason == "the time ran out"
+    assert rule.options(timeout=1e-9).prove(**given).reason == "the time ran out"
     assert (
         pickle.loads(pickle.dumps(rule.options(progress=interrupt, timeout=3))).budget.timeout == 3
     )

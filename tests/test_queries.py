@@ -173,7 +173,7 @@ def test_an_ordering_of_single_comparisons_is_a_domain():
 
 def test_nothing_found_gives_the_closest_point_and_what_fails_there():
     began = time.perf_counter()
-    answer = ask("find x[] where x * x >= 0.75, x in [-0.5, 0.5]", timeout=0.3)
+    answer = ask("find x[] where x * x >= 0.75, x in [-0.5, 0.5]", timeout=0.3, solver="lbfgsb")
     assert time.perf_counter() - began < 10 and answer.seconds >= 0.3
     assert (answer.status, answer.values["x"].abs()) == ("not_found", 0.5)
     assert answer.failures == [("x * x >= 0.75", 0.5)]

@@ -233,11 +233,12 @@ def test_the_command_and_the_result_file(net, tmp_path):
     for given in (path, str(path)):
         assert dl2c.query(given, {"N": dl2c.load_onnx(net)}, seed=0).values["X"].tolist() == x
     for assertions, status, verdict in [
-        ("(assert (>= Y_0 2.1))", "not_found", "timeout"),
+        ("(assert (>= Y_0 2.1))", "unsatisfiable", "unsat"),
+        ("(assert (> Y_0 2))", "not_found", "timeout"),  # which only rounding decides
         ("(assert (or (> X_0 1) (< X_1 -2)))", "unsatisfiable", "unsat"),
         ("(assert (< 0.5 X_0 0.5000000001))", "unsatisfiable", "unknown"),
     ]:
-        code, answer, written = run(assertions, 0.2)
+        code, answer, written = run(assertions, 0.2 if status == "not_found" else 20)
         assert (code, answer["status"], written) == (1, status, f"{verdict}\n")
 
 

@@ -51,6 +51,7 @@ class Attempt:
         self.suspects: tuple[Tensor, dict[str, Tensor], Tensor] | None = None
         self.branches = 0  # that have been bounded
         self.closed_share = 0.0  # the sum of the shares of the branches that were closed
+        self.can_suggest = True  # a start for every variable
         self.seconds_a_point = SECONDS_A_STEP  # that one evaluation of the claims costs
 
     @property
@@ -101,6 +102,7 @@ class Attempt:
         yield _spend(_SETUP_SECONDS)
         goal, limits = Goal(claim, self._env, self._likes), _limits(self._env.device)
         lower, upper = goal.domain.box
+        self.can_suggest &= not any(member.follows for member in goal.domain.members)
         is_open = ~(upper - lower < torch.inf).all(1) & ~(lower > upper).any(1)
         self._give_up("the region of a searched variable has an open side", is_open.nonzero()[:, 0])
         free = (lower < upper)[self.is_wanted].any(0)
@@ -122,8 +124,8 @@ class Attempt:
         goal.check(samples)
         moving = goal.computation.levels[Level.SEARCHED]
         self.seconds_a_point = SECONDS_A_PRODUCT * sum(x.cost for x in moving)
-        most = max(1, min(limits[0], limits[1] // sum(x.size for x in moving)))
-        bounder = Bounder(goal, samples)
+        bounder, elements = Bounder(goal, samples), sum(x.size for x in moving)
+        most = max(1, min(limits[0], limits[1] // elements, bounder.most_branches))
         has_few = (
             int(free_sides(goal, bounder.roots(self._open(place)[:64])).sum(1).max())
             <= FEW_ELEMENTS

@@ -16,6 +16,8 @@ from dl2c.proving.goal import Goal
 from dl2c.proving.narrowing import RowBounder, bound_in_turn, first_places, one_hot
 from dl2c_runtime.regions.box import Box
 
+_SETS_OF_ROWS = 8  # of the usual largest size, that the rows for the gaps may fill
+
 
 @dataclass
 class Outcome:
@@ -73,6 +75,10 @@ class Bounder:
         self.goal, self._samples = goal, samples
         self.narrowed = [x for x in goal.computation.narrowed if x.level is Level.SEARCHED]
 
+        most = goal.computation.most_rows(goal.gaps, goal.env.device)
+        self.most_rows = max(1, min(int(goal.moves.sum()), _SETS_OF_ROWS * most))  # for each branch
+        self.most_branches = _SETS_OF_ROWS * most // self.most_rows
+
     def roots(self, samples: Tensor, tuned: int = 0) -> Branches:
         sizes = self.goal.gaps.size, sum(x.size for x in self.narrowed), tuned
         return roots_of(self.goal.domain, samples, self.goal.arithmetic.dtype, sizes)
@@ -106,7 +112,11 @@ class Bounder:
         gaps = self.goal.gaps
         lower, upper = at[gaps]
         can_hold = self.goal.moves & (lower <= 0) & (upper < torch.inf)
-        places, is_real = first_places(self.goal.gates.open_gaps(branches.gaps) & can_hold)
+        is_open = self.goal.gates.open_gaps(branches.gaps) & can_hold
+        if gaps.size > self.most_rows:  # the others wait for a later step
+            worst = branches.gaps.where(is_open, 0).topk(self.most_rows)[1]
+            is_open &= torch.zeros_like(is_open).scatter_(1, worst, True)
+        places, is_real = first_places(is_open)
         return places, is_real, one_hot(places, is_real.to(lower.dtype), gaps.size)
 
     def learn(self, branches: Branches, places: Tensor, is_real: Tensor, values: Tensor) -> None:

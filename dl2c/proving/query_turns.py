@@ -36,7 +36,9 @@ class QueryTurns:
         self._searched += seconds
         share = _SHARE if self._has_few else min(_SHARE, self._searched / _RAMP)
         is_hopeless = self._work > _TRIAL and attempt.closed_share < _LEAST_PROGRESS
-        self._credit += seconds * (_HOPELESS_SHARE if is_hopeless else share)
+        self._credit += seconds * (
+            share if attempt.can_suggest and not is_hopeless else _HOPELESS_SHARE
+        )
         if self._next is None or self._credit < max(self._next, _SHORTEST_TURN * (1 + self._work)):
             return None
         while self._next is not None and self._next <= self._credit:

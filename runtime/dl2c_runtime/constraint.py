@@ -26,6 +26,7 @@ from dl2c_runtime.stages.tiers import Tier
 from dl2c_runtime.violations import Violations
 
 Keywords = ParamSpec("Keywords", default=...)
+_PROOF_SECONDS = 60
 
 
 class EmptyDomainWarning(UserWarning):
@@ -116,10 +117,8 @@ class Constraint(Exported, Generic[Keywords]):
     def prove(self, /, *positional: Keywords.args, **bindings: Keywords.kwargs) -> Any:
         """Returns which samples are `proved` and which `refuted`, a `witness` and a `reason`."""
         self._refuse(positional)
-        budget = self.budget
-        return self.extension("proving").prove(
-            self, bindings, budget.timeout, None, budget.progress
-        )
+        seconds, progress = self.budget.timeout or _PROOF_SECONDS, self.budget.progress
+        return self.extension("proving").prove(self, bindings, seconds, None, progress)
 
     def kernels(self) -> dict[str, Tier]:
         """Returns, for each stage by name, what ran its last call and why."""

@@ -17,7 +17,7 @@ class Budget:
     adaptive: bool = False  # so too, and what each round finds sets the next one's size
     points: int | None = None  # in the batch of a rule that reads no input
     certify: float = 0.0  # the share of the loss that comes from a bound on the worst case
-    timeout: float = 60.0  # of `prove`
+    timeout: float | None = None  # in seconds, of `prove` and `decode`
     progress: Callable[[int, int], None] | None = None  # gets the counts proved and refuted
 
 
@@ -40,7 +40,7 @@ _VALUES = {
     "adaptive": _FLAG,
     "points": _whole(1),
     "certify": _real("a number from 0 to 1", lambda x: 0 <= x <= 1),
-    "timeout": _real("a number of seconds", lambda x: x >= 0),
+    "timeout": _real("a positive number", lambda x: x > 0),
     "progress": ("a function", callable),
 }
 _OPTIONAL = {option.name for option in fields(Budget) if option.default is None}
