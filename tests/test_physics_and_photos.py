@@ -20,7 +20,7 @@ def test_a_network_learns_the_heat_equation_from_its_rules():
     assert heat.error(heat.train(steps=600)) < 0.05
 
 
-def test_a_learned_lyapunov_function_holds_on_a_dense_grid():
+def test_a_learned_lyapunov_function_holds_on_a_dense_grid_and_is_proved():
     z = torch.cartesian_prod(*[torch.linspace(-2, 2, 201)] * 2)
     z = z[z.norm(dim=1) >= 0.1].requires_grad_()
 
@@ -32,6 +32,8 @@ def test_a_learned_lyapunov_function_holds_on_a_dense_grid():
 
     untrained, trained = pendulum.train(steps=0), pendulum.train()
     assert holds(trained) and not holds(untrained)
+    prove = pendulum.stable.options(timeout=60).prove
+    assert prove(N=trained).proved and prove(N=untrained).refuted
     assert [dl2c.audit(pendulum.stable, N=x)["stable"].satisfied for x in (trained, untrained)] == [
         1,
         0,
