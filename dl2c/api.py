@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from dl2c.diagnostics import Diagnostic, Source, SpecError, SpecWarning
+from dl2c.query_forms import STEM, Form, form_of
 
 _PROPERTY_PATH = re.compile(r"[^\n;#]{1,4096}\.vnnlib(\.gz)?")
 
@@ -59,6 +60,12 @@ def query(
 
         text = compiler.read(Path(text))
     source = text if isinstance(text, Source) else _whole(text)
+    if isinstance(text, str) and (form := form_of(source.text, bindings or {})):
+        try:
+            return _answer_in_form(form, bindings or {}, dialect, options)
+        except (SpecError, ValueError) as error:  # the text itself shows where its fault is
+            if not (isinstance(error, SpecError) or STEM in str(error)):
+                raise
     return _late_query(source, dialect).options(**options)(bindings or {})
 
 
@@ -79,6 +86,22 @@ def recompile(spec: str, **options: Any) -> dict[str, Any]:
         }
     module = _build(_source(spec), **options)
     return {name: getattr(module, name) for name in module.__all__}
+
+
+def _answer_in_form(
+    form: Form, bindings: Mapping[str, Any], dialect: str | None, options: Mapping[str, Any]
+) -> Any:
+    shared, answer = _late_query(Source(form.text), dialect).options(**options), None
+    try:
+        answer = shared({**bindings, **form.bindings})
+    except KeyboardInterrupt as interrupt:
+        answer = vars(interrupt).get("partial")
+        raise
+    finally:
+        if answer:
+            failures = answer.failures
+            answer.failures = [x._replace(conjunct=form.restored(x.conjunct)) for x in failures]
+    return answer
 
 
 @lru_cache(maxsize=64)

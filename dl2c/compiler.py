@@ -143,7 +143,11 @@ def optimise(
             logic = _logic_of(rule, default, settings.overrides)
             for name, run in PASSES.items():
                 before, rule = rule, run(rule, logic)
-                if name == "frontend" or rule.roots != before.roots:
+                if settings.bindings:  # a call is waiting for this query, so only the end counts
+                    is_due = name == until
+                else:
+                    is_due = name == "frontend" or rule.roots != before.roots
+                if is_due:
                     verify(rule)
                 if name == "extract-domains" and warnings is not None:
                     warnings += lint(rule, logic)
@@ -186,7 +190,7 @@ def module_text(spec: Spec, settings: Settings) -> str:
     stored |= {"overrides": True} if settings.overrides else {}
     stored |= {"only": settings.only} if settings.only else {}
     try:
-        return write_module(spec, stored)
+        return write_module(spec, stored, is_read=not settings.bindings)
     except Fault as fault:  # derivatives can pass a limit that the rule itself keeps
         raise SpecError(spec.source, [fault.diagnostic]) from None
 

@@ -63,7 +63,8 @@ if FORMAT != rt.FORMAT:  # written for another release of the runtime
 else:"""
 
 
-def write_module(spec: Spec, options: Mapping[str, str | int | None]) -> str:
+def write_module(spec: Spec, options: Mapping[str, str | int | None], is_read: bool) -> str:
+    """`is_read` is false for a module that only runs, whose tables need no layout."""
     backend = str(options["backend"])
     exported = [rule.name for rule in spec.rules] + ["query"] * spec.has_late_query
     has_kernels = not all(isinstance(rule, QueryRule) for rule in spec.rules)
@@ -73,6 +74,7 @@ def write_module(spec: Spec, options: Mapping[str, str | int | None]) -> str:
         Namer({*RESERVED_NAMES, *LOCAL_NAMES, *exported}),
         RESERVED_NAMES,
         kernels,
+        is_read,
     )
     records = [
         render(prefixed(f"{rule.name} = ", RuleWriter(module, spec, rule).record(backend)), 1)

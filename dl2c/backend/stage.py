@@ -1,5 +1,6 @@
 """Writes one stage: its torch functions, its kernels, and the record that ties them together."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -55,6 +56,7 @@ class Module:
     namer: Namer
     reserved: frozenset[str]
     kernels: frozenset[str]  # which kinds: triton, simd
+    is_read: bool = True  # by people
     tables: dict[object, tuple[str, Code]] = field(default_factory=dict)
     records: dict[object, tuple[str, Code]] = field(default_factory=dict)
     functions: defaultdict[Chapter, list[str]] = field(default_factory=lambda: defaultdict(list))
@@ -68,9 +70,10 @@ class Module:
             maker, given = (
                 ("tensor", array.tolist()) if array.size else ("empty", list(array.shape))
             )
+            code = items(given) if self.is_read else re.sub("inf|nan", r"torch.\g<0>", repr(given))
             self.tables[node["value"]] = (
                 name,
-                call(f"torch.{maker}", items(given), dtype=dtype, device='"cpu"'),
+                call(f"torch.{maker}", code, dtype=dtype, device='"cpu"'),
             )
         return self.tables[node["value"]][0]
 
@@ -221,6 +224,8 @@ class StageWriter:
                 _check_sizes(nodes, _SMALL if kind == "triton" else _SHARED_ON_A_CPU)
                 if scatters or not roots:
                     roots = _in_kernel_ops(as_gathers(fused, _GATHERED_FOR_A_SCATTER[kind]))
+                if kind == "triton" and any(x.op is ops.below for x in function.body(roots)):
+                    raise _NoKernel("a GPU may flush the subnormal numbers that exact bounds need")
                 if kind == "triton":
                     fields["kernel"] = self._triton(roots, sources)
                 else:

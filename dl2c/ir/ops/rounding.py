@@ -13,6 +13,7 @@ below = Op(
     "below",
     lambda x: x.type,
     torch="torch.nextafter({0}, {0}.new_full([], -torch.inf))",
+    triton="tl.below({0})",  # only a loop kernel has it
     numpy=lambda x: np.nextafter(x, -np.inf, dtype=x.dtype),
 )
 # A constant in the precision of the call. Arithmetic on it is not folded at compile time.

@@ -61,6 +61,50 @@ def record(
     return Recording(inputs, tuple(recorder.operations), slots), recorder.constants
 
 
+def outline(
+    forward: Callable[[Sequence[Tensor]], Sequence[Tensor]], arguments: Sequence[Tensor]
+) -> tuple[list[Any], list[Tensor]]:
+    """As `record`, but far cheaper, since it lists only the torch functions that Python calls.
+
+    Passes with equal outlines have equal recordings, if the outlines show all their constants.
+    """
+    with _Outliner(arguments) as seen:
+        results = forward(arguments)
+    forms = [(x.shape, x.stride(), x.dtype, x.device) for x in (*arguments, *seen.constants)]
+    return [seen.steps, seen.encoded(results), forms], seen.constants
+
+
+class _Outliner(TorchFunctionMode):
+    def __init__(self, arguments: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.steps: list[Any] = []
+        self.constants: list[Tensor] = []
+        self._places = {id(x): [place] for place, x in enumerate(arguments)}
+        self._kept: list[Any] = []  # so that no id is used twice
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        keywords = kwargs and (*kwargs, self.encoded(kwargs.values()))
+        self.steps.append((func, self.encoded(args), keywords, torch.is_autocast_enabled("cpu")))
+        self._kept.append(result := func(*args, **(kwargs or {})))
+        for item, x in enumerate([result] if isinstance(result, Tensor) else _tensors(result)):
+            self._places[id(x)] = [len(self.steps), item]
+        return result
+
+    def encoded(self, values: Any) -> tuple[Any, ...]:
+        """A tensor becomes a list, which nothing else does."""
+        items = []
+        for x in values:
+            if isinstance(x, Tensor):
+                if id(x) not in self._places:
+                    self.constants.append(x)
+                    self._places[id(x)] = [-len(self.constants)]
+                x = self._places[id(x)]
+            elif isinstance(x, (list, tuple)):
+                x = self.encoded(x)
+            items.append(x)
+        return tuple(items)
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self, arguments: Sequence[Tensor]) -> None:
         super().__init__()

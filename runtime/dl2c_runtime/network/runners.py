@@ -20,7 +20,7 @@ from dl2c_runtime.models.copies import is_sharded_module, source_of
 from dl2c_runtime.network import folding, narrowing, smoothing
 from dl2c_runtime.network.dense import MOST_WEIGHTS, DenseForm, dense_form
 from dl2c_runtime.network.graph import SIZES, Network, compiled, copied, graph_of, is_functional
-from dl2c_runtime.network.recording import Recording, Untraceable, record
+from dl2c_runtime.network.recording import Recording, Untraceable, outline, record
 
 Forward = Callable[[Sequence[Any]], Sequence[Tensor]]
 _KEPT_TRACES = 8
@@ -57,6 +57,9 @@ class Traces(OrderedDict[Recording, _Trace]):
 
     def __init__(self) -> None:
         super().__init__()
+        # For each call: its last outline, that trace, and where the outline has each constant.
+        # It is None if an outline has missed a constant.
+        self.outlines: dict[Call, tuple[list[Any], _Trace, list[int]] | None] = {}
         # Whether each module had a dense form. One that had none is not recorded for it again.
         self.were_dense: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
@@ -146,18 +149,31 @@ class Networks:
     ) -> tuple[_Trace, list[Tensor]]:
         if call not in self._recorded:
             try:
-                self._recorded[call] = self._traced(partial(call.forward, model), arguments)
+                self._recorded[call] = self._outlined(call, partial(call.forward, model), arguments)
             except Exception as error:  # it may refuse two samples or gradients; a fault recurs
                 self.leaves_torch |= isinstance(error, Untraceable) and error.leaves_torch
                 self._recorded[call] = _Trace(None), []
         return self._recorded[call]
 
-    def _traced(self, forward: Forward, arguments: Sequence[Tensor]) -> tuple[_Trace, list[Tensor]]:
-        def recorded(size: int) -> tuple[Recording, list[Tensor]]:
-            few = [(x if len(x) >= size else torch.cat([x] * size))[:size] for x in arguments]
-            with torch.enable_grad():  # or torch may pick kernels that have no derivative
-                return record(forward, leaves([x.contiguous() for x in few]))
+    def _outlined(
+        self, call: Call, forward: Forward, arguments: Sequence[Tensor]
+    ) -> tuple[_Trace, list[Tensor]]:
+        """As `_traced`, but an outline that is the same as the last one spares the recording."""
+        known = self._traces.outlines.get(call, ())
+        if known is None or not self._folds:
+            return self._traced(forward, arguments)
+        steps, shown = _on_a_few(outline, forward, arguments, SIZES[0])
+        if known and known[0] == steps:
+            return known[1], [shown[place] for place in known[2]]
+        self._traces.outlines[call] = None
+        trace, constants = self._traced(forward, arguments)
+        places = {id(x): place for place, x in enumerate(shown)}
+        if trace.graph and places.keys() == set(map(id, constants)):
+            self._traces.outlines[call] = steps, trace, [places[id(x)] for x in constants]
+        return trace, constants
 
+    def _traced(self, forward: Forward, arguments: Sequence[Tensor]) -> tuple[_Trace, list[Tensor]]:
+        recorded = partial(_on_a_few, record, forward, arguments)
         first, constants = recorded(SIZES[0])
         trace = self._traces.pop(first, None)
         if trace is None:
@@ -169,6 +185,12 @@ class Networks:
         if len(self._traces) > _KEPT_TRACES:
             self._traces.popitem(last=False)
         return trace, constants
+
+
+def _on_a_few(watch: Any, forward: Forward, arguments: Sequence[Tensor], size: int) -> Any:
+    few = [(x if len(x) >= size else torch.cat([x] * size))[:size].contiguous() for x in arguments]
+    with torch.enable_grad():  # or torch may pick kernels that have no derivative
+        return watch(forward, leaves(few))
 
 
 def may_communicate(model: Any) -> bool:

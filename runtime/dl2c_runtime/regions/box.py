@@ -26,6 +26,13 @@ class Box(NamedTuple):
         largest = torch.finfo(self.lower.dtype).max
         return self.lower.clamp(min=-largest) > self.upper.clamp(max=largest)
 
+    def is_empty(self) -> Tensor:
+        """For each lane, whether some element lacks values."""
+        lower, upper = self
+        if lower.numel() and is_free_to_read(lower) and (upper - lower).min().item() >= 0:
+            return lower.new_zeros(len(lower), dtype=torch.bool)  # as is usual, and quicker to tell
+        return self.lacks_values().any(1)
+
     def half_widths(self) -> Tensor:
         return (self.upper / 2 - self.lower / 2).clamp_(min=0)
 

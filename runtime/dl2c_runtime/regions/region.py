@@ -89,7 +89,7 @@ class Region:
         return cls(box, restrictions, anchor)
 
     def inhabited(self) -> Tensor:
-        empty = self.box.lacks_values().any(1)
+        empty = self.box.is_empty()
         for restriction in self.restrictions:
             empty |= restriction.is_empty(self.box)
         return ~empty

@@ -1,6 +1,7 @@
 """The regions of all the variables of a search, side by side."""
 
 import math
+import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -79,6 +80,8 @@ class Space:
     @cached_property
     def is_open(self) -> bool:
         """Whether some side has no bound. This waits for the device."""
+        if not self.box.lower.numel() or all(math.isfinite(end.sum().item()) for end in self.box):
+            return False
         return bool((self.reach == math.inf).any())
 
     @property
@@ -178,7 +181,9 @@ class Space:
         if self.is_box:
             return self
         parts = zip(self.regions, self.split(points), strict=True)
-        return replace(self, regions=[region.around(part) for region, part in parts])
+        regions = [region.around(part) for region, part in parts]
+        is_same = not self.is_chained and all(map(operator.is_, regions, self.regions))
+        return self if is_same else replace(self, regions=regions)
 
     def take(self, lanes: Tensor) -> "Space":
         """A space with these lanes, which may repeat."""

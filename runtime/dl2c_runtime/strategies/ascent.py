@@ -5,7 +5,7 @@ On a device, a step never waits for a value, unless an ordering is part of the r
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
 import torch
@@ -26,6 +26,7 @@ from dl2c_runtime.strategies.whole_climb import Climbed, WholeClimb
 _FIRST_STRIDE = 0.25  # the step where a side is open, as a share of the point's size
 # Conjuncts within about this share of the worst one's margin pull too, until the last step.
 _SOFTNESS = 0.3
+_LONG_ROW = 64
 _FEWEST_REPLAYED = 4  # steps, since fewer would not win back the recording of the model
 
 
@@ -65,19 +66,24 @@ class Ascent:
     ) -> None:
         self.problem = problem.around(points)
         after_gain = max(steering.AFTER_GAIN, 0.01 ** (1 / max(1, steps)))
-        noise, space = problem.noise(), self.problem.space
+        noise, space = _noise_for_restarts(problem), self.problem.space
         points, is_pressed = meet(self.problem, points, thorough=True)
-
         softness = _SOFTNESS if steps > 1 else 0
-        first = -torch.inf, -torch.inf, first_rate, steps, softness, _FIRST_STRIDE
-        *state, stride = (noise.new_full(noise.shape[:1], value) for value in first)
-        best = points.clone(memory_format=torch.contiguous_format)
-        self.climbers = Climbers(points, best, noise, stride, is_pressed, steering.State(*state))
+        first = steering.State(-torch.inf, -torch.inf, first_rate, steps, softness)
+        self._start = points, noise, first, is_pressed
         if not noise.is_meta and not space.is_open:
             fused = FusedStep.of(self.problem, after_gain, step_size)
             self._settings = _Settings(after_gain, step_size, None, fused)
         else:
             self._settings = _Settings(after_gain, step_size, space.scale(points), None)
+
+    @cached_property
+    def climbers(self) -> Climbers:
+        """They are made on demand, since a kernel that takes all the steps needs none."""
+        points, noise, first, is_pressed = self._start
+        *state, stride = (noise.new_full(noise.shape[:1], x) for x in (*first, _FIRST_STRIDE))
+        best = points.clone(memory_format=torch.contiguous_format)
+        return Climbers(points, best, noise, stride, is_pressed, steering.State(*state))
 
     @property
     def margins(self) -> Tensor:
@@ -116,12 +122,9 @@ class Ascent:
 
         Lanes may stop early once their margins are above `enough`.
         """
-        own, state, fused = self.climbers, self.problem.state, self._settings.fused
-        whole = fused and steps and WholeClimb.of(self.problem, fused, own.points)
-        if not whole:
-            return None
-        given = own.points, own.noise, own.steering
-        if not whole.is_trusted(given, self._moved):
+        given, state, fused = self._start[:3], self.problem.state, self._settings.fused
+        whole = fused and steps and WholeClimb.of(self.problem, fused, given[0])
+        if not (whole and whole.is_trusted(given, self._moved)):
             return None
         found = whole(*given, steps, enough)
         if state.slopes == "untested" and found.votes.sum() > 0:
@@ -337,6 +340,14 @@ def random_starts(problem: Problem, at_anchors: bool = False) -> Tensor:
             lambda nudged, _: [space.beside_bounds(in_torch(nudged[0].to(noise.dtype)))],
         ),
     )
+
+
+def _noise_for_restarts(problem: Problem) -> Tensor:
+    """Each row is uniform. Long rows are shifts of one row, which saves most of the draws."""
+    lanes, size = problem.lanes, problem.space.size
+    if size < _LONG_ROW:
+        return problem.noise()
+    return (problem.noise(lanes, 1) + problem.noise(size)).frac_()
 
 
 def whole_steps(sizes: Tensor, grain: Tensor, noise: Tensor) -> Tensor:

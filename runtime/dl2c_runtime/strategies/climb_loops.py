@@ -39,7 +39,7 @@ class Blueprint(NamedTuple):
 @lru_cache(64)
 def _program(plan: Blueprint) -> Program:
     weights = sum(layer.kind == "weight" for layer in plan.layers)
-    roles: list[Any] = [*[Pointer] * 17, *[Pointer if plan.norm else None] * 2]
+    roles: list[Any] = [*[Pointer] * 12, *[Pointer if plan.norm else None] * 2]
     roles += [
         *[Pointer] * (weights + plan.margin.roles.count(None)),
         *[int] * (1 + plan.margin.sizes),
@@ -53,8 +53,8 @@ def _kernel(plan: Blueprint, weights: int, tl: Any, tm: Any, *arguments: Any) ->
     sizes = count, 1, 1, count, plan.layers[-1].size, count
     best, score, votes, moved, outputs, gradient = (tl.output(next(given), real, n) for n in sizes)
     point, noise, lower, upper = (tl.input(x, real, count) for x in islice(given, 4))
-    state = steering.State(*(tl.input(x, real, 1) for x in islice(given, 5)))
-    enough, margin = tl.shared(next(given), real, 1), tl.buffer(real, 1, True)
+    state = steering.State(*(tl.buffer(real, 1, True) for _ in steering.State._fields))
+    numbers, margin = tl.shared(next(given), real, len(state) + 1), tl.buffer(real, 1, True)
     step = LoopStep(tl, tm, plan.norm, count, real, *islice(given, 3))
     network = DenseLoops(tl, tm, plan.layers, point, list(islice(given, weights)))
     values = {"point": point, "outputs": network.result, "softness": state.softness}
@@ -83,8 +83,10 @@ def _kernel(plan: Blueprint, weights: int, tl: Any, tm: Any, *arguments: Any) ->
                 network.pack()
             is_new[0] = tl.constant(0, tl.int1)
             copy(best, point)
+            for place, buffer in enumerate(state):
+                buffer[0] = numbers[place]
             for index in tl.range(steps + 1):
-                for _ in when(any_lane((state.score[0] > enough[0]) == 0)):
+                for _ in when(any_lane((state.score[0] > numbers[len(state)]) == 0)):
                     network.forward()
                     yield
                     for _ in when(index < steps):

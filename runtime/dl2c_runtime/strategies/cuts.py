@@ -9,6 +9,7 @@ from collections import deque
 import torch
 from torch import Tensor
 
+from dl2c_runtime.env import is_free_to_read
 from dl2c_runtime.searching.leaders import Leaders
 from dl2c_runtime.searching.problem import FIXED, UNMET, Problem
 
@@ -53,5 +54,7 @@ def _shortest_step(normals: Tensor, shortfalls: Tensor) -> Tensor:
         system = gram * (is_active[:, None] & is_active[:, :, None]) + ridge
         weights = torch.linalg.solve_ex(system, shortfalls * is_active).result
         gains = (gram @ weights[:, :, None])[:, :, 0]
-        is_active = torch.where(is_active, weights > 0, gains < shortfalls)
+        was_active, is_active = is_active, torch.where(is_active, weights > 0, gains < shortfalls)
+        if is_free_to_read(gains) and torch.equal(is_active, was_active):
+            break
     return (weights.clamp(min=0)[:, None] @ normals)[:, 0].nan_to_num_(0.0, 0.0, 0.0)

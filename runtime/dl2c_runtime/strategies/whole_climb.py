@@ -7,6 +7,7 @@ backward pass and the step, again and again. No Python and no autograd runs in b
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,6 @@ from dl2c_runtime.searching.problem import MARGIN, Problem
 from dl2c_runtime.searching.search import SOFTNESS
 from dl2c_runtime.stages import loops
 from dl2c_runtime.stages.agreement import disagreement
-from dl2c_runtime.stages.constants import shared_scalar
 from dl2c_runtime.stages.run import Run
 from dl2c_runtime.stages.stage import Stage
 from dl2c_runtime.strategies import steering
@@ -29,7 +29,7 @@ from dl2c_runtime.strategies.fused_step import FusedStep
 PATH = FastPath("dl2c's CPU kernel for a search on a dense network")
 _PRODUCTS_IN_AN_ELEMENT = 32  # that take as long as one element of a stage's kernel
 
-Given = tuple[Tensor, Tensor, steering.State]  # the starts, their noise and their state
+Given = tuple[Tensor, Tensor, steering.State]  # the starts, their noise, and the state as numbers
 
 
 class Climbed(NamedTuple):
@@ -39,6 +39,11 @@ class Climbed(NamedTuple):
     points: Tensor  # the last ones
     outputs: Tensor  # of the network, at the last points
     gradient: Tensor  # at the points before the last
+
+
+@lru_cache(64)
+def _numbers(*values: float) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32, device="cpu")
 
 
 class WholeClimb(NamedTuple):
@@ -104,8 +109,7 @@ class WholeClimb(NamedTuple):
         found = Climbed(
             new(size), new(lanes), new(lanes), new(size), new(lanes, layers[-1].size), new(size)
         )
-        limit = shared_scalar(enough, points.dtype, points.device)
-        own = points.contiguous(), noise, step.lower, step.upper, *state, limit
+        own = points.contiguous(), noise, step.lower, step.upper, _numbers(*state, enough)
         region = step.settings, step.centre, step.ball
         tensors = *found, *own, *region, *self.network.weights, *self.operands
         work = steps * sum(layer.size for layer in layers) // _PRODUCTS_IN_AN_ELEMENT
@@ -117,7 +121,10 @@ class WholeClimb(NamedTuple):
         key, checks = (self.program, self.network.size_class), self.network.checks
         if key not in checks:
             space, plain = self.problem.space, self.problem.space.env.backend
-            space.env[SOFTNESS], space.env.backend = given[2].softness, "torch"
+            space.env[SOFTNESS], space.env.backend = (
+                torch.full_like(given[0][:, 0], given[2].softness),
+                "torch",
+            )
             try:
                 found = self(*given, 1, math.inf)
                 checks[key] = self._is_the_model(given[0], found)

@@ -71,6 +71,12 @@ class Language:
             result[0] = self.where(is_huge, code.intrinsic(name, x), result[0])
         return result[0]
 
+    def below(self, x: Value) -> Value:
+        """Returns the next float toward minus infinity."""
+        bits = self.where(x == 0, -0.0, x).cast("bitcast", "i32" if x.dtype == FLOAT else INT)
+        stepped = self.where(x > 0, bits - 1, bits + 1).cast("bitcast", x.dtype)
+        return self.where(x > -float("inf"), stepped, x)
+
     def divide(self, a: Value, b: Value) -> Value:
         return a / b
 
