@@ -27,7 +27,8 @@ class Archive:
                 self.headers = {name[:-4]: _header(archive.open(name)) for name in names}
         except (zipfile.BadZipFile, zlib.error):
             raise ValueError(
-                f"{path} is not a whole .npz file; write one with numpy.savez"
+                f"{path} is not a whole .npz file; write one with numpy.savez, "
+                "or give a file that ends in .csv or .parquet"
             ) from None
 
     def count(self, keys: Sequence[str]) -> int:

@@ -15,6 +15,7 @@ from torch import Tensor, distributed
 from dl2c.auditing import columns, forms, provenance, worst
 from dl2c.auditing.as_written import searched_rules
 from dl2c.auditing.counterexample import Counterexample
+from dl2c.auditing.deciding import Decider
 from dl2c.auditing.exhibits import Glossary
 from dl2c.auditing.findings import Audit, Findings
 from dl2c.auditing.model_views import views_of
@@ -41,6 +42,7 @@ class AuditSettings(NamedTuple):
     worst: int
     steps: int | None
     restarts: int | None
+    prove: float | None
     batch_size: int | None
     pixel_max: float | None
     resize: str
@@ -74,6 +76,7 @@ class Auditor:
         self.findings = {
             own.name: Findings.nothing(own.rules, searched_rules(own)) for own in constraints
         }
+        self.decider = Decider(constraints, settings.prove)
         self.log: ViolationLog | None = None  # it gets every violation, if it is set
         self._provenance = provenance.describe(constraints, self._bindings, settings._asdict())
         self._source, self._data_hash = provenance.describe_source(None), DataHash()
@@ -94,7 +97,8 @@ class Auditor:
         for own in self._without_input:
             note = f"{own.name} reads no input, so it is one sample and its interval means nothing"
             self._notes[note] = None
-            self._add_to([own], {}, Batch(0, [0], {}, origins=["the whole domain"]))
+        if self._without_input:
+            self._add_to(self._without_input, {}, Batch(0, [0], {}, origins=["the whole domain"]))
 
     def open(
         self,
@@ -149,10 +153,10 @@ class Auditor:
         for name, white in (self._convert.scales or {}).items():
             self._notes[f"the bytes of {name} are scaled to [0, {white:g}]"] = None
         self._largest_batch = max(self._largest_batch, len(batch.indices))
-        self._add_to(self._constraints, inputs, batch)
         read = [inputs[name] for name in sorted(inputs.keys() - partners)]
         labels = [batch.fields[key] for key in self._columns.labels if key not in keys.values()]
         self._data_hash += DataHash.of([*read, *map(forms.as_tensor, labels)], batch.indices)
+        self._add_to(self._constraints, inputs, batch)
 
     def _add_to(
         self, constraints: Sequence[Constraint], inputs: Mapping[str, Any], batch: Batch
@@ -166,6 +170,8 @@ class Auditor:
         }
         if self.log:
             self.log.commit()
+        if self.decider.interrupt:
+            raise self.decider.interrupt
 
     def gather(self, shard: Shard) -> None:
         parts: list[Any] = [None] * shard.ranks
@@ -227,7 +233,10 @@ class Auditor:
     def _measure(self, constraint: Constraint, batch: Batch, given: dict[str, Any]) -> Findings:
         # A batch is searched alike on whichever rank it falls.
         seed = (self._settings.seed * 1_000_003 + batch.number) % 2**63
-        result = constraint.options(seed=seed)(**given)
+        so_far = self.findings[constraint.name]
+        result, proved, reason = self.decider(
+            constraint.options(seed=seed), given, len(batch.indices), so_far.searched
+        )
         calls: list[Predictions] = []
         for probe in self._probes[constraint.name]:
             labels = {key: forms.as_tensor(batch.fields[key]) for key in self._columns.labels}
@@ -246,7 +255,9 @@ class Auditor:
             worst=worst.counterexamples(
                 result, inputs, batch.indices, self._settings.worst, batch.origins
             ),
-            unmet=_unmet(self.findings[constraint.name], result),
+            unmet=_unmet(so_far, result),
+            proofs=int(proved.sum()),
+            obstacle=reason if (result.satisfied & ~proved).any() else None,
         )
 
 

@@ -294,7 +294,11 @@ class Audit:
             if own.reason
         ]
         return "\n".join(
-            [*lines, *self.notes, *["this covers only part of the data"] * (not self.complete)]
+            [
+                *lines,
+                *self.notes,
+                *["it was stopped, so this may cover only part of the data"] * (not self.complete),
+            ]
         )
 
 

@@ -41,6 +41,7 @@ def audit(
     batch_size: int | None = None,
     steps: int | None = None,
     restarts: int | None = None,
+    prove: float | None = None,
     seed: int = 0,
     worst: int = 8,
     pixel_max: float | None = None,
@@ -61,6 +62,10 @@ def audit(
             raise ValueError(f"{name} must be an integer of at least {least}, not {number!r}")
     if pixel_max is not None and not 0 < pixel_max < math.inf:
         raise ValueError(f"pixel_max must be a positive number, not {pixel_max!r}")
+    if prove is not None and (
+        isinstance(prove, bool) or not (isinstance(prove, numbers.Real) and 0 <= prove < math.inf)
+    ):
+        raise ValueError(f"prove must be a number of seconds, or 0 for no proofs, not {prove!r}")
     if resize not in RESIZES:
         raise ValueError(f"resize must be {' or '.join(map(repr, RESIZES))}, not {resize!r}")
     if decimal not in (None, ".", ","):
@@ -68,7 +73,7 @@ def audit(
     search = _search_options(steps, restarts) | {"seed": seed}
     constraints = [own.options(**search) for own in constraints_in(rules)]
     settings = AuditSettings(
-        seed, worst, steps, restarts, batch_size, pixel_max, resize, decimal, device
+        seed, worst, steps, restarts, prove, batch_size, pixel_max, resize, decimal, device
     )
     auditor = Auditor(constraints, {**(bindings or {}), **named}, settings)
     names = dict.fromkeys(name for own in constraints for name in own.signature.inputs)
@@ -91,10 +96,8 @@ def audit(
     report = None
     try:
         source = auditor.open(data, fields or {}, labels) if names else None
-        if not (source and shard.rank):  # so that they count once
-            auditor.add_rules_without_input(has_data=data is not None)
+        _measure(auditor, source, data is not None, shard, progress)
         if source:
-            _add_batches(auditor, source, shard, progress)
             if sharded:
                 auditor.gather(shard)
             if not auditor.has_samples:
@@ -104,7 +107,9 @@ def audit(
         report = auditor.report()
         return saved(report)
     except BaseException as error:
-        if report or auditor.has_samples:
+        if report or any(own.counts.any() for own in auditor.findings.values()):
+            if error is auditor.decider.interrupt:  # it struck in a proof, not in a model
+                auditor.view_worst()
             vars(error)["partial"] = report or replace(auditor.report(), complete=False)
             if isinstance(error, KeyboardInterrupt):
                 saved(vars(error)["partial"])
@@ -114,11 +119,18 @@ def audit(
             auditor.log.close()
 
 
-def _add_batches(auditor: Auditor, source: Source, shard: Shard, progress: bool) -> None:
-    batches, console = auditor.batches(source, shard), Console(stderr=True)
+def _measure(
+    auditor: Auditor, source: Source | None, has_data: bool, shard: Shard, progress: bool
+) -> None:
+    batches = auditor.batches(source, shard) if source else ()
+    count, console = source.count if source else None, Console(stderr=True)
     hidden = not (progress and console.is_terminal) or shard.rank > 0
     with Progress(console=console, transient=True, disable=hidden) as bar:
-        task = bar.add_task("auditing", total=source.count)
+        task = bar.add_task("auditing", total=count)
+        auditor.decider.count = count and count / shard.ranks
+        auditor.decider.progress = lambda text: bar.update(task, description=text)
+        if not (source and shard.rank):  # so that they count once
+            auditor.add_rules_without_input(has_data)
         for batch in batches:
             auditor.add(batch)
             bar.advance(task, len(batch.indices) * shard.ranks)

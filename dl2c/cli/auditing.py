@@ -45,10 +45,17 @@ _SHARE = click.FloatRange(0, 1)
     type=_SHARE,
     help="Exit with 1 below this, or if a rule is vacuous or a model has collapsed.",
 )
+@click.option("--min-proved", type=_SHARE, help="The same for the share that is proved.")
 @click.option("--min-accuracy", type=_SHARE, help="Exit with 1 if the accuracy is below this.")
 @click.option("--batch-size", type=int, help="By default, it follows the size of a sample.")
 @click.option("--steps", type=int, help="For each sample. By default, the search sizes itself.")
 @click.option("--restarts", type=int, help="Random starts for each sample.")
+@click.option(
+    "--prove",
+    type=click.FloatRange(0),
+    metavar="SECONDS",
+    help="For all proofs, or 0 for none. By default, they get about the work of the search.",
+)
 @common.seed_option
 @common.device_option
 @common.logic_option
@@ -74,6 +81,7 @@ def audit(
     no_labels: bool,
     output: Path | None,
     min_satisfied: float | None,
+    min_proved: float | None,
     min_accuracy: float | None,
     device: str | None,
     logic: str | None,
@@ -120,7 +128,7 @@ def audit(
             print(json.dumps(report.to_dict()) if as_json else report, flush=True)
         if is_interrupted:
             raise SystemExit(INTERRUPTED)
-        missed = list(_missed(report, min_satisfied, min_accuracy))
+        missed = list(_missed(report, min_satisfied, min_proved, min_accuracy))
     for message in missed if not rank else ():
         say(f"dl2c: {message}")
     raise SystemExit(NOT_FOUND if missed else 0)
@@ -182,7 +190,9 @@ def _key(text: str) -> str | int:
     return int(text) if text.isdecimal() else text
 
 
-def _missed(report: Any, satisfied: float | None, accuracy: float | None) -> Iterator[str]:
+def _missed(
+    report: Any, satisfied: float | None, proved: float | None, accuracy: float | None
+) -> Iterator[str]:
     if accuracy is not None and all(x.accuracy is None for x in report.constraints.values()):
         raise ValueError(
             "--min-accuracy needs a classifier that a rule calls on the data, and labels; "
@@ -191,7 +201,11 @@ def _missed(report: Any, satisfied: float | None, accuracy: float | None) -> Ite
     for name, own in report.constraints.items():
         if satisfied is not None and not own.satisfied >= satisfied:
             yield f"{name} is satisfied on {own.satisfied:.2%}, below {satisfied:.2%}"
-        for objection in own.objections if satisfied is not None else ():
-            yield f"{name} fails --min-satisfied: {objection}"
+        if proved is not None and not own.proved >= proved:
+            reason = f"; {own.reason}" if own.reason else ""
+            yield f"{name} is proved on {own.proved:.2%}, below {proved:.2%}{reason}"
+        for option, least in (("--min-satisfied", satisfied), ("--min-proved", proved)):
+            for objection in own.objections if least is not None else ():
+                yield f"{name} fails {option}: {objection}"
         if accuracy is not None and own.accuracy is not None and not own.accuracy >= accuracy:
             yield f"model {own.model} has an accuracy of {own.accuracy:.2%}, below {accuracy:.2%}"

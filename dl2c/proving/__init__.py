@@ -22,12 +22,17 @@ def bound(
     seconds: float | None = None,
     work: float | None = None,
     progress: Callable[[int, int], None] | None = None,
+    points: int = 0,
 ) -> Proof:
     """Works as `prove` does, but searches only from the points that its bounds suggest.
 
     It stops after `seconds`, or before it has done more than `work`. That is counted, not timed, in
     seconds of a nominal processor, and `Proof.work` says how much was used. A step that would pass
     the budget is not begun, so a model that is far too large costs only its tracing.
+
+    The work of evaluating the rule at that many `points` is added to `work`, once it is known.
     """
     prover: Prover = constraint.extension("proving")
-    return prover.prove(constraint, bindings, seconds, work, progress, searches=False)
+    return prover.prove(
+        constraint, bindings, seconds, work, progress, searches=False, points=points
+    )

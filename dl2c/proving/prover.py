@@ -61,6 +61,7 @@ class Prover:
         work: float | None = None,
         progress: Callable[[int, int], None] | None = None,
         searches: bool = True,
+        points: int = 0,
     ) -> Proof:
         """On Ctrl-C, the exception's `partial` holds what was known by then, or None."""
         began, runs = time.perf_counter(), list[_Run]()
@@ -74,7 +75,7 @@ class Prover:
                 own[BATCH] = own.batch
             runs.append(_Run(self.claims, constraint, own, deadline, progress))
             try:
-                runs[0].until_decided(math.inf if work is None else work, searches)
+                runs[0].until_decided(math.inf if work is None else work, points, searches)
             except KeyboardInterrupt as interrupt:
                 vars(interrupt)["partial"] = runs[0].proof(began, "it was interrupted")
                 raise
@@ -112,13 +113,13 @@ class _Run:
             return self._refuter.refuted.nonzero()[:0, 0]
         return (~(self._attempt.proved | self._refuter.refuted)).nonzero()[:, 0]
 
-    def until_decided(self, most_work: float, searches: bool) -> None:
+    def until_decided(self, most_work: float, points: int, searches: bool) -> None:
         attempt, climbed, searched = self._attempt, 0.0, 0.0
         if searches:
             self._search()
         self._note_refuted()
         for seconds in attempt.work() if len(self._undecided) else ():
-            if self._is_late or self._work + seconds > most_work:
+            if self._is_late or self._work + seconds > most_work + points * attempt.seconds_a_point:
                 break
             self._work += seconds
             if self._work > climbed + _CLIMB_EVERY * (1 + self._work):

@@ -41,6 +41,11 @@ class PandasFrame(Table):
             raise ValueError(f"the parts must have one row a sample, but they have {lengths}")
         others = {k: x for k, x in parts.items() if x is not whole}
         arrays = {name: np.asarray(x) for name, x in others.items()}
+        for name in arrays.keys() & set(whole.columns):
+            if not np.array_equal(whole[name], arrays[name]):
+                raise ValueError(
+                    f"the DataFrame has a column {name} already; join the parts yourself"
+                )
         flat = {name: x.reshape(len(x), -1) for name, x in arrays.items()}
         return cls(
             whole.assign(

@@ -70,7 +70,7 @@ class Constraint(Exported, Generic[Keywords]):
         self.plan(env)
         if search_further(env, self.searches, self.signature, self.budget):
             self.plan(env)
-        return self._result(env)
+        return self.result(env)
 
     def value_and_grad(
         self, /, *positional: Keywords.args, **bindings: Keywords.kwargs
@@ -89,7 +89,7 @@ class Constraint(Exported, Generic[Keywords]):
         gradients = self.plan.value_and_grad(env, names)
         if search_further(env, self.searches, self.signature, self.budget):
             gradients = self.plan.value_and_grad(env, names)
-        return self._result(env), dict(zip(names, gradients, strict=True))
+        return self.result(env), dict(zip(names, gradients, strict=True))
 
     def options(self, **changes: Any) -> Self:
         """A copy that searches otherwise. docs/api.md lists the options."""
@@ -122,7 +122,7 @@ class Constraint(Exported, Generic[Keywords]):
 
     def kernels(self) -> dict[str, Tier]:
         """Returns, for each stage by name, what ran its last call and why."""
-        plans = [x for own in self._searches for x in (own.setup, own.margin, own.condition) if x]
+        plans = [x for own in self.searches for x in (own.setup, own.margin, own.condition) if x]
         return {stage.name: stage.tier for plan in (*plans, self.plan) for stage in plan.stages}
 
     def violations(self) -> Violations:
@@ -194,7 +194,8 @@ class Constraint(Exported, Generic[Keywords]):
             add(env, self.searches, self.signature, self.budget)
         return env
 
-    def _result(self, env: Env) -> Result:
+    def result(self, env: Env) -> Result:
+        """Returns the result of a call whose plan has run."""
         loss = env["#loss"]
         self.signature.check_indices(env, loss)
         witness = self.witness(env) if self._witness_names else {}
