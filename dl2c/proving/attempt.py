@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from dl2c.proving.bounding.exact_values import Level
-from dl2c.proving.bounding.relaxation import SECONDS_A_PRODUCT, SECONDS_A_STEP, Work
+from dl2c.proving.bounding.quantities import Affine
+from dl2c.proving.bounding.relaxation import SECONDS_A_PRODUCT, Work
 from dl2c.proving.bounding.rounding_errors import Unbounded
 from dl2c.proving.branching import Bounder, Outcome, within_domain
 from dl2c.proving.claims import Claim
@@ -26,7 +27,7 @@ _CPU_BATCH, _DEVICE_BATCH = 512, 16384  # branches
 _CPU_ELEMENTS, _DEVICE_ELEMENTS = 2**21, 2**26  # in all the quantities of a batch
 _QUICKLY_LISTED, _MOST_LISTED = 2**12, 2**21  # branches of an enumeration
 _FIRST_QUOTA, _QUOTA_GROWTH = 64, 16  # branches for each sample
-_SETUP_SECONDS = 0.01
+_SETUP_SECONDS, _LEAST_COST = 0.01, 10_000
 
 
 class Splits(Protocol):
@@ -52,7 +53,9 @@ class Attempt:
         self.branches = 0  # that have been bounded
         self.closed_share = 0.0  # the sum of the shares of the branches that were closed
         self.can_suggest = True  # a start for every variable
-        self.seconds_a_point = SECONDS_A_STEP  # that one evaluation of the claims costs
+        self.seconds_a_point = (
+            SECONDS_A_PRODUCT * _LEAST_COST
+        )  # that one evaluation of the claims costs
 
     @property
     def proved(self) -> Tensor:
@@ -123,7 +126,8 @@ class Attempt:
         yield _spend(4 * goal.computation.seconds(goal.gaps, 8))
         goal.check(samples)
         moving = goal.computation.levels[Level.SEARCHED]
-        self.seconds_a_point = SECONDS_A_PRODUCT * sum(x.cost for x in moving)
+        layers = (x for x in moving if isinstance(x, Affine) and x.weights)
+        self.seconds_a_point = SECONDS_A_PRODUCT * (_LEAST_COST + sum(x.cost for x in layers))
         bounder, elements = Bounder(goal, samples), sum(x.size for x in moving)
         most = max(1, min(limits[0], limits[1] // elements, bounder.most_branches))
         has_few = (
