@@ -1,7 +1,7 @@
 """The attempt to prove a rule for one batch: which samples to work on next, and how."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -16,7 +16,6 @@ from dl2c.proving.claims import Claim
 from dl2c.proving.frontier import Branches, Frontier
 from dl2c.proving.goal import Goal
 from dl2c.proving.input_splits import Enumeration, InputSplits, free_sides
-from dl2c.proving.narrowing import bound_in_turn, plainly
 from dl2c.proving.neuron_splits import NeuronSplits
 from dl2c.proving.tracing import computed
 from dl2c_runtime.env import Env
@@ -27,6 +26,7 @@ _CPU_BATCH, _DEVICE_BATCH = 512, 16384  # branches
 _CPU_ELEMENTS, _DEVICE_ELEMENTS = 2**21, 2**26  # in all the quantities of a batch
 _QUICKLY_LISTED, _MOST_LISTED = 2**12, 2**21  # branches of an enumeration
 _FIRST_QUOTA, _QUOTA_GROWTH = 64, 16  # branches for each sample
+_END_OF_ROUND = -1.0  # in place of a cost
 _SETUP_SECONDS, _LEAST_COST = 0.01, 10_000
 
 
@@ -77,7 +77,8 @@ class Attempt:
         while rounds:
             for own in list(rounds):
                 try:
-                    yield from next(own)
+                    while (seconds := next(own)) != _END_OF_ROUND:
+                        yield seconds
                 except StopIteration:
                     rounds.remove(own)
                 except Exception as error:  # a model may fail in any way, and that proves nothing
@@ -95,14 +96,14 @@ class Attempt:
                 [self.reasons.get(reason, samples[:0]), samples]
             ).unique()
 
-    def _rounds(self, place: int, claim: Claim) -> Iterator[Work[None]]:
+    def _rounds(self, place: int, claim: Claim) -> Work[None]:
         if not len(self._open(place)):
             return
         if not claim.variables:
             holds = computed(claim.verdict, self._env.updated({}))[0]
             self._closed[place] = holds
             return self._give_up("the rule fails", (~holds).nonzero()[:, 0])
-        yield _spend(_SETUP_SECONDS)
+        yield _SETUP_SECONDS
         goal, limits = Goal(claim, self._env, self._likes), _limits(self._env.device)
         lower, upper = goal.domain.box
         self.can_suggest &= not any(member.follows for member in goal.domain.members)
@@ -112,18 +113,17 @@ class Attempt:
         is_discrete = not (free & ~goal.domain.is_discrete).any()
         listing = Enumeration(goal, limits[0])
         if is_discrete and free.sum() <= 64:
-            yield self._round(place, goal, listing, _QUICKLY_LISTED)
+            yield from self._round(place, goal, listing, _QUICKLY_LISTED)
         if not len(self._open(place)):
             return
         try:
             goal.trace()
         except Unbounded:
             if is_discrete and free.sum() <= 64:
-                yield self._round(place, goal, listing, _MOST_LISTED)
+                yield from self._round(place, goal, listing, _MOST_LISTED)
             raise
-        samples = goal.constants.child()
-        yield bound_in_turn(samples, {}, plainly)
-        yield _spend(4 * goal.computation.seconds(goal.gaps, 8))
+        samples = yield from goal.samples(goal.arithmetic.dtype)
+        yield 4 * goal.computation.seconds(goal.gaps, 8)
         goal.check(samples)
         moving = goal.computation.levels[Level.SEARCHED]
         layers = (x for x in moving if isinstance(x, Affine) and x.weights)
@@ -135,7 +135,7 @@ class Attempt:
             <= FEW_ELEMENTS
         )
         if not has_few:
-            yield self._by_intervals(place, bounder, most)
+            yield from self._by_intervals(place, bounder, most)
         for number in itertools.count():
             if not len(self._open(place)):
                 return
@@ -144,7 +144,8 @@ class Attempt:
             )
             quota = _FIRST_QUOTA * _QUOTA_GROWTH**number if has_few or number else 0
             is_alone = len(self._open(place)) == 1 and (has_few or number > 0)
-            yield self._round(place, goal, splits, torch.inf if is_alone else quota)
+            yield from self._round(place, goal, splits, torch.inf if is_alone else quota)
+            yield _END_OF_ROUND
 
     def _by_intervals(self, place: int, bounder: Bounder, most: int) -> Work[None]:
         """This is all that a model which was trained on intervals needs."""
@@ -223,10 +224,6 @@ class Attempt:
 def _limits(device: torch.device) -> tuple[int, int]:
     is_cpu = device.type == "cpu"
     return (_CPU_BATCH, _CPU_ELEMENTS) if is_cpu else (_DEVICE_BATCH, _DEVICE_ELEMENTS)
-
-
-def _spend(seconds: float) -> Work[None]:
-    yield seconds
 
 
 def _described(error: Exception) -> str:

@@ -72,7 +72,7 @@ def side_by_side(quantities: Sequence[Quantity], rows: Tensor) -> dict[Quantity,
 
 class Bounder:
     def __init__(self, goal: Goal, samples: Relaxation) -> None:
-        self.goal, self._samples = goal, samples
+        self.goal, self._samples, self.arithmetic = goal, samples, samples.arithmetic
         self.narrowed = [x for x in goal.computation.narrowed if x.level is Level.SEARCHED]
 
         most = goal.computation.most_rows(goal.gaps, goal.env.device)
@@ -81,7 +81,7 @@ class Bounder:
 
     def roots(self, samples: Tensor, tuned: int = 0) -> Branches:
         sizes = self.goal.gaps.size, sum(x.size for x in self.narrowed), tuned
-        return roots_of(self.goal.domain, samples, self.goal.arithmetic.dtype, sizes)
+        return roots_of(self.goal.domain, samples, self.arithmetic.dtype, sizes)
 
     def relaxed(
         self, branches: Branches, bounder: RowBounder | None, shares: Tensor | None = None
@@ -89,7 +89,10 @@ class Bounder:
         """Bounds every quantity. The branches keep what is learnt, the gaps' intervals included."""
         goal, at = self.goal, self._samples.child(branches.owners)
         assert goal.computation.source
-        lower, upper = (goal.arithmetic.enclosing(end) for end in branches.box)
+        lower, upper = (self.arithmetic.enclosing(end) for end in branches.box)
+        branches.floors = self.arithmetic.enclosing(branches.floors).lower
+        branches.ceilings = self.arithmetic.enclosing(branches.ceilings).upper
+        branches.gaps = self.arithmetic.enclosing(branches.gaps).upper
         at.bounds[goal.computation.source] = Box(lower.lower, upper.upper)
         at.shape = goal.domain.take(branches.owners, branches.box) if goal.domain.balls else None
         floors, ceilings = (

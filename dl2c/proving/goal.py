@@ -1,7 +1,7 @@
 """A claim about one batch of samples, in the form that bounds work on."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,12 +10,13 @@ from dl2c.ir import ops, sizes
 from dl2c.ir.node import Node
 from dl2c.proving.bounding.aten_table import cast
 from dl2c.proving.bounding.exact_values import Level
-from dl2c.proving.bounding.relaxation import Computation, Relaxation
+from dl2c.proving.bounding.relaxation import Computation, Relaxation, Work
 from dl2c.proving.bounding.rounding_errors import Arithmetic, Unbounded, halves, shortening
 from dl2c.proving.bounding.tensors import Bounded, bounded, concatenated, difference
 from dl2c.proving.bounding.translation import Operand
 from dl2c.proving.claims import Claim
 from dl2c.proving.gates import Gap, Gates
+from dl2c.proving.narrowing import bound_in_turn, plainly
 from dl2c.proving.outer_bounds import DomainBuilder
 from dl2c.proving.tracing import Tracer, computed, rows_of
 from dl2c_runtime.env import Env
@@ -75,10 +76,13 @@ class Goal:
         strictness = self._strictness if places is None else self._strictness[places]
         return (upper + strictness).nan_to_num(torch.inf, torch.inf, -torch.inf)
 
-    @cached_property
-    def constants(self) -> Relaxation:
+    def samples(self, dtype: torch.dtype) -> Work[Relaxation]:
+        """Bounds all that no variable changes, in that precision."""
         exacts = self.computation.recipes(self._tracer.supplied, self.env.device)
-        return Relaxation(self.computation, self.arithmetic, exacts).with_intervals()
+        arithmetic = replace(self.arithmetic, dtype=dtype)
+        samples = Relaxation(self.computation, arithmetic, exacts).with_intervals().child()
+        yield from bound_in_turn(samples, {}, plainly)
+        return samples
 
     def check(self, samples: Relaxation) -> None:
         """The bounds at a few points must hold what the models give there, in one batch."""

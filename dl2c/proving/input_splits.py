@@ -15,6 +15,7 @@ from dl2c.proving.narrowing import plainly
 TOO_CLOSE = "the rule comes within rounding error of failing, or a value might not be finite"
 FAILS = "the rule fails at a point of the domain's outer bounds"
 _FINEST = 2.0**-20  # of a side's first width, below which it is not cut
+DEEP = 2.0**-30  # a share of the tree at which the rounding of float32 bounds may be in the way
 _FEWEST = 48  # branches, below which a step costs no less
 
 
@@ -61,6 +62,7 @@ class Enumeration:
 class InputSplits:
     def __init__(self, bounder: Bounder, most: int) -> None:
         self._bounder, self._goal, self.most = bounder, bounder.goal, most
+        self._precise = bounder if bounder.arithmetic.dtype is torch.float64 else None
 
     def roots(self, samples: Tensor) -> Work[Outcome]:
         yield SECONDS_A_STEP
@@ -71,7 +73,10 @@ class InputSplits:
         branches, outcome = checked_points(goal, within_domain(goal.domain, branches))
         if not len(branches):
             return replace(outcome, children=branches)
-        shares = torch.zeros_like(branches.lower, dtype=goal.arithmetic.dtype)
+        if branches.share.median() < DEEP:
+            self._precise = self._precise or Bounder(goal, (yield from goal.samples(torch.float64)))
+            bounder = self._precise
+        shares = torch.zeros_like(branches.lower, dtype=bounder.arithmetic.dtype)
         at = yield from bounder.relaxed(branches, plainly, shares)
         places, is_real, rows = bounder.open_rows(at, branches)
         points = branches.lower / 2 + branches.upper / 2

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from dl2c.proving.bounding.relaxation import Relaxation
 
 Backward = tuple[Sequence[Tensor | None], Tensor | None]
+_MOST_CANDIDATES = 32  # for an index, beyond which the extremes of the whole table bound a lookup
 
 
 class Quantity:
@@ -133,7 +134,11 @@ class Lookup(Quantity):
         table, (least, most) = at[self.operands[0]], at[self.operands[1]]
         lower, upper = (picked(end, self._places(at, least)) for end in table)
         is_inside = (least >= 0) & (most < self._count)
-        for step in range(1, 1 + int((most - least).where(is_inside, 0).max())):
+        spans = (most - least).where(is_inside, 0)
+        if (is_wide := spans > _MOST_CANDIDATES).any():
+            lower = table.lower.amin(1, keepdim=True).where(is_wide, lower)
+            upper = table.upper.amax(1, keepdim=True).where(is_wide, upper)
+        for step in range(1, 1 + int(spans.masked_fill(is_wide, 0).max())):
             places = self._places(at, torch.minimum(least + step, most))
             lower = torch.minimum(lower, picked(table.lower, places))
             upper = torch.maximum(upper, picked(table.upper, places))
@@ -180,12 +185,15 @@ class Addend(NamedTuple):
 class Affine(Quantity):
     """A sum of linear functions of quantities. The model may round each term by `rounding`."""
 
-    def __init__(self, size: int, addends: Sequence[Addend], rounding: float) -> None:
+    def __init__(
+        self, size: int, addends: Sequence[Addend], rounding: float, unit: float = 0.0
+    ) -> None:
+        """A term that is sure to be 0 takes `unit` off the rounding of the first addend."""
         level = max(x.operand.level for x in addends)
         moving = [x for x in addends if x.operand.level == level]
         mixing = 2 if len(moving) > 1 else int(moving[0].linear.fan_in > 1)
         super().__init__(size, *(x.operand for x in addends), mixing=mixing)
-        self.addends, self.rounding = addends, rounding
+        self.addends, self.rounding, self.unit = addends, rounding, unit
         self.weights = [x.linear.weight for x in addends if x.linear.weight]
         self.cost += sum(size * x.linear.fan_in for x in moving)
         self._fan = sum(max(x.linear.fan_in, x.linear.fan_out) for x in addends)
@@ -255,6 +263,9 @@ class Affine(Quantity):
                 slacks.append(torch.add(radius + floor, size, alpha=self._error(at, self.size)))
             else:
                 error = size * self._error(at, 0) + floor
+                if self.unit and linear.weight and linear.fan_in == operand.size:
+                    zeros = operand.size - size.sign().sum(1, keepdim=True)
+                    error = error.addcmul_(size, zeros, value=-self.unit)
                 slacks.append(self._reach(linear, weight, error, size, at))
         return sum(offsets[1:], offsets[0]) if offsets else None, sum(slacks[1:], slacks[0])
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dl2c.proving.bounding.activations import Curve, Curved, Relu
 from dl2c.proving.bounding.exact_values import Exact, Level
-from dl2c.proving.bounding.linear_maps import LinearMap, Summing
+from dl2c.proving.bounding.linear_maps import Dense, LinearMap, Summing
 from dl2c.proving.bounding.quantities import (
     Addend,
     Affine,
@@ -119,7 +119,8 @@ class Bounded:
     def linear(self, linear: LinearMap, shape: Sequence[int], extra: float = 0.0) -> "Bounded":
         """`extra` is a relative error of each term, besides that of adding them up."""
         rounding = (linear.fan_in + 2) * unit(self.dtype) + extra
-        total = Affine(math.prod(shape), [Addend(self.quantity, linear)], rounding)
+        own = unit(self.dtype) if isinstance(linear, Dense) else 0.0
+        total = Affine(math.prod(shape), [Addend(self.quantity, linear)], rounding, own)
         return Bounded(total, tuple(shape), self.dtype)
 
     def summed(self) -> "Bounded":
@@ -160,7 +161,9 @@ def added(operands: Sequence[Bounded], negates: bool = False) -> Bounded:
     is_layer = isinstance(layer, Affine) and layer.weights and len(layer.addends) == 1
     if is_layer and a.places is None and b.level < a.level:  # a bias joins its layer
         assert isinstance(layer, Affine)
-        return a.like(Affine(a.size, [*layer.addends, addend], layer.rounding + unit(a.dtype)))
+        return a.like(
+            Affine(a.size, [*layer.addends, addend], layer.rounding + unit(a.dtype), layer.unit)
+        )
     return a.like(Affine(a.size, [Addend(a.quantity), addend], _ROUNDINGS * unit(a.dtype)))
 
 
