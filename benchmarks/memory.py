@@ -17,7 +17,7 @@ def peaks() -> None:
         jobs, stage = losses.jobs(case)
         last_tier(jobs["dl2c"], stage)
         pairs[name] = _peaks(jobs["by hand, eager"], jobs["dl2c"])
-    jobs = adversary.attacks(adversary.paper_cnn(), [1, 28, 28], 3)
+    jobs = adversary.attacks(adversary.case(adversary.paper_cnn(), [1, 28, 28], 0), 3)
     pairs["PGD on the CNN"] = _peaks(jobs["torchattacks"], jobs["dl2c"])
     for name, (theirs, ours) in pairs.items():
         print(f"  {name:<20}{theirs:>10.0f}{ours:>10.0f}")

@@ -6,6 +6,7 @@ A NAME is mnist, fashion, cifar10, gtsrb, imagenet or scaling. FOLDER holds NAME
 first four, with uint8 NCHW `x_train` and `x_test` and their `y_`, and .JPEG photographs.
 """
 
+import re
 import statistics
 import sys
 import time
@@ -90,10 +91,18 @@ def with_dl2c(template: Template, b: Bindings, timeout: float) -> Tensor | None:
 
 
 def with_new_text(template: Template, b: Bindings, timeout: float) -> Tensor | None:
-    """A text never seen before, so that the call includes parsing and compiling."""
-    text = f"{template.text(list(b['v'].shape))} # {time.perf_counter_ns()}"
-    answer = dl2c.query(text, b, timeout=timeout, seed=0)
+    """A text never seen before, with this instance's classes and radius written out in it."""
+    text = re.sub(r"\b(c|c2|cv|dist)\b", lambda x: str(b[x[0]]), template.text(list(b["v"].shape)))
+    answer = dl2c.query(f"{text} # {time.perf_counter_ns()}", b, timeout=timeout, seed=0)
     return answer.values["i"] if answer.found else None
+
+
+def with_new_form(template: Template, b: Bindings, timeout: float) -> Tensor | None:
+    """Its variable has a new name, so the call includes parsing and compiling."""
+    name = f"i{time.perf_counter_ns()}"
+    text = re.sub(r"\bi\b", name, template.text(list(b["v"].shape)))
+    answer = dl2c.query(text, b, timeout=timeout, seed=0)
+    return answer.values[name] if answer.found else None
 
 
 SOLVERS: dict[str, Callable[[Template, Bindings, float], Tensor | None]] = {
@@ -101,6 +110,7 @@ SOLVERS: dict[str, Callable[[Template, Bindings, float], Tensor | None]] = {
     "sign steps by hand": lambda *case: by_hand(*case, with_scipy=False),
     "dl2c": with_dl2c,
     "dl2c, new text": with_new_text,
+    "dl2c, new form": with_new_form,
 }
 
 
@@ -109,6 +119,7 @@ def compare(
 ) -> None:
     print(f"\n{title}: {len(cases)} instances, {timeout} s each at most")
     found: dict[str, set[int]] = {}
+    medians: list[float] = []
     for name in names:
         times, found[name] = [], set()
         # A query that ends within a few evaluations is never replayed, so any share will do.
@@ -119,8 +130,9 @@ def compare(
                 times.append(time.perf_counter() - began)
                 assert point is None or template.holds(point, b), "a false answer"
                 found[name] |= {index} if point is not None else set()
-        median = statistics.median(times) * 1e3
-        print(f"  {name:<22}{len(found[name]):>4} found, median {median:8.1f} ms", flush=True)
+        medians.append(statistics.median(times) * 1e3)
+        speed = f"median {medians[-1]:8.1f} ms, {medians[0] / medians[-1]:.2f}x"
+        print(f"  {name:<22}{len(found[name]):>4} found, {speed}", flush=True)
     either = set().union(*(found[name] for name in names if "hand" in name))
     if len(names) > 1:
         missed = len(either - found["dl2c"])
