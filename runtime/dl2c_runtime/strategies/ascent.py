@@ -248,17 +248,22 @@ class Ascent:
         # A variable that acts only through another's region may have no slope. It is then sampled.
         parts = space.split(gradient) if space.is_chained else [gradient]
         flat = ~(reduce(torch.minimum, [part.abs().sum(1) for part in parts]) > 0)
-        return flat, flat | self._is_slow(margins)
+        return flat, flat | self._is_slow(margins, gradient)
 
     def _keep_best(self, margins: Tensor) -> None:
         better = margins >= self.margins  # a large constant in a margin can hide a gain
         self.climbers.best = self.climbers.points.where(better[:, None], self.climbers.best)
 
-    def _is_slow(self, margins: Tensor) -> Tensor:
+    def _is_slow(self, margins: Tensor, gradient: Tensor) -> Tensor:
         state = self.climbers.steering
         slow = steering.is_slow(state, margins)
         if self.problem.state.condition:  # any gain on the way to meeting it is worth following
             slow &= (margins > UNMET) | (margins <= state.last)
+        elif self.problem.space.is_box:
+            # A deep network's margin jumps about. A lane stays while its slope promises enough.
+            lower, upper = self.problem.space.box
+            headroom = (gradient * (upper.where(gradient > 0, lower) - self.climbers.points)).sum(1)
+            slow &= ~(margins + headroom > 0)
         if self._settings.open_scale is None:
             return slow
         return slow & (self.problem.space.reach.sum(1) != torch.inf)

@@ -27,8 +27,12 @@ def step_in_box(
     moved, point, gradient, lower, upper, best, noise, margin, state, step_size, count, real
 ):
     """Returns whether the sample starts over."""
-    flat = _is_flat(gradient, count, real)
-    again = flat | is_slow(state, margin)
+    flat, headroom = _is_flat(gradient, count, real), held(tl.full((), 0, real))
+    for i in range(0, count, BLOCK):
+        slope = load(gradient, i, count)
+        face = tl.where(slope > 0, load(upper, i, count), load(lower, i, count))
+        headroom = summed(headroom, slope * (face - load(point, i, count)), i, count)
+    again = flat | (is_slow(state, margin) & ((margin + now(headroom) > 0) == 0))
     for i in range(0, count, BLOCK):
         here, low, high = load(point, i, count), load(lower, i, count), load(upper, i, count)
         store(best, i, count, tl.where(margin >= state.score, here, load(best, i, count)))
