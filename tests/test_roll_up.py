@@ -4,11 +4,13 @@ import random
 
 import pytest
 import torch
+from torch.nn.functional import logsigmoid
 
 import dl2c
 from dl2c import compiler, logics
 from dl2c.backend import stage
 from dl2c.diagnostics import Source
+from dl2c_runtime import FallbackWarning
 from helpers import NAN
 
 LOGICS = [*(x for x in logics.LOGICS if x != "semantic"), "dl2(or = min)", "dl2(xi = 2)"]
@@ -94,3 +96,55 @@ def test_a_search_breaks_the_one_clause_that_can_be_broken():
     out = dl2c.compile(text).c(x=torch.zeros(2, 14))
     z = out.witness["z"]
     assert not out.satisfied.any() and (z[:, 7] > 0.9).all() and (z[:, 8] < 0.1).all()
+
+
+def test_a_very_long_sum_is_a_kernel():
+    text = "x[0]" + "".join(f" {'+-'[n % 2]} {n % 5} * x[{n * 7 % 31}] + 1" for n in range(600))
+    n = torch.arange(600)
+    weights = torch.eye(31)[0].index_add(0, n * 7 % 31, (n % 5 * (1.0 - n % 2 * 2)))
+    c, x = dl2c.compile(f"input x: real[31] constraint c: {text} <= 0").c, torch.rand(3, 31)
+    out, gradients = c.value_and_grad(x=x)
+    torch.testing.assert_close(
+        (out.loss, gradients["x"]), (x @ weights + 600, weights.expand(3, 31))
+    )
+    assert c.kernels()["c_loss"].is_kernel
+
+
+def test_a_stage_says_why_it_has_no_kernel(monkeypatch):
+    product = "input x: real[70] param w: real[70, 70] constraint c: x @ w <= 0"
+    assert "matrix product" in dl2c.compile(product).c.kernels()["c_loss"].reason
+    monkeypatch.setattr(stage.LoopWriter, "most_statements", 3)
+    c = dl2c.compile("input x: real[2] constraint c: exp(x) <= 1").c
+    with pytest.warns(FallbackWarning, match="c_loss runs as torch code") as caught:
+        assert c(x=torch.zeros(1, 2)).satisfied and not c(x=torch.ones(1, 2)).satisfied
+    assert len(caught) == 1 and not c.kernels()["c_loss"].is_kernel
+
+
+@pytest.mark.parametrize("count", [3, 14])
+def test_a_disjunction_of_very_unlikely_parts(count, backend):
+    text = f"input m: multilabel[{count}] constraint c: " + " or ".join(
+        f"m.p[{i}]" for i in range(count)
+    )
+    logits = torch.randn(20, count) - torch.tensor([0, 10, 25, 120, 3000]).repeat(4)[:, None]
+    out, gradients = dl2c.compile(text, backend=backend, logic="product").c.value_and_grad(m=logits)
+    exact = logits.double().requires_grad_()
+    # The chance that a part is the first to hold.
+    before = logsigmoid(-exact).cumsum(1) - logsigmoid(-exact)
+    truth = -(logsigmoid(exact) + before).logsumexp(1)
+    expected = truth.float(), torch.autograd.grad(truth.sum(), exact)[0].float()
+    torch.testing.assert_close((out.loss, gradients["m"]), expected, rtol=1e-4, atol=1e-6)
+
+
+def test_many_bindings_are_ranked_by_rows(backend):
+    pairs = "forall top 3 i in range(T), j in range(T) if i < j: a[i] + b[j] >= 3 -> a[j] <= b[i]"
+    c = dl2c.compile(f"input a, b: real[T] constraint c using product: {pairs}", backend=backend).c
+    a, b = torch.randn(2, 12, 9) * 0.6
+    a[6:], b[6:] = a[6:] * 3, b[6:] * 3
+    sums = (a[:, :, None] + b[:, None]).where(torch.ones(9, 9).triu(1) > 0, -torch.inf).flatten(1)
+    gaps, out = (a[:, None] - b[:, :, None]).flatten(1), c(a=a, b=b)
+    is_broken = ((sums >= 3) & (gaps > 0)).any(1)
+    assert torch.equal(out.satisfied, ~is_broken) and is_broken.any()
+    losses = (gaps.relu() - (3 - sums).relu()).relu().gather(1, sums.topk(3).indices).sum(1)
+    is_untied = (sums >= 3).sum(1) <= 3
+    torch.testing.assert_close(out.loss[is_untied], losses[is_untied])
+    assert losses[is_untied].any()

@@ -10,8 +10,6 @@ from dl2c.ir.node import Node
 from dl2c.ir.sizes import Shape, Size
 from dl2c.ir.types import INT, DType
 
-MAX_STATEMENTS = 4000
-
 
 class TooLong(Exception):
     """The kernel would take longer to compile than it could save."""
@@ -19,6 +17,8 @@ class TooLong(Exception):
 
 class Elements:
     """A subclass says how values are named, held and loaded."""
+
+    most_statements = 4_000
 
     def __init__(self, namer: Namer, size_names: Mapping[str, str]) -> None:
         self.namer = namer
@@ -43,7 +43,7 @@ class Elements:
 
     def count_statement(self) -> None:
         self._statements += 1
-        if self._statements > MAX_STATEMENTS:
+        if self._statements > self.most_statements:
             raise TooLong
 
     def compute(self, node: Node, position: Position) -> Lane:

@@ -24,6 +24,8 @@ _FROM_DATA = frozenset({"data"})  # as a mask, it has the index kept within its 
 
 
 class LoopWriter(ScopedElements):
+    most_statements = 16_000  # LLVM builds them far faster than Triton would
+
     def __init__(
         self, namer: Namer, given: Mapping[Node, str], size_names: Mapping[str, str]
     ) -> None:
@@ -87,9 +89,20 @@ class LoopWriter(ScopedElements):
         if node in self._buffers and 0 not in node.shape:
             name = self._buffers[node]
             lane = self.let("{0}[{1}]", Lane(name), self._place(name, node, position))
+        elif schedule.is_lazy(node) and 0 not in node.shape:
+            lane = self._lazily(node, position)
         else:
             lane = self.compute(node, position)
         return self.remember((node, position), _marked(node, lane))
+
+    def _lazily(self, node: Node, position: Position) -> Lane:
+        """Computes the first branch of a `where` only if some sample of the block takes it."""
+        flag, other = (ops.read_broadcast(self, node.args[i], position) for i in (0, 2))
+        chosen = self.variable("chosen", f"simd.total({{0}}, {node.batched})", other)
+        with self.section(Block("simd.if_any({0})", (flag.text,), "_")):
+            first = ops.read_broadcast(self, node.args[1], position)
+            self.store("{0}[0] = simd.where({1}, {2}, {0}[0])", chosen, flag, first)
+        return self.variable("v", "{0}[0]", chosen)
 
     def _place(self, buffer: str, node: Node, position: Position) -> Coordinate:
         flat = self.flatten(position, node.shape)

@@ -9,7 +9,7 @@ from dl2c.ir.node import Node
 from dl2c.ir.sizes import Shape
 
 _CHEAP = (ops.add, ops.sub, ops.mul, ops.neg, ops.abs_, ops.where, ops.cast, ops.relu)
-_CHEAP_FLAGS = (*ops.COMPARISONS.values(), ops.both, ops.either, ops.invert)
+_CHEAP_FLAGS = (*ops.COMPARISONS.values(), ops.both, ops.either, ops.invert, ops.seldom)
 _CACHED = 2**13  # elements of a buffer that stays in the cache
 
 
@@ -61,6 +61,16 @@ def worth_keeping(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
         for arg in node.args:
             readers[arg] |= {(node, counts[arg])} if node.op is ops.concat else nests
     return kept
+
+
+def is_lazy(node: Node) -> bool:
+    """Whether it is a `where` whose first branch is seldom taken, and costs more than a branch."""
+    if node.op is not ops.where:
+        return False
+    flag, first, _ = node.args
+    while flag.op in ops.VIEWS:
+        flag = flag.args[0]
+    return flag.op is ops.seldom and first.op in (ops.exp, ops.log)
 
 
 def nests(nodes: Sequence[Node], kept: Collection[Node]) -> list[Nest]:

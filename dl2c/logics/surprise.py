@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 
 from dl2c.ir import logarithms, ops
-from dl2c.ir.node import Node
+from dl2c.ir.node import Node, Op
 from dl2c.ir.types import REAL
 from dl2c.logics.dl2 import hinge
 from dl2c.logics.record import Axes, Join, Logic, Quantify, guarded, holds, sum_over
@@ -65,10 +65,8 @@ def is_class(scores: Node, label: Node, kind: str, negated: bool) -> Node:
 
 
 def complement(surprise: Node) -> Node:
-    """Of 1 - truth."""
-    near_true = ops.log(falsity(surprise))
-    near_false = ops.log1p(ops.neg(ops.exp(ops.neg(surprise))))
-    value = ops.neg(ops.where(ops.lt(surprise, math.log(2)), near_true, near_false))
+    """Returns -log(1 - t), given -log t."""
+    value = ops.neg(ops.log1m_exp(ops.neg(surprise)))
     return ops.slopes(value, surprise, ops.div(-1, ops.expm1(surprise)))
 
 
@@ -89,16 +87,39 @@ def quotient(given: Node, then: Node) -> Node:
 
 
 def probabilistic_sum(parts: Sequence[Node]) -> Node:
-    least = reduce(ops.minimum, parts)
-    shift = ops.detach(ops.finite(least))
-    share = reduce(ops.add, [ops.exp(ops.sub(shift, part)) for part in parts])
     none = reduce(ops.add, [complement(part) for part in parts])
-    return ops.where(ops.lt(_RARE, least), ops.sub(shift, ops.log(share)), complement(none))
+    return _either(parts, reduce(ops.minimum, parts), none, lambda own: reduce(ops.add, own))
 
 
 def probabilistic_sum_over(body: Node, guard: Node | None, axes: Axes) -> Node:
     body = guarded(body, guard, math.inf)
-    as_sum = ops.neg(ops.logsumexp(ops.neg(body), axes=axes))
-    return ops.where(
-        ops.lt(_RARE, as_sum), as_sum, complement(ops.sum_(complement(body), axes=axes))
+
+    def over(reduction: Op, x: Node) -> Node:
+        return ops.restore_axes(reduction(x, axes=axes), axes)
+
+    least = over(ops.min_, body)
+    is_rare = ops.seldom(ops.lt(_RARE, least))
+    value = _either(
+        [body],
+        least,
+        over(ops.sum_, complement(body)),
+        lambda own: over(ops.sum_, ops.where(is_rare, own[0], 1)),
     )
+    return ops.view(value, axes=tuple(a for a in range(body.rank) if a not in axes))
+
+
+def _either(
+    parts: Sequence[Node], least: Node, none: Node, total: Callable[[Sequence[Node]], Node]
+) -> Node:
+    """Returns the degree of a disjunction, given that of its negation, which is `none`.
+
+    Where every part is nearly false, `none` is lost in rounding, and the truths just add up.
+    """
+    is_rare, shift = ops.seldom(ops.lt(_RARE, least)), ops.detach(ops.finite(least))
+    gaps = [ops.sub(shift, part) for part in parts]
+    rest = ops.where(is_rare, ops.log(total([ops.exp(gap) for gap in gaps])), 0)
+    common = complement(none)
+    shares = [ops.where(is_rare, ops.exp(ops.sub(gap, rest)), 0) for gap in gaps]
+    pairs = (x for pair in zip(parts, shares, strict=True) for x in pair)
+    value = ops.where(is_rare, ops.sub(shift, rest), common)
+    return ops.slopes(value, common, ops.invert(is_rare), *pairs)

@@ -2,23 +2,24 @@
 
 Formulas that differ only in indices and numbers become one formula about gathered elements. The
 pass runs twice. Before domains are extracted it rolls only comparisons of single elements, since
-they may be bounds. Afterwards it rolls any formulas, such as clauses of mixed lengths and signs.
+they may be bounds. Afterwards it rolls any formulas, such as clauses of mixed lengths and signs,
+and the terms of very long sums.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
 
 from dl2c.ir import graph, ops
-from dl2c.ir.node import Node, located
+from dl2c.ir.node import Node, Op, located
 from dl2c.ir.rule import CheckedRule, ConstraintRule, Part, QueryRule, Rule
 from dl2c.ir.stacking import Stacker
 from dl2c.ir.types import BOOL, INT, REAL, broadcast
 from dl2c.logics import Logic
 
-_LEAST_COMPARISONS, _LEAST_FORMULAS = 6, 12
+_LEAST_COMPARISONS, _LEAST_FORMULAS, _LEAST_TERMS = 6, 12, 64
 # Up to this length, a logic may join operands otherwise than a quantifier would.
 _SHORT_CONNECTIVE = 4
 _QUANTIFIERS = {ops.and_: ops.all_, ops.or_: ops.any_}
@@ -37,12 +38,16 @@ def roll_up_comparisons(rule: Rule, logic: Logic) -> Rule:
         tables = _Tables(node.args, logic)
         return _joined(node, tables, tables.runs_of_comparisons(node.args))
 
-    return _with_parts_rolled(_with_rolled(rule, roll), logic, _Tables.runs_of_comparisons)
+    return _with_parts_rolled(
+        _with_rolled(rule, roll, _QUANTIFIERS), logic, _Tables.runs_of_comparisons
+    )
 
 
 def roll_up_formulas(rule: Rule, logic: Logic) -> Rule:
-    is_wanted = isinstance(rule, CheckedRule) and not logic.counts
-    if not is_wanted or not _has_long_connective(rule, _LEAST_FORMULAS):
+    if not isinstance(rule, CheckedRule) or logic.counts:
+        return rule
+    rule = _with_rolled(rule, _rolled_sum(), (ops.add, ops.sub))
+    if not _has_long_connective(rule, _LEAST_FORMULAS):
         return rule
 
     def roll(node: Node) -> Node | None:
@@ -54,7 +59,7 @@ def roll_up_formulas(rule: Rule, logic: Logic) -> Rule:
             runs = [list(range(len(node.args)))] if 2 * len(runs) <= len(node.args) else []
         return _joined(node, tables, runs)
 
-    return _with_parts_rolled(_with_rolled(rule, roll), logic, _Tables.runs)
+    return _with_parts_rolled(_with_rolled(rule, roll, _QUANTIFIERS), logic, _Tables.runs)
 
 
 class _Tables:
@@ -172,12 +177,12 @@ def _has_long_connective(rule: Rule, least: int) -> bool:
     return any(x.op in _QUANTIFIERS and len(x.args) >= least for x in graph.walk(rule.roots))
 
 
-def _with_rolled(rule: Rule, roll: Callable[[Node], Node | None]) -> Rule:
-    """Rolls the outermost connectives first, so that those inside them can share tables."""
+def _with_rolled(rule: Rule, roll: Callable[[Node], Node | None], kinds: Container[Op]) -> Rule:
+    """Rolls the outermost nodes of these kinds first, so that inner ones can share tables."""
     rolled: dict[Node, Node | None] = {}
 
     def is_rolled(node: Node) -> bool:
-        if node.op in _QUANTIFIERS and node not in rolled:
+        if node.op in kinds and node not in rolled:
             with located(node.span):
                 rolled[node] = roll(node)
         return bool(rolled.get(node))
@@ -185,6 +190,33 @@ def _with_rolled(rule: Rule, roll: Callable[[Node], Node | None]) -> Rule:
     while found := {x: new for x in graph.walk(rule.roots, is_rolled) if (new := rolled.get(x))}:
         rule = rule.transform(lambda roots: graph.substitute(roots, found))
     return rule
+
+
+def _rolled_sum() -> Callable[[Node], Node | None]:
+    """Returns a function that turns `a + b - c + ...` into one sum for each kind of term."""
+    seen: set[Node] = set()  # the beginnings of sums that it has looked at
+
+    def roll(node: Node) -> Node | None:
+        if node in seen or node.dtype is not REAL:
+            return None
+        terms, rest = [], node
+        while rest.op in (ops.add, ops.sub):
+            seen.add(rest)
+            terms.append((rest.op, rest.args[1]))
+            rest = rest.args[0]
+        if len(terms) < _LEAST_TERMS:
+            return None
+        stacker, runs = Stacker([x for _, x in terms]), dict[tuple[Op, int], list[Node]]()
+        for op, term in reversed(terms):
+            runs.setdefault((op, stacker.patterns[term]), []).append(term)
+        if 2 * len(runs) > len(terms):
+            return None
+        for (op, _), run in runs.items():
+            stacked = ops.broadcast_to(stacker.stacked(run), (len(run), *run[0].shape))
+            rest = op(rest, ops.sum_(stacked, axes=(0,)))
+        return rest
+
+    return roll
 
 
 def _joined(connective: Node, tables: _Tables, runs: Sequence[Sequence[int]]) -> Node | None:

@@ -5,6 +5,7 @@ Each product with a local slope goes through `finite`. So a zero cotangent stays
 whatever the slope, and a NaN in a branch that does not matter reaches no gradient.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -154,6 +155,14 @@ log1p = _elementwise(
 expm1 = _elementwise(
     "expm1", "{0}.expm1()", "tm.expm1({0})", np.expm1, lambda g, y, x: [scale(g, exp(x))]
 )
+# log(1 - exp(x)), for x <= 0. Each of its two forms keeps its precision on one side of -log 2.
+log1m_exp = _elementwise(
+    "log1m_exp",
+    f"torch.where({{0}} > {-math.log(2)}, (-{{0}}.expm1()).log(), (-{{0}}.exp()).log1p())",
+    "tm.log1m_exp({0})",
+    lambda x: np.where(x > -math.log(2), np.log(-np.expm1(x)), np.log1p(-np.exp(x))),
+    lambda g, y, x: [scale(g, div(-1, expm1(neg(x))))],
+)
 sqrt = _elementwise(
     "sqrt", "{0}.sqrt()", "tm.sqrt({0})", np.sqrt, lambda g, y, x: [finite(div(g, add(y, y)))]
 )
@@ -269,6 +278,8 @@ COMPARISONS = {"<": lt, "<=": le, "=": eq, "!=": ne}
 both = _elementwise("both", "{0} & {1}", "{0} & {1}", np.logical_and)
 either = _elementwise("either", "{0} | {1}", "{0} | {1}", np.logical_or)
 invert = _elementwise("invert", "~{0}", "{0} == 0", np.logical_not)
+# The flag itself. A CPU kernel skips the first branch of `where(seldom(flag), ...)` if it can.
+seldom = _elementwise("seldom", "{0}", "{0}", lambda flag: flag)
 
 
 def _where_type(condition: Node, a: Node, b: Node) -> Type:

@@ -41,6 +41,10 @@ def expm1(x):
     return tl.where(tl.abs(x) < 1, corrected, grown - 1)
 
 
+def log1m_exp(x):
+    return tl.where(x > -0.6931471805599453, tl.log(-expm1(x)), log1p(-tl.exp(x)))
+
+
 def log_sigmoid(x):
     return tl.where(x < 0, x, 0) - log1p(tl.exp(-tl.abs(x)))
 
@@ -85,8 +89,9 @@ def nearest(x):
 
 
 def bound(scope: dict[str, Any], wrap: Callable[[Any], Any] = lambda f: f) -> dict[str, Any]:
-    """Adds each function to `scope`, where it finds the names that it uses."""
-    logistic = sigmoid, log1p, expm1, log_sigmoid, tanh
+    """Adds each function that `scope` lacks to it, where it finds the names that it uses."""
+    logistic = sigmoid, log1p, expm1, log1m_exp, log_sigmoid, tanh
     for function in (finite, sign, remainder, nearest, tan, halved, atan2, *logistic):
-        scope[function.__name__] = wrap(FunctionType(function.__code__, scope))
+        if function.__name__ not in scope:
+            scope[function.__name__] = wrap(FunctionType(function.__code__, scope))
     return scope

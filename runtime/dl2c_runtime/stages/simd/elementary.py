@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dl2c_runtime.stages.simd.values import DOUBLE, FLOAT, Operand, Value
+from dl2c_runtime.stages.simd.values import DOUBLE, FLOAT, LANES, Operand, Value
 
 
 class _Format(NamedTuple):
@@ -23,7 +23,23 @@ _PI_HEAD, _PI_TAIL, LARGEST_ANGLE = 3.141592651605606, 1.9841871593610809e-09, 1
 
 
 def exp(x: Value) -> Value:
-    """2^k exp(r), where x = k log 2 + r."""
+    return _exponentials(x)[0]
+
+
+def expm1(x: Value) -> Value:
+    return _exponentials(x)[1]
+
+
+def log1m_exp(x: Value) -> Value:
+    """Returns log(1 - exp(x)) with one logarithm."""
+    code, (grown, less) = x.code, _exponentials(x)
+    is_near, rest = x > -math.log(2), 1 - grown
+    lost = (grown - (1 - rest)) / rest  # in rounding `rest`
+    return log(code.where(is_near, -less, rest)) - code.where(is_near, 0, lost)
+
+
+def _exponentials(x: Value) -> tuple[Value, Value]:
+    """Returns exp(x) and exp(x) - 1, as 2^k exp(r), where x = k log 2 + r."""
     code, form = x.code, _FORMATS[x.dtype]
     # Arithmetic that underflows is slow, and masked scores are often minus infinity.
     vanishes = x < -(form.bias + form.fraction_bits) * math.log(2)
@@ -34,12 +50,20 @@ def exp(x: Value) -> Value:
     shifted = _fused(x, 1 / math.log(2), shifter)
     k = shifted - shifter
     rest = _fused(k, -_LOG2_TAIL, _fused(k, -_LOG2_HEAD, x))
-    value = _polynomial(rest, [1 / math.factorial(n) for n in range(form.exp_terms)])
-    whole = shifted.cast("bitcast", form.integer) - shifter.cast("bitcast", form.integer)
-    half = whole >> 1  # each half of 2^k is a normal number
-    for part in (half, whole - half):
-        value = value * ((part + form.bias) << form.fraction_bits).cast("bitcast", x.dtype)
-    return code.where(vanishes, 0, value)
+    slope = _polynomial(rest, [1 / math.factorial(n) for n in range(1, form.exp_terms)])
+    value = _fused(slope, rest, 1)
+    if code.lanes > LANES and x.dtype == FLOAT:  # 512-bit vectors have one instruction for it
+        options = [code.constant(-1, "i16"), code.constant(4, "i32")]  # all lanes, usual rounding
+        scale = "@llvm.x86.avx512.mask.scalef.ps.512"
+        value = code.call(scale, [value.spread(), k.spread(), k.spread(), *options], FLOAT, True)
+        value = value if x.varies else code.let(f"extractelement {value}, i32 0", FLOAT)
+    else:
+        whole = shifted.cast("bitcast", form.integer) - shifter.cast("bitcast", form.integer)
+        half = whole >> 1  # each half of 2^k is a normal number
+        for part in (half, whole - half):
+            value = value * ((part + form.bias) << form.fraction_bits).cast("bitcast", x.dtype)
+    less = code.where(k == 0, slope * rest, value - 1)
+    return code.where(vanishes, 0, value), code.where(vanishes, -1, less)
 
 
 def log(x: Value) -> Value:

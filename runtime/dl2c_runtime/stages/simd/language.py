@@ -24,6 +24,7 @@ class Language:
 
     int1, int32, int64, float32, float64 = BOOL, INT, INT, FLOAT, DOUBLE
     exp, log = staticmethod(elementary.exp), staticmethod(elementary.log)
+    expm1, log1m_exp = staticmethod(elementary.expm1), staticmethod(elementary.log1m_exp)
 
     def __init__(self, code: Code, launch: Value) -> None:
         self.where, self.range, self.constant = code.where, code.range, code.constant
@@ -96,6 +97,9 @@ class Language:
 
     def _keeping_nan(self, chosen: Value, b: Value) -> Value:
         return self.where(b != b, b, chosen) if b.is_real else chosen
+
+    def if_any(self, flag: Value) -> Iterator[Value]:
+        return self._code.if_any(flag)
 
     # Memory. All but a total is declared before `allocate` or `blocks`.
 

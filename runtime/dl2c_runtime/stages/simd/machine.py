@@ -45,7 +45,7 @@ class Program:
                 return first
             return Pointer(first.cast("inttoptr", "ptr"), language.fields[next(places)])
 
-        own = ("maximum", "minimum", "divide", "fmod", "sqrt", "power")
+        own = ("maximum", "minimum", "divide", "fmod", "sqrt", "power", "expm1", "log1m_exp")
         primitives = {name: getattr(language, name) for name in own}
         functions = element_math.bound({"tl": language, "INF": float("inf"), **primitives})
         vars(language).update(functions)  # a generated kernel finds all that it calls in one place

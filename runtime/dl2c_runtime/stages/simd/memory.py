@@ -48,8 +48,7 @@ class Buffer:
             self[index] += value
             return
         # Each lane has a place of its own, which is slow, and a gradient is often zero in them all.
-        is_needed = f"@llvm.vector.reduce.or.v{code.lanes}i1"
-        for _ in code.range(code.call(is_needed, [value.spread() != 0], BOOL).to(INT)):
+        for _ in code.if_any(value != 0):
             self[index] += value
 
     def within(self, index: Operand) -> Value:

@@ -70,6 +70,14 @@ class Code:
         self.lines += [f"{following.name} = add nuw nsw {index}, 1"]
         self.lines += [f"br {following != stop}, label %{name}, label %{name}.end", f"{name}.end:"]
 
+    def if_any(self, flag: "Value") -> Iterator["Value"]:
+        """Writes a branch around the caller's `for`, which is taken if any lane has the flag."""
+        reduction, name = f"@llvm.vector.reduce.or.v{self.lanes}i1", self.fresh("if")
+        taken = self.call(reduction, [flag], BOOL) if flag.varies else flag
+        self.lines += [f"br {taken}, label %{name}, label %{name}.end", f"{name}:"]
+        yield taken
+        self.lines += [f"br label %{name}.end", f"{name}.end:"]
+
     def where(self, condition: "Value", a: Operand, b: Operand) -> "Value":
         a, b = self.alike(a, b)
         if condition.varies:
