@@ -39,7 +39,7 @@ def before_gathers(roots: Sequence[Node]) -> list[Node]:
     gathered: dict[Node, _Gathered] = {}
 
     def rewritten(node: Node) -> Node | None:
-        if found := _moved(node, gathered) or _computed(node, gathered):
+        if found := _moved(node, gathered) or _computed(node, gathered) or _masked(node, gathered):
             node = found.value().named(node.name) if node.name else found.value()
             gathered[node] = found
         elif _repeats(node):
@@ -115,3 +115,20 @@ def _computed(node: Node, gathered: dict[Node, _Gathered]) -> _Gathered | None:
         else:
             return None
     return known._replace(source=node.op(*sources, **node.attrs))
+
+
+def _masked(node: Node, gathered: dict[Node, _Gathered]) -> _Gathered | None:
+    """A number that replaces some entries of the table becomes one more element of the source."""
+    known = gathered.get(node.args[1]) if node.op is ops.where else None
+    if not known or node.args[1].type != node.type:
+        return None
+    flag, other = ops.to_rank(node.args[0], node.rank), node.args[2]
+    (source, places, axis, group), stop = known, known.axis + len(known.group)
+    if flag.batched or other.op is not ops.const or other.rank:
+        return None
+    if sizes.count((*flag.shape[:axis], *flag.shape[stop:])) != 1:
+        return None
+    flag = ops.broadcast_to(ops.view(flag, axes=tuple(range(axis, stop))), group)
+    places = ops.where(ops.flatten(flag), places, ops.size(size=source.shape[axis]))
+    extra = ops.broadcast_to(other, ops.put(source.shape, axis, 1))
+    return _Gathered(ops.concat(source, extra, axis=axis), places, axis, group)

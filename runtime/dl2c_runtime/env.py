@@ -6,13 +6,13 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from dl2c_runtime.stages.internals import CPU as CPU
 from dl2c_runtime.stages.internals import is_functorch_active
 
 Shape: TypeAlias = Sequence[int | str]
 
 BATCH = "#batch"  # the name of the batch size, among the other sizes
 HALVES = (torch.float16, torch.bfloat16)
-CPU = torch.device("cpu")
 # The kinds whose dtype does not follow the precision of the call.
 FIXED_DTYPES = {"bool": torch.bool, "int": torch.int64, "wide": torch.float64}
 

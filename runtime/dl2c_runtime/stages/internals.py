@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode"]
 
+CPU = torch.device("cpu")
 ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
 is_functorch_active = torch._C._are_functorch_transforms_active
 _is_jit_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
@@ -48,7 +49,7 @@ def are_plain(tensors: Iterable[Tensor], device: torch.device) -> bool:
         for x in tensors:
             if type(x) not in ORDINARY_TYPES or x._is_zerotensor() or x.is_neg():
                 return False
-            if not x.data_ptr() or x.device != device:
+            if not x.data_ptr() or (not x.is_cpu if device is CPU else x.device != device):
                 return False
     except RuntimeError:  # it has no storage
         return False

@@ -1,9 +1,10 @@
 """Launches a generated loop kernel on the CPU."""
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from dl2c_runtime.env import CPU, FIXED_DTYPES, HALVES, widened
 from dl2c_runtime.fast_path import FastPath
-from dl2c_runtime.pages import LARGE, on_huge_pages
+from dl2c_runtime.pages import on_huge_pages
 from dl2c_runtime.stages import internals
 from dl2c_runtime.stages.constants import Tables
 from dl2c_runtime.stages.threads import BUILDING
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _PARALLEL = 2**14  # elements in the largest value, from which threads pay
 # Wide blocks need twice the memory, and leave threads idle on a small batch of large samples.
 _SMALL_MEMORY, _MOST_FOR_WIDE_BLOCKS, _TWO_WIDE_BLOCKS = 2**13, 2**17, 32
+_SMALL_RESULT = 2**15  # elements
 _ELEMENT_TYPES: dict[torch.dtype, Any] = {
     torch.float32: ctypes.c_float,
     torch.float64: ctypes.c_double,
@@ -103,33 +105,36 @@ class Launch:
         self.variant, self.trusted = variant, loops.path.trusted
         batch, dtype = self._batch, _ = run.batch, run.dtype
         self._sizes, self._footprint = run.sizes[: run.stage.kernel_sizes], run.footprint
-        self._outputs = [
+        results: list[tuple[tuple[int, ...], torch.dtype] | None] = [
             ((batch, *shape), FIXED_DTYPES.get(kind, dtype))
             for kind, shape in zip(loops.dtypes, loops.shapes(*self._sizes), strict=True)
         ]
-        self._gradients = [x if x is None else (tuple(x.shape), dtype) for x in wanted]
+        results += [x if x is None else (tuple(x.shape), dtype) for x in wanted]
+        self._makers = [x and _maker(*x) for x in results]
+        self._outputs = len(loops.dtypes)
         self._has_halves = any(x is not None and x.dtype in HALVES for x in (*run.operands, *seeds))
-        self._wants_huge_pages = batch * run.footprint * dtype.itemsize >= LARGE
         self._tables = loops.constants.on(dtype, CPU)
-        tensors = *run.operands, *seeds, *self._tables, *self._outputs, *wanted
+        tensors = *run.operands, *seeds, *self._tables, *results
         given, flags = ([x is not None for x in own] for own in (tensors, wanted))
         self._program = loops.program(variant, given, len(self._sizes), flags)
 
     def __call__(
         self, operands: Sequence[Tensor], seeds: Sequence[Tensor | None] = ()
     ) -> tuple[Sequence[Tensor], list[Tensor | None]]:
-        given = [*operands, *(x for x in seeds if x is not None)] if seeds else operands
-        given = [x.contiguous() for x in (map(widened, given) if self._has_halves else given)]
-        new = given[0].new_empty
-        outputs = [new(shape, dtype=dtype) for shape, dtype in self._outputs]
-        gradients = [x and new(x[0], dtype=x[1]) for x in self._gradients]
-        if self._wants_huge_pages:
-            for tensor in (*outputs, *gradients):
-                if tensor is not None:
-                    on_huge_pages(tensor)
-        tensors = [*given, *self._tables, *outputs, *gradients]
+        if seeds:
+            operands = [*operands, *(x for x in seeds if x is not None)]
+        given = map(widened, operands) if self._has_halves else operands
+        results: list[Any] = [make and make() for make in self._makers]
+        tensors = [*map(Tensor.contiguous, given), *self._tables, *results]
         _launch(self._program, tensors, self._sizes, self._batch, self._footprint)
-        return outputs, gradients
+        return results[: self._outputs], results[self._outputs :]
+
+
+def _maker(shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], Tensor]:
+    """Returns a function that makes such a tensor. If it is small, `empty_like` is quickest."""
+    if math.prod(shape) <= _SMALL_RESULT:
+        return partial(torch.empty_like, torch.empty(shape, dtype=dtype, device=CPU))
+    return lambda: on_huge_pages(torch.empty(shape, dtype=dtype, device=CPU))
 
 
 def is_all_ones(tensor: Tensor) -> bool:

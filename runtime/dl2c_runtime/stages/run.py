@@ -37,7 +37,8 @@ class Run:
     def __init__(self, stage: "Stage", env: Env) -> None:
         self.stage, self.backend, self.batch = stage, env.backend, env.batch
         operands = self.operands = [env[key] for key in stage.inputs]
-        self.device = operands[0].device if operands else env.device
+        device = operands[0].device if operands else env.device
+        self.device = CPU if device == CPU else device  # `are_plain` is quicker with this object
         dtypes = {x.dtype for x in operands if x.is_floating_point()}
         is_double = torch.float64 in (dtypes or _fallback_dtypes(stage, env))
         self.dtype = torch.float64 if is_double else torch.float32

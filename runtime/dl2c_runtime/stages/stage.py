@@ -120,7 +120,9 @@ class Stage:
                 form += x.shape, x.dtype, x.requires_grad
             else:
                 form.append(type(x))
-        return (*form, *map(env.get, self.sizes))
+        if self.sizes:
+            form += map(env.get, self.sizes)
+        return tuple(form)
 
     def _remember(self, form: Form, run: Run, wanted: Sequence[bool]) -> None:
         if form and run.launch:
@@ -136,7 +138,7 @@ class Stage:
         run, wanted, tier = known
         if not (run.launch and run.launch.variant in run.launch.trusted):
             return None
-        operands = [env[key] for key in self.inputs]
+        operands = [*map(env.__getitem__, self.inputs)]
         if self.params:
             operands += run.params(env, False)
         if not internals.are_plain(operands, CPU):
@@ -168,17 +170,17 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:
-        run, operands = ctx.run, ctx.saved_tensors
+        run = ctx.run
         # The gradients are given away, so a second pass computes them again.
         found, ctx.gradients = ctx.gradients, None
         if seeds[0] is None:
-            return (None,) * (2 + len(operands))
+            return (None,) * len(ctx.needs_input_grad)
         again = torch.is_grad_enabled()  # the caller wants to differentiate this gradient too
         if found and not again:
             found = run.scaled(found, seeds[0])
         else:
             run = copy.copy(run)  # later calls may be repeating it
-            run.operands = list(operands)
+            run.operands = list(ctx.saved_tensors)
             reals = [seed for seed in seeds if seed is not None and seed.is_floating_point()]
             found = run.with_gradients(ctx.wanted, reals, eager=again)[1]
         return None, None, *run.for_each_operand(found)
