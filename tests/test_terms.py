@@ -74,5 +74,5 @@ def test_the_tables_cover_every_op_with_a_derivative():
     used = {node.op for node in graph.walk(compiler.optimise(Source(spec)).rules[0].roots)}
     table = {op for op in vars(ops).values() if isinstance(op, Op) and op.derivative}
     # No term has these. The tests of logics and of `augment` check their gradients.
-    of_logics = {"expm1", "log1p", "log1m_exp", "seldom"}
+    of_logics = {"expm1", "log1p", "log1m_exp"}
     assert {op.name for op in table - used} == {*of_logics, "pad", "scatter_add", "permuted"}
