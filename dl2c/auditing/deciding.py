@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # About what the search of a batch costs where it finds nothing: a fixed part in the prover's
 # nominal seconds, and this many evaluations of the rule for each sample.
-_FIXED_WORK, _POINTS = 0.15, 300
+_FIXED_WORK, _POINTS = 0.1, 150
 # A trial shows whether proofs get anywhere on a model, at a small part of that cost.
 _TRIAL_SAMPLES, _TRIAL_WORK, _TRIAL_POINTS = 16, 0.05, 50
 _PAUSES = (1, 8, 64, math.inf)  # in batches, after each failure in a row
