@@ -1,5 +1,7 @@
 """An audit beside torchattacks' PGD-100: the time, and the counterexamples that each finds."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 import torchattacks
@@ -8,7 +10,7 @@ from torch import Tensor, nn
 import dl2c
 from benchmarks.adversary import new_rule, small_mlp
 from benchmarks.search_tiers import FASTEST, timing_tier, warmed
-from benchmarks.timing import DEVICE, RATIOS, report
+from benchmarks.timing import DEVICE, RATIOS, Job, report
 from examples.common.small_digits import digit_sets
 
 
@@ -39,11 +41,13 @@ def compare(name: str, model: nn.Module, x: Tensor, y: Tensor) -> float:
         points = torch.cat([attack(*own) for own in zip(x.split(256), y.split(256), strict=True)])
         found["torchattacks"] = int((model(points).argmax(1) != y).sum())
 
-    def ours() -> None:
-        audit = dl2c.audit(rule, (x, y), N=model, progress=False)
-        found["dl2c"] = audit["robust"].violations.whole.violated
+    def ours(label: str, **options: float) -> None:
+        audit = dl2c.audit(rule, (x, y), N=model, progress=False, **options)
+        found[label] = audit["robust"].violations.whole.violated
 
-    jobs = {"torchattacks": theirs, "dl2c": warmed(ours)}
+    settings: dict[str, dict[str, float]] = {"dl2c": {}, "dl2c, prove=0": {"prove": 0}}
+    jobs: dict[str, Job] = {"torchattacks": theirs}
+    jobs |= {label: warmed(partial(ours, label, **own)) for label, own in settings.items()}
     with timing_tier(FASTEST, 0.5):
         ratio = report(f"Audit: {name}", jobs, 3)["dl2c"]
     print(f"  counterexamples among {len(x)}: {found}")

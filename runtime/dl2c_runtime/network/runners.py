@@ -1,7 +1,7 @@
 """What a search runs for each model call: the model, or a checked rewrite of its graph.
 
-Each search records the model afresh on two samples. That shows every tensor and number that it
-reads now, so a graph that was built for an equal recording cannot be stale.
+Each search watches the model afresh on two samples. That shows every tensor and number that it
+reads now, so a graph that was built for an equal recording or outline cannot be stale.
 """
 
 from collections import OrderedDict
