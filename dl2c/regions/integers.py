@@ -3,7 +3,7 @@
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.rule import Limit, Variable
-from dl2c.ir.types import BOOL, REAL
+from dl2c.ir.types import BOOL, INT
 from dl2c.regions.comparisons import Match, flat, is_number, limited, only_comparison, places_of
 from dl2c.regions.total import groups_of
 
@@ -45,5 +45,5 @@ def _sums_to_one(limit: Limit, places: Node) -> bool:
 def _marked(places: Node, variable: Variable) -> Node:
     """For each element of the flattened variable, whether it is at one of the places."""
     places, count = ops.flatten(places), sizes.count(variable.node.shape)
-    ones = ops.broadcast_to(ops.constant(1, REAL), places.shape)
+    ones = ops.broadcast_to(ops.constant(1, INT), places.shape)  # which a proof sums exactly
     return ops.lt(0, ops.scatter_add(ones, places, axis=0, size=count))
