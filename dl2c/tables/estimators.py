@@ -161,7 +161,7 @@ class _Frames:
                 ) from error
             if self._takes_categoricals or not any(x.field.categories for x in self._fields):
                 raise
-        # It has no encoder that shows its categories, and refuses indices, as LightGBM does.
+        # It may want the categorical dtype of pandas, as LightGBM and XGBoost do.
         self._takes_categoricals = True
         return predict(self._frame(rows))
 
@@ -182,8 +182,9 @@ class _Frames:
             if own.place is None:
                 columns |= {place: 1 * (indices == index) for index, place in own.flags.items()}
             elif spellings := self._spellings[field.name]:
-                columns[own.place] = np.array(spellings, object)[indices]
-            elif self._takes_categoricals:
+                names = pandas.Categorical.from_codes(indices, spellings)
+                columns[own.place] = names if self._takes_categoricals else names.astype(object)
+            elif self._takes_categoricals and not any(self._spellings.values()):
                 columns[own.place] = pandas.Categorical.from_codes(indices, list(field.categories))
             else:
                 columns[own.place] = indices
@@ -196,6 +197,8 @@ def _vocabularies(part: Any, depth: int) -> Iterator[np.ndarray]:
         inner = list(part)
     elif hasattr(part, "get_params") and not isinstance(part, type):
         yield from getattr(part, "categories_", ())
+        # LightGBM takes a category that it has not seen for a missing value.
+        yield from getattr(getattr(part, "booster_", None), "pandas_categorical", None) or ()
         inner = list(vars(part).values())
     else:
         return
