@@ -103,7 +103,7 @@ def test_a_rule_with_no_search_is_proved_beside_one_with():
     text = "input x: real def d(v): forall z[] in [0, 1]: z < v constraint c: x < 3, d(x)"
     found = dl2c.audit(dl2c.compile(text, backend="torch"), torch.arange(4.0))["c"]
     assert found.verdicts(found.violations.rules[0]) == (0.25, 0.75, 0)
-    assert found.searched == {"d(x)"}
+    assert found.unsearched == {"x < 3"}
 
 
 def test_an_image_is_shown_as_the_model_saw_it(tmp_path):

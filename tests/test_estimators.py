@@ -1,6 +1,7 @@
 """A scikit-learn estimator gives a rule what it gives its own user."""
 
 import json
+from types import SimpleNamespace
 
 import joblib
 import numpy as np
@@ -8,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from click.testing import CliRunner
+from sklearn.base import BaseEstimator
 from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.impute import SimpleImputer
@@ -118,8 +120,23 @@ def test_audits_and_queries_from_the_command(tmp_path, monkeypatch):
     swapped = frame.assign(sex_male=frame.sex_female, sex_female=frame.sex_male)
     assert found["accuracy"] == 1 > found["satisfied"] == np.mean(tree.predict(swapped) == classes)
 
+    assert found["proved"] == found["satisfied"]  # the two sexes can be listed
+
     done = CliRunner().invoke(app, f"query {bound} --trust-pickles")
     assert json.loads(done.stdout)["status"] == "found"
     income, sex, north, south = dl2c.query(tmp_path / "s.dl2", {"N": tree}).values["a"].tolist()
     answer = pd.DataFrame([[income, north, south, sex, 1 - sex]], columns=frame.columns)
     assert income <= 0.3 and tree.predict(answer) == 7
+
+
+def test_categoricals_keep_the_spelling_that_a_booster_saw():
+    class LikeLightGBM(BaseEstimator):
+        feature_names_in_ = ("Region", "income")
+        booster_ = SimpleNamespace(pandas_categorical=[["South", "North"]])
+
+        def predict(self, frame):
+            if frame.Region.dtype != "category":
+                raise ValueError("categorical_feature do not match")
+            return frame.Region == "South"
+
+    assert rule("real", "N(x)")(N=LikeLightGBM(), x=ROWS, p=ROWS[:, 3]).satisfied.all()

@@ -23,13 +23,11 @@ def rule_of(constraint: Constraint) -> ConstraintRule:
     return rule
 
 
-def searched_rules(constraint: Constraint) -> frozenset[str]:
-    """Returns the text of each comma-separated rule that has a searched variable."""
+def unsearched_rules(constraint: Constraint) -> frozenset[str]:
+    """Returns the text of each comma-separated rule that has no searched variable."""
     if len(constraint.rules) == 1 or not constraint.variables:
-        return frozenset(constraint.rules if constraint.variables else ())
-    return frozenset(
-        text
-        for part in rule_of(constraint).parts
-        for text in part.texts
-        if any(node.op is ops.variable for node in graph.walk([part.holds]))
-    )
+        return frozenset(() if constraint.variables else constraint.rules)
+    parts = rule_of(constraint).parts
+    searched = [x for x in parts if any(own.op is ops.variable for own in graph.walk([x.holds]))]
+    every, others = ({text for x in own for text in x.texts} for own in (parts, searched))
+    return frozenset(every - others)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, distributed
 
 from dl2c.auditing import columns, forms, provenance, worst
-from dl2c.auditing.as_written import searched_rules
+from dl2c.auditing.as_written import unsearched_rules
 from dl2c.auditing.counterexample import Counterexample
 from dl2c.auditing.deciding import Decider
 from dl2c.auditing.exhibits import Glossary
@@ -74,7 +74,7 @@ class Auditor:
             self._bindings = {name: moved(x, self._device) for name, x in self._bindings.items()}
         self._convert = forms.Converter(constraints, self._inputs, precision, settings.pixel_max)
         self.findings = {
-            own.name: Findings.nothing(own.rules, searched_rules(own)) for own in constraints
+            own.name: Findings.nothing(own.rules, unsearched_rules(own)) for own in constraints
         }
         self.decider = Decider(constraints, settings.prove)
         self.log: ViolationLog | None = None  # it gets every violation, if it is set
@@ -235,7 +235,7 @@ class Auditor:
         seed = (self._settings.seed * 1_000_003 + batch.number) % 2**63
         so_far = self.findings[constraint.name]
         result, proved, reason = self.decider(
-            constraint.options(seed=seed), given, len(batch.indices), so_far.searched
+            constraint.options(seed=seed), given, len(batch.indices), so_far.unsearched
         )
         calls: list[Predictions] = []
         for probe in self._probes[constraint.name]:
@@ -269,4 +269,4 @@ def _unmet(found: Findings, result: Result) -> Counter[int]:
     """Counts, for each searched rule, the samples on which no point tried met its antecedent."""
     satisfied, fired = result.rules
     totals = (satisfied & ~fired & ~result.empty[:, None]).sum(0).tolist()
-    return Counter({i: n for i, n in enumerate(totals) if found.texts[i] in found.searched})
+    return Counter({i: n for i, n in enumerate(totals) if found.texts[i] not in found.unsearched})

@@ -69,9 +69,9 @@ class Decider:
         constraint: Constraint,
         given: Mapping[str, Any],
         count: int,
-        searched: Collection[str],
+        unsearched: Collection[str],
     ) -> Decision:
-        """`searched` has the text of each of the constraint's rules that has a variable."""
+        """`unsearched` has the text of each of the constraint's rules that has no variable."""
         if not constraint.variables or self._are_off:
             result = constraint(**given)
             return Decision(result, torch.zeros_like(result.satisfied), "proofs are off")
@@ -83,7 +83,7 @@ class Decider:
             result = constraint(**given)
             proved = torch.zeros_like(result.satisfied)
         else:
-            result, proved = _searched(batch, proof, searched), proof.proved
+            result, proved = _searched(batch, proof, unsearched), proof.proved
         decision = Decision(
             result, proved & result.satisfied, self._prospects[constraint.name].reason
         )
@@ -192,12 +192,12 @@ class _Samples(NamedTuple):
         return constraint.result(env)
 
 
-def _searched(batch: _Samples, proof: "Proof", searched: Collection[str]) -> Result:
+def _searched(batch: _Samples, proof: "Proof", unsearched: Collection[str]) -> Result:
     """Returns the result at the proof's points, with a search wherever that could tell more."""
     constraint = batch.constraint
     result = batch.result_at(proof.witness)
     # A proof does not show whether any point meets the antecedent, as none does in a vacuous rule.
-    places = [place for place, text in enumerate(constraint.rules) if text in searched]
+    places = [place for place, text in enumerate(constraint.rules) if text not in unsearched]
     has_fired = result.rules.fired[:, places].all(1) | result.empty
     is_open = result.satisfied & ~(proof.proved & has_fired)
     if not is_open.any():

@@ -42,14 +42,14 @@ class Findings:
     worst: Sequence[Counterexample] = ()
     # By the place of a searched rule: the samples on which no point tried met its antecedent.
     unmet: Counter[int] = field(default_factory=Counter)
-    searched: Collection[str] = ()  # of the texts; any other is proved where it is satisfied
+    unsearched: Collection[str] = ()  # the texts that are proved where they are satisfied
     proofs: int = 0  # samples on which a proof rules out every counterexample
     obstacle: str | None = None  # the first reason for which a sample was not proved
 
     @classmethod
-    def nothing(cls, texts: Sequence[str], searched: Collection[str]) -> "Findings":
+    def nothing(cls, texts: Sequence[str], unsearched: Collection[str]) -> "Findings":
         counts = torch.zeros(1 + len(texts), 3, dtype=torch.int64, device="cpu")
-        return cls(texts, counts, searched=searched)
+        return cls(texts, counts, unsearched=unsearched)
 
     def joined(self, other: "Findings", most: int) -> "Findings":
         calls = [own + new for own, new in zip(self.calls, other.calls, strict=False)]
@@ -93,8 +93,8 @@ class Findings:
     def verdicts(self, rates: Rates) -> Shares:
         """For the whole constraint or one of its rules, which is proved where the whole is."""
         standing = rates.examples - rates.violated
-        is_searched = rates.text in self.searched if rates.text in self.texts else self.searched
-        proved = self.proofs if is_searched else standing
+        texts = [rates.text] if rates.text in self.texts else self.texts
+        proved = standing if all(text in self.unsearched for text in texts) else self.proofs
         counts = rates.violated, proved, standing - proved
         return Shares(*(x / rates.examples if rates.examples else math.nan for x in counts))
 
