@@ -3,6 +3,7 @@
 import itertools
 import time
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -207,3 +208,22 @@ def test_a_repeated_call_follows_each_change_in_its_bindings():
     with pytest.raises(ValueError, match="declared `prob`"):
         c(x=x, p=p + 2, k=k)
     assert c(x=x, p=p, k=k) and c.plan.stages[0].tier.name == "simd"
+
+
+def test_a_shortcut_keeps_the_checks_of_values_and_frees_its_tensors():
+    head = "model N -> logits[3] input x: any input y: int param k = 0.0"
+    c, y = rule(head, "N(x)[y] >= k, N(x)[0] <= 1", "auto"), torch.arange(3)
+    for k in (0.5, -0.5, 0.1):
+        logits = torch.randn(3, 3, requires_grad=True)
+        out, parts = c(N=logits, y=y, k=k), torch.stack([k - logits.diag(), logits[:, 0] - 1], 1)
+        found = out.loss, out.rules.satisfied, torch.autograd.grad(out.loss.mean(), logits)
+        truth = parts.relu().sum(1)
+        torch.testing.assert_close(
+            found, (truth, parts <= 0, torch.autograd.grad(truth.mean(), logits))
+        )
+        held = weakref.ref(logits)
+        del logits, out, parts, found, truth
+        assert held() is None
+    assert c._shortcuts.run({"N": torch.zeros(3, 3, requires_grad=True), "y": y, "k": 0.0})
+    with pytest.raises(ValueError, match="from 0 to 2"):
+        c(N=torch.zeros(3, 3, requires_grad=True), y=y + 1, k=0.0)

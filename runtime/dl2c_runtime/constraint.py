@@ -21,6 +21,7 @@ from dl2c_runtime.result import LazyVerdicts, Result
 from dl2c_runtime.searching.free_points import add_points, search_further
 from dl2c_runtime.searching.refuting import add_witnesses
 from dl2c_runtime.searching.search import Search, search_device
+from dl2c_runtime.shortcut import Shortcuts
 from dl2c_runtime.signature import Signature
 from dl2c_runtime.stages.tiers import Tier
 from dl2c_runtime.violations import Violations
@@ -60,15 +61,19 @@ class Constraint(Exported, Generic[Keywords]):
         self._witnesses, self._verdicts = witnesses, verdicts
         self.rules = list(rules)  # the text of each comma-separated rule
         self.budget = Budget()
-        self._has_run = False
+        self._has_run, self._shortcuts = False, Shortcuts(signature, loss)
         self._extensions: dict[str, Callable[..., Any]] = {}
 
     def __call__(self, /, *positional: Keywords.args, **bindings: Keywords.kwargs) -> Result:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.__call__)(*positional, **bindings)
+        if not positional and (env := self._shortcuts.run(bindings)):
+            return self.result(env)
         env = self._prepare(positional, bindings)
         self.plan(env)
-        if search_further(env, self.searches, self.signature, self.budget):
+        if not self.searches:
+            self._shortcuts.learn(bindings, env)
+        elif search_further(env, self.searches, self.signature, self.budget):
             self.plan(env)
         return self.result(env)
 

@@ -17,6 +17,7 @@ from dl2c_runtime.stages.torch_code import TorchFunction
 from dl2c_runtime.stages.transformed import Transformed
 
 Form = tuple[Any, ...]
+Repeat = tuple[Run, Sequence[bool], tiers.Tier]  # a run, the gradients it wanted, and its tier
 _MOST_FORMS = 64  # that a stage remembers
 
 
@@ -62,8 +63,7 @@ class Stage:
         self.tier = tiers.NOT_RUN if fused else self.no_kernel
         self.owes_warning = is_too_long  # until a call has had to do without the kernel
         self.work = 0.0  # that torch code has done while `auto` waits to build a kernel
-        # For each form of call that has run as a CPU kernel: that run, and the gradients it wanted.
-        self._repeats: dict[Form, tuple[Run, Sequence[bool], tiers.Tier]] = {}
+        self._repeats: dict[Form, Repeat] = {}  # of each form that has run as a CPU kernel
         self._keys = [*inputs, *(key for key, _ in params)]
 
     def __call__(self, env: Env) -> None:
@@ -73,7 +73,7 @@ class Stage:
         if repeat := self._repeat(env, form):
             run, wanted, operands = repeat
             assert run.launch
-            results = _apply_fused(run, wanted, *operands) if wanted else run.launch(operands)[0]
+            results = apply_fused(run, wanted, *operands) if wanted else run.launch(operands)[0]
         elif (run := Run(self, env)).is_transformed and self.gradient:
             results = Transformed.apply(run, *run.operands)
         else:
@@ -101,6 +101,12 @@ class Stage:
         env.update(zip(self.outputs, results, strict=True))
         pairs = zip(self.differentiable, gradients, strict=False)
         return [(operands[index], gradient) for index, gradient in pairs if gradient is not None]
+
+    def repeat_of(self, env: Env) -> Repeat | None:
+        """Returns how a call of this form has been launched as a CPU kernel, if one has."""
+        return (
+            self._repeats.get(self._form(env, torch.is_grad_enabled())) if self._repeats else None
+        )
 
     def with_shared_slots(self, gradients: Gradients) -> Gradients:
         """Adds None for each shared operand to the gradients that a kernel gave."""
@@ -156,7 +162,9 @@ class _Fused(torch.autograd.Function):
         has_gradients = stage.is_loss and not (stage.shared_slots and run.wants_shared(wanted))
         if run.launch:
             results, gradients = run.launch(operands)
-            ctx.gradients = stage.with_shared_slots(gradients) if has_gradients else None
+            if stage.shared_slots:
+                gradients = stage.with_shared_slots(gradients)
+            ctx.gradients = gradients if has_gradients else None
         elif has_gradients:
             results, ctx.gradients = run.with_gradients(wanted)
         else:
@@ -186,4 +194,4 @@ class _Fused(torch.autograd.Function):
         return None, None, *run.for_each_operand(found)
 
 
-_apply_fused = internals.direct_apply(_Fused)
+apply_fused = internals.direct_apply(_Fused)
