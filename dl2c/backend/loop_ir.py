@@ -3,7 +3,7 @@
 import ast
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from typing import TypeAlias
@@ -11,6 +11,7 @@ from typing import TypeAlias
 from dl2c.backend.layout import INDENT, WIDTH
 
 SUM, PRODUCT, ALIAS = "{0} + {1}", "{0} * {1}", "{0}"
+_RANGE = "simd.range({0})"
 
 
 @dataclass(eq=False)
@@ -45,7 +46,7 @@ Statement: TypeAlias = Let | Store | Block
 
 
 def loop(index: str, count: str) -> Block:
-    return Block("simd.range({0})", (count,), index)
+    return Block(_RANGE, (count,), index)
 
 
 def without_dead_code(body: list[Statement], live: set[str]) -> list[Statement]:
@@ -84,6 +85,25 @@ def merge_loops(body: list[Statement]) -> None:
                     break
 
 
+def reusable(body: list[Statement], kinds: Mapping[str, Hashable]) -> dict[str, str]:
+    """Returns, for each buffer that can do so, an earlier one of its kind whose memory it takes."""
+    spans: dict[str, tuple[int, int]] = {}  # the first and the last nest that uses it
+    for place, nest in enumerate(_nests(body)):
+        for name in _uses([nest]):
+            if name in kinds:
+                spans[name] = spans.get(name, (place,))[0], place
+                if isinstance(nest, Let):
+                    nest.is_named = True  # inlined, it could be read after the buffer is reused
+    taken: dict[str, str] = {}
+    busy_until: dict[str, int] = {}
+    for name, (first, last) in spans.items():
+        free = (x for x, end in busy_until.items() if end < first and kinds[x] == kinds[name])
+        if (owner := next(free, name)) != name:
+            taken[name] = owner
+        busy_until[owner] = last
+    return taken
+
+
 def lines(body: list[Statement]) -> list[str]:
     """Returns the Python text. A value that one statement beside it reads is written there."""
     uses = _uses(body)
@@ -117,6 +137,15 @@ def lines(body: list[Statement]) -> list[str]:
         return [line for own in found.values() for line in own]
 
     return written(body, 0)
+
+
+def _nests(body: list[Statement]) -> Iterator[Statement]:
+    """Yields, in order, the outermost statements that run once for a block of samples."""
+    for statement in body:
+        if isinstance(statement, Block) and statement.template != _RANGE:
+            yield from _nests(statement.body)
+        else:
+            yield statement
 
 
 def _walk(body: list[Statement]) -> Iterator[Statement]:

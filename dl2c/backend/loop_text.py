@@ -33,6 +33,7 @@ class LoopWriter(ScopedElements):
         self._given, self._buffers = given, dict(given)
         self._variables: dict[Node, Lane] = {}  # values of one element
         self._lengths: dict[str, Size] = {}  # of each buffer that has a lane for each sample
+        self._kinds: dict[str, tuple[DType, Size]] = {}  # of those that hold no operand or result
         self.memory: Size = 0  # the elements that one sample needs in those buffers
 
     def statements(
@@ -64,6 +65,10 @@ class LoopWriter(ScopedElements):
         body = loop_ir.without_dead_code(self.body, live)
         declarations = loop_ir.without_dead_code(self.declarations.body, live)
         loop_ir.merge_loops(body)
+        taken = loop_ir.reusable(body, self._kinds)
+        declarations = [x for x in declarations if not (isinstance(x, Let) and x.name in taken)]
+        declarations += [Let(name, owner, is_named=True) for name, owner in taken.items()]
+        live -= taken.keys()
         self.memory = sizes.normal(sum(n for name, n in self._lengths.items() if name in live))
         return [*loop_ir.lines(declarations), "simd.allocate()", *loop_ir.lines(body)]
 
@@ -140,6 +145,8 @@ class LoopWriter(ScopedElements):
             else self.namer.numbered(node.op.name.strip("_"))
         )
         self._declare(name, "buffer", node)
+        if node.batched:
+            self._kinds[name] = node.dtype, self._lengths[name]
         return name
 
     def _write_nest(self, nest: schedule.Nest, buffers: Mapping[Node, str]) -> None:
