@@ -199,6 +199,10 @@ def query_outline(source: Source) -> Outline:
     return outline([] if vnnlib.is_vnnlib(source) else parse(source))
 
 
+def logic_of(rule: Rule, settings: Settings) -> Logic:
+    return _logic_of(rule, _logic_option(settings.logic), settings.overrides)
+
+
 def _logic_of(rule: Rule, default: LogicChoice, overrides: bool) -> Logic:
     if isinstance(rule, QueryRule):  # its logic only measures by how much a conjunct fails
         return logics.dl2(or_="min")

@@ -68,12 +68,12 @@ class Claim:
     def sides(self) -> Results:
         """The two sides of each comparison, and each bool tensor, in the order of `atoms`."""
         parts = [x.args if x.op is ops.compare else [x] for x in self.atoms]
-        return self._results("side", [x for part in parts for x in part])
+        return self.results("side", [x for part in parts for x in part])
 
     @cached_property
     @compiler.deep_recursion()
     def verdict(self) -> Results:
-        return self._results("holds", [ops.broadcast_to(verdict(self.formula), (), batched=True)])
+        return self.results("holds", [ops.broadcast_to(verdict(self.formula), (), batched=True)])
 
     @cached_property
     @compiler.deep_recursion()
@@ -87,11 +87,11 @@ class Claim:
                 is_vnnlib(self._spec.source) or is_strict(filter(None, ends))
                 for ends in ([variable.lower], [variable.upper], limits)
             )
-            results = self._results("end", outward(list(parts.values())))
+            results = self.results("end", outward(list(parts.values())))
             found.append(OuterRegion(variable, list(parts), results, strict, has_strict_tables))
         return found
 
-    def _results(self, name: str, nodes: Sequence[Node]) -> Results:
+    def results(self, name: str, nodes: Sequence[Node]) -> Results:
         return _Builder(self._spec, self._rule).results(name, nodes)
 
 

@@ -53,8 +53,8 @@ class Goal:
         followers = (x.key for x in self.domain.members if x.follows)
         self._followers = {key: bounded(tracer.arguments[key]) for key in followers}
         sides = {x: [next(found) for _ in range(1 + (x.op is ops.compare))] for x in claim.atoms}
-        self.gates = Gates(claim.formula, self._sized, env.device)
-        pairs = [_ends(gap, sides[gap.atom]) for gap in self.gates.gaps]
+        self.gates = Gates(claim.formula, lambda shape: sized(shape, env), env.device)
+        pairs = [ends_of(gap, sides[gap.atom]) for gap in self.gates.gaps]
         none = bounded([], torch.float32)
         left, right = (concatenated([x[side] for x in pairs] or [none]) for side in (0, 1))
         self.gaps = difference(left, right).quantity
@@ -117,12 +117,6 @@ class Goal:
         env.update(self.domain.points(points))
         return computed(self.claim.verdict, env)[0]
 
-    def _sized(self, shape: sizes.Shape) -> tuple[int, ...]:
-        def number(size: sizes.Size) -> int:
-            return int(size.subs({x: self.env[x.name] for x in size.free_symbols}))
-
-        return tuple(size if sizes.is_static(size) else number(size) for size in shape)
-
     def _arithmetic(self) -> Arithmetic:
         own, device = self.computation.order, self.env.device
         is_single = (
@@ -139,7 +133,14 @@ class Goal:
         return Arithmetic(dtype, device, self._tracer.coarsest, 3 * len(own))
 
 
-def _ends(gap: Gap, sides: list[Operand]) -> tuple[Bounded, Bounded]:
+def sized(shape: sizes.Shape, env: Env) -> tuple[int, ...]:
+    def number(size: sizes.Size) -> int:
+        return int(size.subs({x: env[x.name] for x in size.free_symbols}))
+
+    return tuple(size if sizes.is_static(size) else number(size) for size in shape)
+
+
+def ends_of(gap: Gap, sides: list[Operand]) -> tuple[Bounded, Bounded]:
     """The gap is the first minus the second."""
     if gap.atom.op is ops.compare:
         likes = (torch.empty([1][: len(x.shape)], dtype=x.dtype) for x in sides)

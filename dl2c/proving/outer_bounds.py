@@ -69,7 +69,7 @@ class DomainBuilder:
             box = Box(*(like.new_full((env.batch, size), end).double() for end in (0, 1)))
         else:
             fixed = self._bounds({name: x for name, x in parts.items() if x.level < Level.SEARCHED})
-            box, member = self._region(outer, member, fixed, guards_claim)
+            box, member = self.region(outer, member, fixed, guards_claim)
             is_inhabited = Region.of(box, member.restrictions, None).inhabited()
             if not (guards_claim or is_inhabited.all()):
                 box = Box(*(end.where(is_inhabited[:, None], 0) for end in box))
@@ -84,7 +84,7 @@ class DomainBuilder:
         at = Relaxation(computation, arithmetic, exacts).with_intervals().child().with_intervals()
         return {name: (at[x.quantity], x) for name, x in parts.items()}
 
-    def _region(
+    def region(
         self, outer: OuterRegion, member: Member, parts: Parts, is_restricted: bool
     ) -> tuple[Box, Member]:
         env, variable = self._tracer.env, outer.variable
@@ -93,7 +93,7 @@ class DomainBuilder:
             end = self._part(variable, parts, name)
             end = torch.full((), far, device=env.device) if end is None else end
             ends.append(end.expand(env.batch, *member.shape).reshape(env.batch, -1))
-        box = _on_floats(Box(*ends), member.dtype)
+        box = on_floats(Box(*ends), member.dtype)
         places = range(len(variable.limits) if is_restricted else 0)
         found = (self._restriction(outer, place, parts, box, member.dtype) for place in places)
         restrictions = tuple(filter(None, found))
@@ -123,7 +123,7 @@ class DomainBuilder:
         if limit.kind == "total" and values["places"].shape[1] > _LONGEST_TOTAL:
             return None
         if "lowers" in values:
-            table = _on_floats(Box(values["lowers"], values["uppers"]), dtype)
+            table = on_floats(Box(values["lowers"], values["uppers"]), dtype)
             values["lowers"], values["uppers"] = _with_next(
                 table, dtype, [outer.has_strict_tables] * 2
             )
@@ -146,7 +146,7 @@ class DomainBuilder:
         return value.reshape(own.shape)
 
 
-def _on_floats(box: Box, dtype: torch.dtype) -> Box:
+def on_floats(box: Box, dtype: torch.dtype) -> Box:
     """Rounded outward to values of that type, and held in float64."""
     nearest = Box(*(end.to(dtype) for end in box))
     below, above = next_outward(nearest)

@@ -67,15 +67,36 @@ class Constraint(Exported, Generic[Keywords]):
     def __call__(self, /, *positional: Keywords.args, **bindings: Keywords.kwargs) -> Result:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.__call__)(*positional, **bindings)
-        if not positional and (env := self._shortcuts.run(bindings)):
+        if positional:
+            self._refuse(positional)
+        if self.budget.certify:
+            return self._certified(self.bound(bindings))
+        if env := self._shortcuts.run(bindings):
             return self.result(env)
-        env = self._prepare(positional, bindings)
-        self.plan(env)
+        env = self.bound(bindings)
+        self._run(env)
         if not self.searches:
             self._shortcuts.learn(bindings, env)
-        elif search_further(env, self.searches, self.signature, self.budget):
-            self.plan(env)
         return self.result(env)
+
+    def _run(self, env: Env) -> None:
+        self._add_witnesses(env)
+        self.plan(env)
+        if self.searches and search_further(env, self.searches, self.signature, self.budget):
+            self.plan(env)
+
+    def _certified(self, env: Env) -> Result:
+        """Mixes the loss of a bound on the worst case with the loss at the adversary's point."""
+        if not (self.variables and env.batch):  # there is no other point to bound
+            self._run(env)
+            return replace(self.result(env), proved=env["#satisfied"])
+        share, bound = self.budget.certify, self.extension("proving.certifying")(self, env)
+        if share == 1:
+            return bound
+        self._run(env)
+        found = self.result(env)
+        loss = share * bound.loss + (1 - share) * found.loss
+        return replace(found, loss=loss, proved=bound.proved & found.satisfied)
 
     def value_and_grad(
         self, /, *positional: Keywords.args, **bindings: Keywords.kwargs
@@ -85,16 +106,32 @@ class Constraint(Exported, Generic[Keywords]):
             with torch.inference_mode(False):
                 usable = {k: x.clone() if isinstance(x, Tensor) else x for k, x in bindings.items()}
                 return self.value_and_grad(*positional, **usable)  # type: ignore[arg-type]
-        env = self._prepare(positional, bindings)
+        self._refuse(positional)
+        env = self.bound(bindings)
         names = [
             name
             for name in (*self.signature.inputs, *self.signature.outputs)
             if isinstance(env.get(name), Tensor) and env[name].is_floating_point()
         ]
+        if self.budget.certify:
+            return self._certified_value_and_grad(env, names)
+        self._add_witnesses(env)
         gradients = self.plan.value_and_grad(env, names)
         if search_further(env, self.searches, self.signature, self.budget):
             gradients = self.plan.value_and_grad(env, names)
         return self.result(env), dict(zip(names, gradients, strict=True))
+
+    def _certified_value_and_grad(
+        self, env: Env, names: Sequence[str]
+    ) -> tuple[Result, dict[str, Tensor]]:
+        leaves = {name: env[name].detach().requires_grad_() for name in names}
+        gradients = [torch.zeros_like(x) for x in leaves.values()]
+        with torch.enable_grad():
+            result = self._certified(env.updated(leaves))
+            if leaves and result.loss.requires_grad:
+                total, inputs = result.loss.sum(), list(leaves.values())
+                gradients = list(torch.autograd.grad(total, inputs, materialize_grads=True))
+        return replace(result, loss=result.loss.detach()), dict(zip(names, gradients, strict=True))
 
     def options(self, **changes: Any) -> Self:
         """A copy that searches otherwise. docs/api.md lists the options."""
@@ -190,26 +227,23 @@ class Constraint(Exported, Generic[Keywords]):
                 witness[own.name] = witness[own.name].to(FIXED_DTYPES[own.kind])
         return witness
 
-    def _prepare(self, positional: Sequence[Any], bindings: dict[str, Any]) -> Env:
-        if positional:
-            self._refuse(positional)
-        env = self.bound(bindings)
+    def _add_witnesses(self, env: Env) -> None:
         if self.searches:
             add = add_witnesses if self.signature.inputs else add_points
             add(env, self.searches, self.signature, self.budget)
-        return env
 
     def result(self, env: Env) -> Result:
         """Returns the result of a call whose plan has run."""
         loss = env["#loss"]
         self.signature.check_indices(env, loss)
         witness = self.witness(env) if self._witness_names else {}
-        empty = self._empty(env) if witness else None
+        empty = self.empty_samples(env) if witness else None
         verdicts = LazyVerdicts(self._verdicts, env) if self._verdicts else None
         result = Result(loss, env["#satisfied"], witness, empty, verdicts)
         return result if self.signature.inputs or not self.searches else Result.of_points(result)
 
-    def _empty(self, env: Env) -> Tensor | None:
+    def empty_samples(self, env: Env) -> Tensor | None:
+        """Returns where the domain of a searched variable holds no point, and warns of that."""
         empty = None
         for variable in self.variables:
             if variable.update:  # its domain is empty only beside one choice of the others

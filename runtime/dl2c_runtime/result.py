@@ -29,6 +29,7 @@ class Result:
     _empty: Tensor | None = None
     _verdicts: "Callable[[], Verdicts] | Verdicts | None" = None
     points: "Result | None" = None  # of a searched rule with no input, with an entry for each point
+    proved: Tensor | None = None  # where a bound proves the rule, if `certify` is above 0
 
     @classmethod
     def of_points(cls, points: "Result") -> "Result":
@@ -63,6 +64,7 @@ class Result:
 
     def __repr__(self) -> str:
         loss, parts = self.loss.detach(), [tally(self.satisfied, "satisfied")]
+        parts += [] if self.proved is None else [tally(self.proved, "proved")]
         if is_readable(loss) and loss.numel():
             parts.append(f"mean loss {loss.float().mean():.4g}, largest {loss.max():.4g}")
             parts += [tally(self.empty, "with an empty domain")] * bool(self.empty.any())
@@ -71,7 +73,7 @@ class Result:
     def __reduce__(self) -> tuple[Any, ...]:
         """With the verdicts worked out, since the code that gives them does not pickle."""
         fields = self.loss, self.satisfied, self.witness, self._empty, self.rules, self.points
-        return Result, fields
+        return Result, (*fields, self.proved)
 
 
 class LazyVerdicts:

@@ -36,6 +36,22 @@ class Dense(LinearMap):
     def transposed(self, rows: Tensor, weight: Tensor) -> Tensor:
         return self._product(rows, weight.view(self._stack, self.fan_in, self.fan_out).mT)
 
+    def channels(self, size: int) -> Tensor | None:
+        """The element of a bias that each of the `size` results would get, if it can have one."""
+        return (
+            torch.arange(size, device="cpu") % self.fan_out if self._stack == 1 and size else None
+        )
+
+    def shaped(self, weight: Tensor) -> Tensor:
+        shape = self.fan_in, self.fan_out
+        return weight if weight.shape == shape else weight.reshape(shape)
+
+    def with_bias(self, values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """As the layer itself computes it, with a `shaped` weight. The result is not flattened."""
+        if values.shape[1:] != (self.fan_in,):
+            values = values.reshape(-1, self.fan_in)
+        return values @ weight if bias is None else torch.addmm(bias, values, weight)
+
     def _product(self, rows: Tensor, matrices: Tensor) -> Tensor:
         if self._stack == 1 and rows.shape[1] == matrices.shape[1]:
             return rows @ matrices[0]
@@ -64,6 +80,19 @@ class Convolution(LinearMap):
         return torch.ops.aten.convolution_backward(
             images, like, weight.view(self._kernel), None, *self._settings, wanted
         )[0].reshape(len(rows), -1)
+
+    def channels(self, size: int) -> Tensor | None:
+        return torch.arange(size, device="cpu") // math.prod(self._result[2:]) % self._result[1]
+
+    def shaped(self, weight: Tensor) -> Tensor:
+        """With channels last, which the images then follow, a convolution need not reorder them."""
+        layout = torch.channels_last if len(self._kernel) == 4 else torch.contiguous_format
+        return weight.reshape(self._kernel).clone(memory_format=layout)
+
+    def with_bias(self, values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if values.shape[1:] != self._input[1:]:
+            values = values.reshape(-1, *self._input[1:])
+        return torch.convolution(values, weight, bias, *self._settings)
 
 
 class Summing(LinearMap):

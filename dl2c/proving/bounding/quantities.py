@@ -206,7 +206,7 @@ class Affine(Quantity):
             size = centre.abs() + radius
             centre = linear.apply(centre, weight.centre)
             centres.append(-centre if is_negated else centre)
-            radius = torch.add(radius + at.arithmetic.floor, size, alpha=self._error(at, 0))
+            radius = torch.add(radius + at.arithmetic.floor, size, alpha=self.error(at, 0))
             radii.append(self._reach(linear, weight, radius, size, at))
             if self._keeps_sign:
                 negatives.append(linear.apply((at[operand].lower < 0).to(size.dtype), None))
@@ -239,7 +239,7 @@ class Affine(Quantity):
     def _with_weights(self, at: "Relaxation") -> list[tuple[Addend, Any]]:
         return [(x, at.weight(x.linear.weight)) for x in self.addends]
 
-    def _error(self, at: "Relaxation", total: int) -> float:
+    def error(self, at: "Relaxation", total: int) -> float:
         """A share of each term's size that covers the model's rounding and the prover's."""
         own = at.arithmetic.total_error(total) if total else at.arithmetic.error(self._fan)
         return (compounded(self.rounding) + own) * (1 + at.arithmetic.total_error(self.size))
@@ -249,7 +249,7 @@ class Affine(Quantity):
     ) -> Tensor:
         reach = linear.apply(radius, weight.size)
         if weight.radius is not None:
-            reach = reach + linear.apply(size, weight.radius) * (2 + self._error(at, 0))
+            reach = reach + linear.apply(size, weight.radius) * (2 + self.error(at, 0))
         return reach + at.arithmetic.floor if linear.weight else reach
 
     def _offset_and_slack(self, at: "Relaxation") -> tuple[Tensor | None, Tensor]:
@@ -260,9 +260,9 @@ class Affine(Quantity):
             if operand.level < at.level and linear.fan_in == 1 and not linear.weight:
                 centre, radius = halves(at[operand])
                 offsets.append(-centre if is_negated else centre)
-                slacks.append(torch.add(radius + floor, size, alpha=self._error(at, self.size)))
+                slacks.append(torch.add(radius + floor, size, alpha=self.error(at, self.size)))
             else:
-                error = size * self._error(at, 0) + floor
+                error = size * self.error(at, 0) + floor
                 if self.unit and linear.weight and linear.fan_in == operand.size:
                     zeros = operand.size - size.sign().sum(1, keepdim=True)
                     error = error.addcmul_(size, zeros, value=-self.unit)

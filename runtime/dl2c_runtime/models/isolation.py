@@ -25,7 +25,10 @@ Outcome = TypeVar("Outcome")
 
 
 def isolated(
-    models: Mapping[str, Any], device: torch.device, work: Callable[[dict[str, Any]], Outcome]
+    models: Mapping[str, Any],
+    device: torch.device,
+    work: Callable[[dict[str, Any]], Outcome],
+    copier: Copier | None = None,
 ) -> Outcome:
     """Calls `work` with stand-ins for the models, by name, and returns what it returns.
 
@@ -42,7 +45,7 @@ def isolated(
                     # A cast that autocast cached here would have no gradient in the caller's pass.
                     dtype = torch.get_autocast_dtype(device.type)
                     modes.enter_context(torch.autocast(device.type, dtype, cache_enabled=False))
-                copier = Copier()
+                copier = copier or Copier()
                 stand_ins = {name: copier.model(model) for name, model in models.items()}
                 if copier.may_hide_modules:
                     borrower.watch()
