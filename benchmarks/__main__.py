@@ -15,6 +15,7 @@ NAMES = [
     "overlap",
     "sweep",
     "adversary",
+    "certified",
     "audits",
     "logics",
     "memory",

@@ -71,7 +71,7 @@ def audit(
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
     search = _search_options(steps, restarts) | {"seed": seed}
-    constraints = [own.options(**search) for own in constraints_in(rules)]
+    constraints = [own.options(**search, certify=0.0) for own in constraints_in(rules)]
     settings = AuditSettings(
         seed, worst, steps, restarts, prove, batch_size, pixel_max, resize, decimal, device
     )

@@ -8,7 +8,7 @@ from torch import Tensor
 from dl2c.proving.bounding.rounding_errors import Unbounded
 from dl2c.proving.certifying.freshness import Translations
 from dl2c.proving.certifying.interval_pass import IntervalPass
-from dl2c.proving.certifying.worst_case import WorstCase, sides_of
+from dl2c.proving.certifying.worst_case import WorstCase, refusal, sides_of
 from dl2c.proving.tracing import computed, rows_of
 from dl2c_runtime import Constraint
 from dl2c_runtime.env import BATCH, Env, rows
@@ -30,9 +30,7 @@ class Certifier:
         try:
             (intervals, dtype), constants = self._translations.current(constraint, env, self._built)
         except Unbounded as obstacle:
-            raise ValueError(
-                f"{constraint.name} cannot be trained with `certify`, since {obstacle}"
-            ) from None
+            raise refusal(constraint.name, obstacle) from None
         env.dtype = dtype
         intervals(env, constants, self._boxes(env))
         worst.loss(env)

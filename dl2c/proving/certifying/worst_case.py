@@ -17,7 +17,6 @@ from dl2c.passes.degrees import lower_nested
 from dl2c.passes.desugar import desugar
 from dl2c.passes.lower_logic import lower_logic
 from dl2c.plan_builder import PlanBuilder
-from dl2c.proving.bounding.rounding_errors import Unbounded
 from dl2c.proving.claims import Claim, OuterRegion
 from dl2c.proving.gates import Gap
 from dl2c.proving.outward import ROOM, outward
@@ -53,7 +52,7 @@ class WorstCase:
         parts = [Part(x.texts, worst.formula(x.holds, False), true) for x in rule.parts]
         bound = replace(rule, body=body, parts=tuple(parts), searches=())
         if any(map(_is_source, graph.walk(bound.roots))):
-            raise Unbounded("a model or a searched variable selects the parts of its formula")
+            raise refusal(name, "a model or a searched variable selects the parts of its formula")
         bound = lower_logic(bound, compiler.logic_of(rule, settings)).transform(graph.merged)
         kernels = frozenset(x for x in ("simd", "triton") if settings.backend in (x, "auto"))
         self.loss, self.verdicts = _LossBuilder(spec, bound, kernels).plans(bound)
@@ -67,6 +66,10 @@ class WorstCase:
         nodes = outward([x.variable.domain[part] for x in self.regions for part in x.parts])
         nodes += [x for gap in self.gaps.values() for x in sides_of(gap)]
         self.traced = claim.results("bound", _with_room(nodes))
+
+
+def refusal(name: str, reason: object) -> ValueError:
+    return ValueError(f"{name} cannot be trained with `certify`, since {reason}")
 
 
 def sides_of(gap: Gap) -> Sequence[Node]:
