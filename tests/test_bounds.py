@@ -101,12 +101,14 @@ CASES |= {
     "normed": mlp(nn.LayerNorm(12), nn.PReLU(), nn.BatchNorm1d(12)),
     "weight norm": nn.utils.parametrizations.weight_norm(nn.Linear(SIZE, 4)),
     "convolutions": Image(
+        nn.Conv2d(1, 1, (2, 3), (1, 2), (1, 2)),
         nn.Conv2d(1, 4, 3, 1, 1),
         nn.BatchNorm2d(4),
         nn.ReLU(True),
         nn.Conv2d(4, 2, 2, 2, groups=2),
         nn.ConvTranspose2d(2, 1, 3, 2),
     ),
+    "strides": Image(nn.Conv2d(1, 2, 1, 3, 2), nn.Conv2d(2, 2, 2, 2)),
     "pooling": Image(
         nn.Conv2d(1, 2, 1),
         nn.MaxPool2d(3, 2, 1, ceil_mode=True),

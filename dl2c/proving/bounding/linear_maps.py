@@ -1,14 +1,19 @@
 """Linear functions of flat rows, with their transposes."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 if TYPE_CHECKING:
     from dl2c.proving.bounding.quantities import Quantity
+
+
+_ROWS_A_SHAPE, _LEAST_FOR_ONEDNN = 64, 2**22
 
 
 class LinearMap:
@@ -54,8 +59,27 @@ class Dense(LinearMap):
 
     def _product(self, rows: Tensor, matrices: Tensor) -> Tensor:
         if self._stack == 1 and rows.shape[1] == matrices.shape[1]:
-            return rows @ matrices[0]
+            return _matrix_product(rows, matrices[0])
         return (rows.reshape(len(rows), self._stack, -1, matrices.shape[1]) @ matrices).flatten(1)
+
+
+def _suits_onednn(*operands: Tensor) -> bool:
+    is_plain = all(x.is_cpu and x.dtype is torch.float32 and not x.requires_grad for x in operands)
+    return is_plain and torch.backends.mkldnn.is_available()
+
+
+def _matrix_product(rows: Tensor, matrix: Tensor) -> Tensor:
+    """oneDNN is twice as fast as torch's default on some processors, but compiles for each shape."""
+    count = len(rows)
+    if (
+        count < _ROWS_A_SHAPE
+        or count * matrix.numel() < _LEAST_FOR_ONEDNN
+        or not _suits_onednn(rows, matrix)
+    ):
+        return rows @ matrix
+    step = max(_ROWS_A_SHAPE, 1 << (count.bit_length() - 3))
+    padded = functional.pad(rows, (0, 0, 0, -count % step)) if count % step else rows.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(padded, matrix.T, None, "none", [], "")[:count]
 
 
 class Convolution(LinearMap):
@@ -75,6 +99,10 @@ class Convolution(LinearMap):
 
     def transposed(self, rows: Tensor, weight: Tensor) -> Tensor:
         images = rows.reshape(-1, *self._result[1:])
+        _, _, dilation, is_transposed, _, groups = self._settings
+        is_plain = images.ndim == 4 and {*dilation, groups} == {1} and not is_transposed
+        if is_plain and _suits_onednn(images, weight):
+            return self._by_phases(images, weight.view(self._kernel)).reshape(len(rows), -1)
         like = images.new_empty(len(images), *self._input[1:])
         wanted = [True, False, False]
         return torch.ops.aten.convolution_backward(
@@ -93,6 +121,24 @@ class Convolution(LinearMap):
         if values.shape[1:] != self._input[1:]:
             values = values.reshape(-1, *self._input[1:])
         return torch.convolution(values, weight, bias, *self._settings)
+
+    def _by_phases(self, images: Tensor, kernel: Tensor) -> Tensor:
+        """The transpose as a forward convolution for each offset within a stride, which is faster."""
+        strides, paddings = (list(x) * (2 // len(x)) for x in self._settings[:2])
+        taps = [-(-size // stride) for size, stride in zip(kernel.shape[2:], strides, strict=True)]
+        extra = [n * s - k for n, s, k in zip(taps, strides, kernel.shape[2:], strict=True)]
+        kernel = functional.pad(kernel, (0, extra[1], 0, extra[0]))
+        kernel = kernel.unflatten(3, (taps[1], -1)).unflatten(2, (taps[0], -1)).flip(2, 4)
+        kernel = kernel.permute(3, 5, 1, 0, 2, 4).flatten(0, 2)
+        phases = functional.conv2d(images, kernel, padding=[n - 1 for n in taps])
+        phases = phases.unflatten(1, (*strides, -1))
+        result = images.new_zeros(len(images), *self._input[1:])
+        for row, column in itertools.product(*map(range, strides)):
+            (top, a), (left, b) = map(divmod, (row + paddings[0], column + paddings[1]), strides)
+            target = result[..., row :: strides[0], column :: strides[1]]
+            source = phases[:, a, b, :, top : top + target.shape[2], left : left + target.shape[3]]
+            target[..., : source.shape[2], : source.shape[3]] = source
+        return result
 
 
 class Summing(LinearMap):
