@@ -227,8 +227,4 @@ def _limits(device: torch.device) -> tuple[int, int]:
 
 
 def _described(error: Exception) -> str:
-    import os
-
-    if os.environ.get("RAISE"):
-        raise error
     return f"bounding it raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"

@@ -15,7 +15,10 @@ from dl2c.proving.frontier import Branches
 from dl2c.proving.goal import Goal
 from dl2c.proving.narrowing import RowBounder, bound_in_turn, first_places, one_hot
 from dl2c_runtime.regions.box import Box
+from dl2c_runtime.regions.region import Region
+from dl2c_runtime.regions.union import Union
 
+_MOST_UNION_ENDS = 2**24
 _SETS_OF_ROWS = 8  # of the usual largest size, that the rows for the gaps may fill
 
 
@@ -44,6 +47,25 @@ def roots_of(domain: Domain, samples: Tensor, dtype: torch.dtype, sizes: Sequenc
         *(like.new_full(narrowed, end) for end in (-torch.inf, torch.inf)),
         *(like.new_zeros(tuned) for _ in range(2)),
     )
+
+
+def _by_alternative(domain: Domain, branches: Branches) -> Branches:
+    """A branch for each box of a union, unless there are very many."""
+    for member in domain.members:
+        for union in (x for x in member.restrictions if isinstance(x, Union)):
+            region = Region(Box(*(end[:, member.places] for end in branches.box)))
+            counts = union.take(branches.owners).choices(region)[:, 0].long()
+            if counts.sum() * union.lowers.shape[1:].numel() > _MOST_UNION_ENDS:
+                continue
+            lanes = torch.repeat_interleave(counts)
+            picks = (
+                torch.arange(len(lanes), device=lanes.device) - (counts.cumsum(0) - counts)[lanes]
+            )
+            branches = branches.take(lanes)
+            box = union.take(branches.owners).chosen(picks[:, None], region.take(lanes))
+            branches.lower[:, member.places], branches.upper[:, member.places] = box
+            branches.share /= counts[lanes]
+    return branches
 
 
 def within_domain(domain: Domain, branches: Branches) -> Branches:
@@ -81,7 +103,8 @@ class Bounder:
 
     def roots(self, samples: Tensor, tuned: int = 0) -> Branches:
         sizes = self.goal.gaps.size, sum(x.size for x in self.narrowed), tuned
-        return roots_of(self.goal.domain, samples, self.arithmetic.dtype, sizes)
+        roots = roots_of(self.goal.domain, samples, self.arithmetic.dtype, sizes)
+        return _by_alternative(self.goal.domain, roots)
 
     def relaxed(
         self, branches: Branches, bounder: RowBounder | None, shares: Tensor | None = None

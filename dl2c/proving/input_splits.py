@@ -15,7 +15,8 @@ from dl2c.proving.narrowing import plainly
 TOO_CLOSE = "the rule comes within rounding error of failing, or a value might not be finite"
 FAILS = "the rule fails at a point of the domain's outer bounds"
 _FINEST = 2.0**-20  # of a side's first width, below which it is not cut
-DEEP = 2.0**-30  # a share of the tree at which the rounding of float32 bounds may be in the way
+_GAP_WEIGHT = 0.3
+_DEEP = 2.0**-30  # a share of the tree at which the rounding of float32 bounds may be in the way
 _FEWEST = 48  # branches, below which a step costs no less
 
 
@@ -73,13 +74,13 @@ class InputSplits:
         branches, outcome = checked_points(goal, within_domain(goal.domain, branches))
         if not len(branches):
             return replace(outcome, children=branches)
-        if branches.share.median() < DEEP:
+        if branches.share.median() < _DEEP:
             self._precise = self._precise or Bounder(goal, (yield from goal.samples(torch.float64)))
             bounder = self._precise
         shares = torch.zeros_like(branches.lower, dtype=bounder.arithmetic.dtype)
         at = yield from bounder.relaxed(branches, plainly, shares)
         places, is_real, rows = bounder.open_rows(at, branches)
-        points = branches.lower / 2 + branches.upper / 2
+        points, can_cut = branches.lower / 2 + branches.upper / 2, free_sides(goal, branches)
         if places.shape[1]:
             bound = yield from plainly(at, goal.gaps, rows)
             bounder.learn(branches, places, is_real, bound.value)
@@ -94,8 +95,8 @@ class InputSplits:
         is_open = (values > 0) & ~(branches.lower > branches.upper).any(1)
         branches, shares, values = branches.take(is_open), shares[is_open], values[is_open]
         outcome.suspects = outcome.suspects or (branches.owners, points[is_open], values)
-        can_cut = free_sides(goal, branches)
-        is_stuck = ~can_cut.any(1) & (branches.lower < branches.upper).any(1)
+        can_cut = can_cut[is_open]
+        is_stuck = ~can_cut.any(1)
         outcome.given_up[TOO_CLOSE] = branches.owners[is_stuck]
         order = values.argsort()  # the worst come first in the next step
         order = order[~is_stuck[order]]
@@ -146,12 +147,9 @@ class InputSplits:
 
 
 def _mixed(of_neurons: Tensor, of_gap: Tensor, branches: Branches) -> Tensor:
-    """Each side's share in the widths of the neurons, or in that of the gap if there are none."""
+    """Each side's share in the widths of the neurons, and a little of its share in the gap's."""
     widths = (branches.upper - branches.lower).to(of_gap.dtype)
     a, b = (
         (x / (x * widths).sum(1, keepdim=True)).nan_to_num(0.0, 0.0) for x in (of_neurons, of_gap)
     )
-    return a + GAP_WEIGHT * b
-
-
-GAP_WEIGHT = 0.1
+    return a + _GAP_WEIGHT * b

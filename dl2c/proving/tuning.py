@@ -16,7 +16,8 @@ from dl2c.proving.bounding.quantities import Backward, Quantity, dot
 from dl2c.proving.bounding.relaxation import LinearBound, Relaxation, Work
 from dl2c.proving.bounding.rounding_errors import magnitude
 
-_MOMENTUM, _MEMORY, _DECAY = 0.7, 0.99, 0.93
+_MOMENTUM, _MEMORY, _DECAY = 0.6, 0.99, 0.93
+_GROWTH = 0.5  # of a step, for each unit of a multiplier, since an empty branch needs a large one
 
 
 class _Tuned:
@@ -30,7 +31,7 @@ class _Tuned:
         self.columns = (is_free | (pulls != 0)).any(0).nonzero()[:, 0]
         self.is_free = is_free[:, None, self.columns].to(lower.dtype)
         self.pulls = pulls[:, None, self.columns]
-        self.knobs = self.slopes = self.rows = self.inputs = lower.new_empty(0)
+        self.knobs = self.slopes = self.rows = lower.new_empty(0)
 
     def start(self) -> Tensor:
         return self.lines.slope[..., self.columns] * self.is_free
@@ -45,22 +46,28 @@ class _TunedRelu(_Tuned):
         self.chords = (lines.slope + lines.added_slope)[..., columns] * self.is_free
         self.offsets = lines.added_offset[:, columns]
         self._doubt = lines.added_offset.sum(1, keepdim=True) * 0  # NaN, if any bound is
-        self.forced: Tensor | None = None  # 1 or -1 where a row takes a neuron to be on that side
+        self.forced: tuple[Tensor, Tensor] | None = None  # see `Tuning.force`
 
     def back(self, rows: Tensor, at: Relaxation) -> Backward:
         own = self.rows = rows.gather(2, self.columns.expand(*rows.shape[:2], -1))
         rising = own.clamp(min=0)
         self._reach = torch.addcmul(self.pulls, own - rising, self.is_free)
         added = (self._reach * self.knobs).addcmul_(rising, self.chords)
-        if self.forced is not None:
-            added = added.where(self.forced == 0, own * (self.forced > 0))
-            rising = rising * (self.forced == 0)
+        if self.forced:
+            place, side = self.forced
+            keeps = 1 - side.abs()
+            added.scatter_(
+                2,
+                place,
+                (added.gather(2, place) * keeps).addcmul_(own.gather(2, place), side.relu()),
+            )
+            rising.scatter_(2, place, rising.gather(2, place) * keeps)
         found = (rows * self._stable).scatter_add_(2, self.columns.expand_as(added), added)
         return [found], dot(rising, self.offsets) + self._doubt
 
     def follow(self, values: Sequence[Tensor], rows: Tensor, at: Relaxation) -> Tensor:
         places = self.columns.expand_as(self.rows)
-        x = self.inputs = values[0].gather(2, places)
+        x = values[0].gather(2, places)
         torch.mul(self._reach, x, out=self.slopes)
         above = torch.addcmul(self.offsets[:, None], self.chords, x)
         own = torch.lerp(self.knobs * self.is_free * x, above, self.rows.sign().clamp_(min=0))
@@ -80,7 +87,8 @@ class _TunedCurve(_Tuned):
         (found,), constant = self.quantity.back(rows, at)
         assert found is not None and constant is not None
         added, self.rows = self.pulls * self.knobs, rows
-        places = self.columns.expand_as(added)
+        places = self.columns.expand(*rows.shape[:2], -1)
+        added = added.expand_as(places)
         error = (added.abs() + found.gather(2, places).abs()) * self._slack
         return [found.scatter_add_(2, places, added)], constant + (
             error - added * self._pivots
@@ -111,7 +119,7 @@ class Tuning:
         none = self.rows.new_zeros(lanes, 1, 0)
         own = self.steps.values()
         is_free = torch.cat([none, *(x.is_free.expand(lanes, 1, -1) for x in own)], 2)
-        self._caps = (1 / is_free).expand(-1, rows, -1)
+        self._caps, self._growth = 1 / is_free, _GROWTH * (1 - is_free)
         starts = torch.cat([none, *(x.start().expand(lanes, 1, -1) for x in own)], 2)
         self.use(starts.expand(-1, rows, -1).contiguous())
 
@@ -136,8 +144,12 @@ class Tuning:
             own = step.knobs.take_along_dim(rows[:, None, None], 1)[:, 0]
             saved[quantity].index_copy_(1, step.columns, own)
 
-    def bound(self) -> LinearBound:
-        return self.at.linear_bound(self.target, self.rows, self.steps, keeps_rows=True)
+    def force(self, relu: Relu, neurons: Tensor, sides: Tensor) -> None:
+        """From now on, each row takes its neuron to be on that side of 0, if it is one of these."""
+        step = self.steps[relu]
+        if isinstance(step, _TunedRelu) and len(step.columns):
+            places = torch.searchsorted(step.columns, neurons).clamp_(max=len(step.columns) - 1)
+            step.forced = places[..., None], (sides * (step.columns[places] == neurons))[..., None]
 
     def improve(self, steps: int, rate: float, enough: float = -torch.inf) -> Work[LinearBound]:
         """Takes steps of Adam. Returns the last bound, with the least value that each row had."""
@@ -146,11 +158,11 @@ class Tuning:
         least = torch.full_like(self.rows[..., 0], torch.inf)
         for step in range(steps + 1):
             yield seconds
-            bound = self.bound()
+            bound = self.at.linear_bound(self.target, self.rows, self.steps, keeps_rows=True)
             least = torch.fmin(least, bound.value)
-            self.at.relaxed_values(bound, self.steps)
             if step == steps or not self.knobs.shape[2] or (least <= enough).all():
                 break
+            self.at.relaxed_values(bound, self.steps)  # which leaves the knobs' slopes
             slopes = self._slopes.nan_to_num_(0.0, 0.0, 0.0)
             mean.lerp_(slopes, 1 - _MOMENTUM)
             square.mul_(_MEMORY).addcmul_(slopes, slopes, value=1 - _MEMORY)
@@ -160,6 +172,7 @@ class Tuning:
                 * (1 - _MEMORY ** (step + 1)) ** 0.5
                 / (1 - _MOMENTUM ** (step + 1))
             )
-            self.knobs.addcdiv_(mean, square.sqrt().add_(1e-12), value=-size)
+            moves = mean / square.sqrt().add_(1e-12)
+            self.knobs.add_(moves.addcmul_(moves * self._growth, self.knobs), alpha=-size)
             self.knobs.nan_to_num_(0.0).clamp_(min=0).clamp_(max=self._caps)
         return bound._replace(value=least)

@@ -69,7 +69,7 @@ def _suits_onednn(*operands: Tensor) -> bool:
 
 
 def _matrix_product(rows: Tensor, matrix: Tensor) -> Tensor:
-    """oneDNN is twice as fast as torch's default on some processors, but compiles for each shape."""
+    """oneDNN can be twice as fast as torch's default, but compiles anew for each shape."""
     count = len(rows)
     if (
         count < _ROWS_A_SHAPE
@@ -123,7 +123,7 @@ class Convolution(LinearMap):
         return torch.convolution(values, weight, bias, *self._settings)
 
     def _by_phases(self, images: Tensor, kernel: Tensor) -> Tensor:
-        """The transpose as a forward convolution for each offset within a stride, which is faster."""
+        """The transpose as a forward convolution for each offset within a stride. It is faster."""
         strides, paddings = (list(x) * (2 // len(x)) for x in self._settings[:2])
         taps = [-(-size // stride) for size, stride in zip(kernel.shape[2:], strides, strict=True)]
         extra = [n * s - k for n, s, k in zip(taps, strides, kernel.shape[2:], strict=True)]

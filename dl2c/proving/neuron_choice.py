@@ -1,0 +1,48 @@
+"""Chooses the neurons to split: a cheap score makes a short list, and a trial split ranks it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from dl2c.proving.bounding.activations import Activation, Relu
+from dl2c.proving.bounding.relaxation import SECONDS_A_STEP, LinearBound, Work
+from dl2c.proving.tuning import Tuning
+
+CANDIDATES = 8
+_LOWER_LINE = 0.5  # how much a neuron counts if the bound uses its lower line, which can be tuned
+WORSE_CHILD = 0.3  # how much the smaller of the two children's gains counts
+
+
+def best_neurons(
+    tuning: Tuning, bound: LinearBound, activations: Sequence[Activation]
+) -> Work[tuple[Tensor, Tensor, Tensor]]:
+    """For each lane's one row: neurons with the best first, and a scale for each one's multiplier.
+
+    Also the most that the bound loses at any one neuron. A neuron is a place among the elements of
+    all the activations.
+    """
+    at, lanes = tuning.at, len(tuning.rows)
+    none = tuning.rows.new_zeros(lanes, 1, 1)
+    weights = torch.cat([bound.rows.get(x, none)[:, 0].expand(-1, x.size) for x in activations], 1)
+    gaps = torch.cat([at.note(x, x.lines).added_offset.expand(lanes, -1) for x in activations], 1)
+    losses = torch.maximum(weights, -_LOWER_LINE * weights).mul_(gaps).nan_to_num_(0.0, 0.0)
+    losses, neurons = losses.topk(min(CANDIDATES, losses.shape[1]))
+
+    count = neurons.shape[1]
+    yield at.computation.seconds(tuning.target, 2 * lanes * count) + 20 * SECONDS_A_STEP
+    first, sides = 0, weights.new_tensor([1, -1]).repeat_interleave(count)
+    is_relu = torch.zeros_like(neurons, dtype=torch.bool)
+    for activation in activations:
+        if isinstance(activation, Relu):
+            tuning.force(activation, (neurons - first).repeat(1, 2), sides)
+            is_relu |= (first <= neurons) & (neurons < first + activation.size)
+        first += activation.size
+    trials = at.linear_bound(tuning.target, tuning.rows.expand(-1, 2 * count, -1), tuning.steps)
+    least, most = (
+        (bound.value - trials.value).nan_to_num(0.0).unflatten(1, (2, count)).aminmax(dim=1)
+    )
+    gains = (most + WORSE_CHILD * least).where(is_relu, losses).where(losses > 0, -torch.inf)
+    neurons = neurons.gather(1, gains.argsort(dim=1, descending=True))
+    sizes = weights.abs_()
+    return neurons, 1.2 * (sizes.gather(1, neurons) + sizes.mean(1, keepdim=True)), losses[:, 0]
