@@ -16,7 +16,7 @@ from dl2c.ir.rule import CheckedRule, Definition, Part, QueryRule, Search, Varia
 from dl2c.ir.types import BOOL, Type
 from dl2c.logics import Logic
 from dl2c.passes.nnf import negations, nnf
-from dl2c.regions import KINDS, ball, box, integers, levels, union
+from dl2c.regions import KINDS, box, integers, levels, match_ball, union
 from dl2c.regions.whole_numbers import as_reals
 
 
@@ -162,7 +162,7 @@ def _assume_limits(
     for match in KINDS:
         for assumption, (formula, node) in list(pending.items()):
             # A conclusion gives the loss its size, so it stays unless it is a plain ball.
-            can_go = assumption in given or header.is_query or match is ball.match
+            can_go = assumption in given or header.is_query or match is match_ball.match
             if not node or not (can_go or not is_implication):
                 continue
             if own := match(found[node], formula):

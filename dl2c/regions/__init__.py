@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 from dl2c.ir.node import Node
 from dl2c.ir.rule import Variable
-from dl2c.regions import ball, ellipsoid, integers, levels, order, sparse, total, union
+from dl2c.regions import ellipsoid, integers, levels, match_ball, order, sparse, total, union
 from dl2c.regions.comparisons import Match
 
 # In the order in which they are matched, and in which the runtime projects on them.
 KINDS: list[Callable[[Variable, Node], Match | None]] = [
-    kind.match for kind in (total, ball, ellipsoid, order, sparse, levels, union, integers)
+    kind.match for kind in (total, match_ball, ellipsoid, order, sparse, levels, union, integers)
 ]

@@ -6,8 +6,8 @@ from dl2c.ir import ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.rule import Variable
 from dl2c.ir.types import REAL
-from dl2c.regions.ball import measured
 from dl2c.regions.comparisons import Match, flat, has_limit, is_number, limited, moving_with
+from dl2c.regions.match_ball import measured
 
 
 class _Offsets(NamedTuple):
