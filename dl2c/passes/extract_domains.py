@@ -16,7 +16,7 @@ from dl2c.ir.rule import CheckedRule, Definition, Part, QueryRule, Search, Varia
 from dl2c.ir.types import BOOL, Type
 from dl2c.logics import Logic
 from dl2c.passes.nnf import negations, nnf
-from dl2c.regions import KINDS, box, integers, levels, match_ball, union
+from dl2c.regions import KINDS, integers, levels, match_ball, match_box, union
 from dl2c.regions.whole_numbers import as_reals
 
 
@@ -193,7 +193,7 @@ def _started(variable: Variable, starts: Sequence[Node]) -> Variable:
     for start in starts:
         present = [node for node in graph.walk([start]) if node.op is ops.variable]
         if variable.node in present or not present:
-            narrower = box.restricted(pinned, as_reals(start)) if len(present) == 1 else None
+            narrower = match_box.restricted(pinned, as_reals(start)) if len(present) == 1 else None
             if narrower is None:
                 hint = "write `z = term` or `z[...] = term`, with no variable in the term"
                 raise Fault("this does not give a variable a start", hint, start.span)
@@ -283,7 +283,7 @@ def _last_variable(assumption: Node, found: dict[Node, Variable]) -> Node | None
 def _assume_box(assumption: Node, found: dict[Node, Variable]) -> list[Node]:
     """Narrows a box by what it can, and returns the rest."""
     node = _last_variable(assumption, found)
-    if node and (narrower := box.restricted(found[node], as_reals(assumption))):
+    if node and (narrower := match_box.restricted(found[node], as_reals(assumption))):
         found[node] = narrower
         return []
     if _is_interval(assumption):

@@ -9,7 +9,7 @@ from dl2c.ir.node import Node
 from dl2c.ir.rule import Variable
 from dl2c.ir.sizes import Shape
 from dl2c.ir.types import REAL
-from dl2c.regions import box
+from dl2c.regions import match_box
 from dl2c.regions.comparisons import (
     Comparison,
     comparisons_of,
@@ -47,7 +47,7 @@ def table_of(variable: Variable, formula: Node, outer: Shape) -> Table | None:
     for option in options:
         own, moving = Variable(variable.name, variable.node), moving_with(variable, option)
         for part in option.args if option.op is ops.and_ else [option]:
-            narrower = box.restricted(own, part, outer)
+            narrower = match_box.restricted(own, part, outer)
             own, is_whole = narrower or own, is_whole and bool(narrower)
             comparisons += comparisons_of(part, moving, outer) or [] if narrower else []
         if not (own.lower or own.upper):
