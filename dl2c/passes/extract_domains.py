@@ -16,7 +16,7 @@ from dl2c.ir.rule import CheckedRule, Definition, Part, QueryRule, Search, Varia
 from dl2c.ir.types import BOOL, Type
 from dl2c.logics import Logic
 from dl2c.passes.nnf import negations, nnf
-from dl2c.regions import KINDS, integers, levels, match_ball, match_box, union
+from dl2c.regions import KINDS, levels, match_ball, match_box, match_integers, union
 from dl2c.regions.whole_numbers import as_reals
 
 
@@ -124,7 +124,7 @@ def _extract(quantifier: Node, header: _Header) -> tuple[Node, list[Node]]:
     clause.given = [part for part in clause.given if part not in expressed]
     left_out = {implied[assumption] for assumption in expressed if assumption in implied}
     clause.concluded = [part for part in clause.concluded if part not in left_out]
-    variables = list(map(integers.declared, found.values()))
+    variables = list(map(match_integers.declared, found.values()))
     header.variables += variables
     inexact = {x.node for x in variables if [limit.kind for limit in x.limits] != ["ball"]}
     checks = [header.loosened.get(x, x) for x, node in expressed.items() if node in inexact]

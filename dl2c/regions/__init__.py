@@ -8,11 +8,20 @@ from collections.abc import Callable
 
 from dl2c.ir.node import Node
 from dl2c.ir.rule import Variable
-from dl2c.regions import integers, levels, match_ball, match_ellipsoid, order, sparse, total, union
+from dl2c.regions import (
+    levels,
+    match_ball,
+    match_ellipsoid,
+    match_integers,
+    order,
+    sparse,
+    total,
+    union,
+)
 from dl2c.regions.comparisons import Match
 
 # In the order in which they are matched, and in which the runtime projects on them.
 KINDS: list[Callable[[Variable, Node], Match | None]] = [
     kind.match
-    for kind in (total, match_ball, match_ellipsoid, order, sparse, levels, union, integers)
+    for kind in (total, match_ball, match_ellipsoid, order, sparse, levels, union, match_integers)
 ]
