@@ -9,10 +9,10 @@ from collections.abc import Callable
 from dl2c.ir.node import Node
 from dl2c.ir.rule import Variable
 from dl2c.regions import (
-    levels,
     match_ball,
     match_ellipsoid,
     match_integers,
+    match_levels,
     order,
     sparse,
     total,
@@ -23,5 +23,14 @@ from dl2c.regions.comparisons import Match
 # In the order in which they are matched, and in which the runtime projects on them.
 KINDS: list[Callable[[Variable, Node], Match | None]] = [
     kind.match
-    for kind in (total, match_ball, match_ellipsoid, order, sparse, levels, union, match_integers)
+    for kind in (
+        total,
+        match_ball,
+        match_ellipsoid,
+        order,
+        sparse,
+        match_levels,
+        union,
+        match_integers,
+    )
 ]
