@@ -14,7 +14,7 @@ from dl2c.regions import (
     match_integers,
     match_levels,
     match_order,
-    sparse,
+    match_sparse,
     total,
     union,
 )
@@ -28,7 +28,7 @@ KINDS: list[Callable[[Variable, Node], Match | None]] = [
         match_ball,
         match_ellipsoid,
         match_order,
-        sparse,
+        match_sparse,
         match_levels,
         union,
         match_integers,
