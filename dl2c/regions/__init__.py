@@ -15,7 +15,7 @@ from dl2c.regions import (
     match_levels,
     match_order,
     match_sparse,
-    total,
+    match_total,
     union,
 )
 from dl2c.regions.comparisons import Match
@@ -24,7 +24,7 @@ from dl2c.regions.comparisons import Match
 KINDS: list[Callable[[Variable, Node], Match | None]] = [
     kind.match
     for kind in (
-        total,
+        match_total,
         match_ball,
         match_ellipsoid,
         match_order,

@@ -5,7 +5,7 @@ from dl2c.ir.node import Node
 from dl2c.ir.rule import Limit, Variable
 from dl2c.ir.types import BOOL, INT
 from dl2c.regions.comparisons import Match, flat, is_number, limited, only_comparison, places_of
-from dl2c.regions.total import groups_of
+from dl2c.regions.match_total import groups_of
 
 
 def declared(variable: Variable) -> Variable:
