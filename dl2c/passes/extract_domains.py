@@ -16,7 +16,7 @@ from dl2c.ir.rule import CheckedRule, Definition, Part, QueryRule, Search, Varia
 from dl2c.ir.types import BOOL, Type
 from dl2c.logics import Logic
 from dl2c.passes.nnf import negations, nnf
-from dl2c.regions import KINDS, match_ball, match_box, match_integers, match_levels, union
+from dl2c.regions import KINDS, match_ball, match_box, match_integers, match_levels, match_union
 from dl2c.regions.whole_numbers import as_reals
 
 
@@ -182,7 +182,7 @@ def _narrow_earlier_variables(assumption: Node, found: dict[Node, Variable]) -> 
     nodes = [node for node in found if node in present]
     for place, node in enumerate(nodes[:-1]):
         formula = as_reals(assumption)
-        own = match_levels.match(found[node], formula) or union.match(found[node], formula)
+        own = match_levels.match(found[node], formula) or match_union.match(found[node], formula)
         if own and set(nodes[place:]).isdisjoint(graph.walk(own.variable.domain.values())):
             found[node] = own.variable
 

@@ -16,7 +16,7 @@ from dl2c.regions import (
     match_order,
     match_sparse,
     match_total,
-    union,
+    match_union,
 )
 from dl2c.regions.comparisons import Match
 
@@ -30,7 +30,7 @@ KINDS: list[Callable[[Variable, Node], Match | None]] = [
         match_order,
         match_sparse,
         match_levels,
-        union,
+        match_union,
         match_integers,
     )
 ]
