@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dl2c.onnx_models.operators.arithmetic import DTYPES
+from dl2c.onnx_models.operators.onnx_arithmetic import DTYPES
 from dl2c.onnx_models.program import weight_attributes
 from dl2c_runtime.extras import require
 

@@ -14,12 +14,12 @@ from collections.abc import Callable
 from typing import Any
 
 from dl2c.onnx_models.operators import (
-    arithmetic,
     attention,
     classical,
     control,
     layers,
     movement,
+    onnx_arithmetic,
     quantised,
     recurrent,
     resizing,
@@ -28,7 +28,7 @@ from dl2c.onnx_models.operators import (
 )
 
 OPERATORS: dict[str, Callable[..., Any]] = {
-    **arithmetic.OPERATORS,
+    **onnx_arithmetic.OPERATORS,
     **attention.OPERATORS,
     **classical.OPERATORS,
     **control.OPERATORS,

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dl2c.onnx_models.operators.arithmetic import widened
+from dl2c.onnx_models.operators.onnx_arithmetic import widened
 
 
 def _heads(x: Tensor, count: int) -> Tensor:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dl2c.onnx_models.operators import arithmetic, layers, recurrent
-from dl2c.onnx_models.operators.arithmetic import DTYPES, slope_of
+from dl2c.onnx_models.operators import layers, onnx_arithmetic, recurrent
+from dl2c.onnx_models.operators.onnx_arithmetic import DTYPES, slope_of
 
-_FLOAT_OPERATORS = {**arithmetic.OPERATORS, **layers.OPERATORS}
+_FLOAT_OPERATORS = {**onnx_arithmetic.OPERATORS, **layers.OPERATORS}
 _BEYOND_LEVELS = 2.0**33
 
 

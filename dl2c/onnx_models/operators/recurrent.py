@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dl2c.onnx_models.operators import arithmetic
+from dl2c.onnx_models.operators import onnx_arithmetic
 
 Function = Callable[[Tensor], Tensor]
 # Multiplies by the weights of one direction, or by some of their rows.
@@ -45,7 +45,7 @@ class Recurrence:
                 raise NotImplementedError(f"the activation {name}")
             own = zip(("alpha", "beta"), lists[: _ACTIVATION_PARAMETERS.get(name, 0)], strict=False)
             given = {key: x for key, values in own if (x := next(values, None)) is not None}
-            self._functions.append(partial(arithmetic.OPERATORS[name], **given))
+            self._functions.append(partial(onnx_arithmetic.OPERATORS[name], **given))
 
     def activated(self, x: Tensor, direction: int, which: int, clipped: bool = True) -> Tensor:
         x = x.clamp(-self._clip, self._clip) if clipped and self._clip is not None else x
