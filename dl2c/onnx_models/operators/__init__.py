@@ -14,12 +14,12 @@ from collections.abc import Callable
 from typing import Any
 
 from dl2c.onnx_models.operators import (
-    attention,
     classical,
     control,
     layers,
     movement,
     onnx_arithmetic,
+    onnx_attention,
     quantised,
     recurrent,
     resizing,
@@ -29,7 +29,7 @@ from dl2c.onnx_models.operators import (
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     **onnx_arithmetic.OPERATORS,
-    **attention.OPERATORS,
+    **onnx_attention.OPERATORS,
     **classical.OPERATORS,
     **control.OPERATORS,
     **layers.OPERATORS,
