@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dl2c.onnx_models.constants import table
-from dl2c.onnx_models.operators.layers import divided_unless_zero
+from dl2c.onnx_models.operators.onnx_layers import divided_unless_zero
 
 # libsvm allows 100 rounds, and ends after a few. Here all rounds run, with finished rows masked.
 _COUPLING_ROUNDS = 12

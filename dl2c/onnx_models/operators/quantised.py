@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dl2c.onnx_models.operators import layers, onnx_arithmetic, recurrent
+from dl2c.onnx_models.operators import onnx_arithmetic, onnx_layers, recurrent
 from dl2c.onnx_models.operators.onnx_arithmetic import DTYPES, slope_of
 
-_FLOAT_OPERATORS = {**onnx_arithmetic.OPERATORS, **layers.OPERATORS}
+_FLOAT_OPERATORS = {**onnx_arithmetic.OPERATORS, **onnx_layers.OPERATORS}
 _BEYOND_LEVELS = 2.0**33
 
 
@@ -102,7 +102,7 @@ def _integer_conv(
     **attributes: Any,
 ) -> Tensor:
     operands = _alike(_centred(x, x_zero), _centred(weight, weight_zero))
-    return layers.OPERATORS["Conv"](*operands, **attributes)
+    return onnx_layers.OPERATORS["Conv"](*operands, **attributes)
 
 
 def _linear_product(
