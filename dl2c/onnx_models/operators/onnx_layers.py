@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dl2c.onnx_models.operators.movement import padded
 from dl2c.onnx_models.operators.onnx_arithmetic import widened
+from dl2c.onnx_models.operators.onnx_movement import padded
 
 Sizes = list[int] | None
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dl2c.onnx_models.constants import table
-from dl2c.onnx_models.operators.movement import selected
 from dl2c.onnx_models.operators.onnx_arithmetic import slope_of
+from dl2c.onnx_models.operators.onnx_movement import selected
 
 # Where each new position `at` lies on the old axis, which has `old` elements.
 _COORDINATES: dict[str, Callable[[np.ndarray, int, float], np.ndarray]] = {
