@@ -20,11 +20,11 @@ from dl2c.onnx_models.operators import (
     onnx_attention,
     onnx_layers,
     onnx_movement,
+    onnx_trees,
     quantised,
     recurrent,
     resizing,
     sequences,
-    trees,
 )
 
 OPERATORS: dict[str, Callable[..., Any]] = {
@@ -38,10 +38,10 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     **recurrent.OPERATORS,
     **resizing.OPERATORS,
     **sequences.OPERATORS,
-    **trees.OPERATORS,
+    **onnx_trees.OPERATORS,
 }
 # These turn a node's attributes into the ones that its function takes, when the file is read.
 TABULATED: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
     **classical.TABULATED,
-    **trees.TABULATED,
+    **onnx_trees.TABULATED,
 }
