@@ -14,10 +14,10 @@ from collections.abc import Callable
 from typing import Any
 
 from dl2c.onnx_models.operators import (
-    classical,
     control,
     onnx_arithmetic,
     onnx_attention,
+    onnx_classical,
     onnx_layers,
     onnx_movement,
     onnx_trees,
@@ -30,7 +30,7 @@ from dl2c.onnx_models.operators import (
 OPERATORS: dict[str, Callable[..., Any]] = {
     **onnx_arithmetic.OPERATORS,
     **onnx_attention.OPERATORS,
-    **classical.OPERATORS,
+    **onnx_classical.OPERATORS,
     **control.OPERATORS,
     **onnx_layers.OPERATORS,
     **onnx_movement.OPERATORS,
@@ -42,6 +42,6 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 }
 # These turn a node's attributes into the ones that its function takes, when the file is read.
 TABULATED: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
-    **classical.TABULATED,
+    **onnx_classical.TABULATED,
     **onnx_trees.TABULATED,
 }

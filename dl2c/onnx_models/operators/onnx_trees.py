@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dl2c.onnx_models.operators.classical import both_signs, rows_of, transformed
+from dl2c.onnx_models.operators.onnx_classical import both_signs, rows_of, transformed
 
 # Whether a node takes its true branch for a feature below, at or above its threshold, or NaN.
 _TAKES_TRUE_BRANCH = {
