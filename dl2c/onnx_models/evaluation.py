@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dl2c.onnx_models.constants import Constant, untraced
 from dl2c.onnx_models.operators import OPERATORS
-from dl2c.onnx_models.operators.control import DataDecides
+from dl2c.onnx_models.operators.onnx_control import DataDecides
 from dl2c.onnx_models.program import Program, Step
 
 # The input of which an operator reads only the shape or the type.

@@ -14,10 +14,10 @@ from collections.abc import Callable
 from typing import Any
 
 from dl2c.onnx_models.operators import (
-    control,
     onnx_arithmetic,
     onnx_attention,
     onnx_classical,
+    onnx_control,
     onnx_layers,
     onnx_movement,
     onnx_trees,
@@ -31,7 +31,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     **onnx_arithmetic.OPERATORS,
     **onnx_attention.OPERATORS,
     **onnx_classical.OPERATORS,
-    **control.OPERATORS,
+    **onnx_control.OPERATORS,
     **onnx_layers.OPERATORS,
     **onnx_movement.OPERATORS,
     **quantised.OPERATORS,
