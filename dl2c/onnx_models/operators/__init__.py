@@ -21,8 +21,8 @@ from dl2c.onnx_models.operators import (
     onnx_layers,
     onnx_movement,
     onnx_quantised,
+    onnx_recurrent,
     onnx_trees,
-    recurrent,
     resizing,
     sequences,
 )
@@ -35,7 +35,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     **onnx_layers.OPERATORS,
     **onnx_movement.OPERATORS,
     **onnx_quantised.OPERATORS,
-    **recurrent.OPERATORS,
+    **onnx_recurrent.OPERATORS,
     **resizing.OPERATORS,
     **sequences.OPERATORS,
     **onnx_trees.OPERATORS,

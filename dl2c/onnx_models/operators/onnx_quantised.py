@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dl2c.onnx_models.operators import onnx_arithmetic, onnx_layers, recurrent
+from dl2c.onnx_models.operators import onnx_arithmetic, onnx_layers, onnx_recurrent
 from dl2c.onnx_models.operators.onnx_arithmetic import DTYPES, slope_of
 
 _FLOAT_OPERATORS = {**onnx_arithmetic.OPERATORS, **onnx_layers.OPERATORS}
@@ -213,7 +213,7 @@ def _dynamic_lstm(
 ) -> list[Tensor]:
     def product_with(
         weight: Tensor, weight_scale: Tensor, weight_zero: Tensor
-    ) -> recurrent.Product:
+    ) -> onnx_recurrent.Product:
         def product(x: Tensor, direction: int, rows: slice) -> Tensor:
             levels, scale, zero = _dynamic_quantize(x)
             sums = _integer_product(levels, weight[direction], zero, weight_zero[direction])
@@ -222,7 +222,7 @@ def _dynamic_lstm(
         return product
 
     products = [product_with(w, w_scale, w_zero), product_with(r, r_scale, r_zero)]
-    return recurrent.lstm_with(
+    return onnx_recurrent.lstm_with(
         products, x, bias, lengths, first_h, first_c, peepholes, **attributes
     )
 
