@@ -22,8 +22,8 @@ from dl2c.onnx_models.operators import (
     onnx_movement,
     onnx_quantised,
     onnx_recurrent,
+    onnx_resizing,
     onnx_trees,
-    resizing,
     sequences,
 )
 
@@ -36,7 +36,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     **onnx_movement.OPERATORS,
     **onnx_quantised.OPERATORS,
     **onnx_recurrent.OPERATORS,
-    **resizing.OPERATORS,
+    **onnx_resizing.OPERATORS,
     **sequences.OPERATORS,
     **onnx_trees.OPERATORS,
 }
