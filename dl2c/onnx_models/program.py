@@ -12,7 +12,7 @@ from torch import Tensor
 from dl2c.onnx_models.constants import Constant, as_tensor
 from dl2c.onnx_models.operators import OPERATORS, TABULATED
 from dl2c.onnx_models.operators.onnx_quantised import gives_levels
-from dl2c.onnx_models.operators.sequences import Tensors
+from dl2c.onnx_models.operators.onnx_sequences import Tensors
 from dl2c_runtime.extras import require
 
 _STANDARD_DOMAINS = ("", "ai.onnx")

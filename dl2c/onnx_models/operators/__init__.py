@@ -23,8 +23,8 @@ from dl2c.onnx_models.operators import (
     onnx_quantised,
     onnx_recurrent,
     onnx_resizing,
+    onnx_sequences,
     onnx_trees,
-    sequences,
 )
 
 OPERATORS: dict[str, Callable[..., Any]] = {
@@ -37,7 +37,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     **onnx_quantised.OPERATORS,
     **onnx_recurrent.OPERATORS,
     **onnx_resizing.OPERATORS,
-    **sequences.OPERATORS,
+    **onnx_sequences.OPERATORS,
     **onnx_trees.OPERATORS,
 }
 # These turn a node's attributes into the ones that its function takes, when the file is read.
