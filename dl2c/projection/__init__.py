@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dl2c.diagnostics import Source
-from dl2c.projection.compiling import compile_rule
+from dl2c.projection.projection_plans import compile_rule
 from dl2c.projection.projector import Projection, Projector
 
 __all__ = ["Projection", "build"]

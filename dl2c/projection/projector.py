@@ -14,7 +14,7 @@ from dl2c.ir.node import Node
 from dl2c.projection import general
 from dl2c.projection.affine import Slope, spread
 from dl2c.projection.closed_forms import Groups, is_ball, on_ball
-from dl2c.projection.compiling import FLOOR, TOLERANCE, CompiledRule, FixedTerms
+from dl2c.projection.projection_plans import FLOOR, TOLERANCE, CompiledRule, FixedTerms
 from dl2c.projection.rows import Conditions, Proposal, Rows
 from dl2c_runtime.env import Env, rows, widened
 from dl2c_runtime.stages.constants import scalar
