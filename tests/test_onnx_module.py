@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dl2c
-from dl2c.onnx_models import constants, evaluation
+from dl2c.onnx_models import evaluation, host_values
 from onnx_graphs import Graph, assert_agrees, parsed
 
 # Its shapes go through floats, and Resize and Pad need tables of positions.
@@ -48,7 +48,7 @@ def test_shapes_stay_on_the_host_and_constants_move_once(tmp_path, monkeypatch):
     net = parsed(tmp_path, SHAPED).to("meta")  # which has no elements to read
     x = torch.empty(3, 1, 4, 2, device="meta")
     assert net(x).shape == (3, 20) and net(x[:, :, :2]).shape == (3, 12)
-    for module in (constants, evaluation):
+    for module in (host_values, evaluation):
         monkeypatch.setattr(module, "untraced", None)
     with Recording() as recording:
         assert net(x).shape == (3, 20) and net(x[:1]).shape == (1, 20)
@@ -68,7 +68,7 @@ def test_shapes_stay_on_the_host_and_constants_move_once(tmp_path, monkeypatch):
 def test_a_first_call_under_a_transform_is_right_and_leaves_nothing_behind(first_use, tmp_path):
     x = torch.randn(3, 1, 4, 2, dtype=torch.float64)
     wanted = parsed(tmp_path, SHAPED).dl2c_reference()(x).double()
-    constants._table.cache_clear()
+    host_values._table.cache_clear()
     net = parsed(tmp_path, SHAPED).double()
     torch.testing.assert_close(first_use(net, x), wanted, atol=1e-5, rtol=1e-5)
     result = net(x.requires_grad_())

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dl2c.onnx_models.constants import Constant, untraced
+from dl2c.onnx_models.host_values import Constant, untraced
 from dl2c.onnx_models.operators import OPERATORS
 from dl2c.onnx_models.operators.onnx_control import DataDecides
 from dl2c.onnx_models.program import Program, Step

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from dl2c.onnx_models.batching import GraphInput, per_sample
-from dl2c.onnx_models.constants import Constant
 from dl2c.onnx_models.evaluation import Memo, Scope
+from dl2c.onnx_models.host_values import Constant
 from dl2c.onnx_models.operators.onnx_control import DataDecides
 from dl2c.onnx_models.program import program_of
 from dl2c.onnx_models.reference import Reference, filled

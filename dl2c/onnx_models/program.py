@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dl2c.onnx_models.constants import Constant, as_tensor
+from dl2c.onnx_models.host_values import Constant, as_tensor
 from dl2c.onnx_models.operators import OPERATORS, TABULATED
 from dl2c.onnx_models.operators.onnx_quantised import gives_levels
 from dl2c.onnx_models.operators.onnx_sequences import Tensors

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dl2c.onnx_models.constants import table
+from dl2c.onnx_models.host_values import table
 from dl2c.onnx_models.operators.onnx_layers import divided_unless_zero
 
 # libsvm allows 100 rounds, and ends after a few. Here all rounds run, with finished rows masked.

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dl2c.onnx_models.constants import table
+from dl2c.onnx_models.host_values import table
 from dl2c.onnx_models.operators.onnx_arithmetic import DTYPES
 
 _SCATTER_REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}

@@ -7,7 +7,7 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from dl2c.onnx_models.constants import table
+from dl2c.onnx_models.host_values import table
 from dl2c.onnx_models.operators.onnx_arithmetic import slope_of
 from dl2c.onnx_models.operators.onnx_movement import selected
 
