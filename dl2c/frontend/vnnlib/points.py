@@ -11,7 +11,7 @@ import numpy as np
 from dl2c.diagnostics import Source
 from dl2c.frontend.vnnlib import trees
 from dl2c.frontend.vnnlib.decimals import Ends, Floats, bounds
-from dl2c.frontend.vnnlib.declarations import Index, Network, Tensor
+from dl2c.frontend.vnnlib.declared_tensors import Index, Network, Tensor
 from dl2c.frontend.vnnlib.reader import Property
 from dl2c.frontend.vnnlib.regions import Region
 from dl2c.frontend.vnnlib.syntax import span_at

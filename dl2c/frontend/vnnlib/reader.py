@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from dl2c.diagnostics import Source, SpecError, nearest
 from dl2c.frontend.vnnlib import trees
-from dl2c.frontend.vnnlib.declarations import Declarations
+from dl2c.frontend.vnnlib.declared_tensors import Declarations
 from dl2c.frontend.vnnlib.regions import Assertion, Regions
 from dl2c.frontend.vnnlib.syntax import Form, Misread, commands, quoted
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from dl2c.frontend.vnnlib import trees
 from dl2c.frontend.vnnlib.decimals import NUMBERS, Ends
-from dl2c.frontend.vnnlib.declarations import Declarations
+from dl2c.frontend.vnnlib.declared_tensors import Declarations
 from dl2c.frontend.vnnlib.trees import Tree
 
 _SPARE_BOUNDS = 2**16  # that the table of a union may hold, whatever the size of its text

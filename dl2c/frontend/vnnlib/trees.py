@@ -14,7 +14,7 @@ from itertools import pairwise
 from typing import Any, TypeAlias
 
 from dl2c.frontend.vnnlib.decimals import NUMBERS
-from dl2c.frontend.vnnlib.declarations import Declarations
+from dl2c.frontend.vnnlib.declared_tensors import Declarations
 from dl2c.frontend.vnnlib.syntax import Form, Misread, quoted
 
 Tree: TypeAlias = Any
