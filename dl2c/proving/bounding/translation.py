@@ -15,7 +15,7 @@ from dl2c.proving.bounding.aten_table import NEVER_ROUNDING, RULES, Use
 from dl2c.proving.bounding.exact_values import Exact, Level, leaves, mapped
 from dl2c.proving.bounding.rounding_errors import Unbounded, unit
 from dl2c.proving.bounding.tensors import Bounded
-from dl2c_runtime.network.graph import graph_of, is_functional
+from dl2c_runtime.network.fx_graphs import graph_of, is_functional
 from dl2c_runtime.network.recording import Recording
 
 for _name in ("arithmetic", "choices", "layers"):  # each adds its rules to the table

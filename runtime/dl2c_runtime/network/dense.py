@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from dl2c_runtime.network.graph import SIZES, varying
+from dl2c_runtime.network.fx_graphs import SIZES, varying
 from dl2c_runtime.stages.internals import argument_names
 
 MOST_WEIGHTS = 2**20  # which each block of samples reads twice in a step, so they must stay cached

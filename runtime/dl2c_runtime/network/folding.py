@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor, fx, nn
 
-from dl2c_runtime.network.graph import aten, calls_of, varying
+from dl2c_runtime.network.fx_graphs import aten, calls_of, varying
 
 # Rewriting a weight costs more than it saves on an input this many times smaller.
 _SMALL_INPUT = 16

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from dl2c_runtime.network import folding
-from dl2c_runtime.network.graph import SIZES, aten, calls_of, varying
+from dl2c_runtime.network.fx_graphs import SIZES, aten, calls_of, varying
 
 _LARGE_MATRIX = 2**17  # elements; a smaller one, such as a last layer, stays exact at little cost
 # These take bfloat16 as it comes. Every other operation gets float32 again.

@@ -19,7 +19,7 @@ from dl2c_runtime.models.calls import Call
 from dl2c_runtime.models.copies import is_sharded_module, source_of
 from dl2c_runtime.network import folding, narrowing, smoothing
 from dl2c_runtime.network.dense import MOST_WEIGHTS, DenseForm, dense_form
-from dl2c_runtime.network.graph import SIZES, Network, compiled, copied, graph_of, is_functional
+from dl2c_runtime.network.fx_graphs import SIZES, Network, compiled, copied, graph_of, is_functional
 from dl2c_runtime.network.recording import Recording, Untraceable, outline, record
 
 Forward = Callable[[Sequence[Any]], Sequence[Tensor]]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from dl2c_runtime.network.graph import aten, calls_of, varying
+from dl2c_runtime.network.fx_graphs import aten, calls_of, varying
 
 _STEPPED = (aten.round, aten.floor, aten.ceil, aten.trunc)
 # The slopes of these can be infinite or NaN, also in a branch that a `where` then drops.

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from dl2c_runtime.models.calls import Call
 from dl2c_runtime.models.copies import source_of
-from dl2c_runtime.network.graph import Network, compiled, graph_of
+from dl2c_runtime.network.fx_graphs import Network, compiled, graph_of
 from dl2c_runtime.network.recording import Untraceable, record
 from dl2c_runtime.network.runners import ROUNDING, Networks, Traces, agrees, leaves, may_communicate
 from dl2c_runtime.searching.history import remember

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from dl2c_runtime.network.graph import aten
+from dl2c_runtime.network.fx_graphs import aten
 from dl2c_runtime.stages import internals
 
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
