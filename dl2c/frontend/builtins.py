@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from dl2c.diagnostics import Fault
-from dl2c.frontend import arithmetic, gradient, images
+from dl2c.frontend import arithmetic, gradient, image_functions
 from dl2c.frontend.context import as_axis, as_integer, as_size
 from dl2c.frontend.values import (
     Value,
@@ -355,9 +355,9 @@ LATER_BUILTINS: dict[str, Builtin] = {
     "sort": _sort,
     "dot": _dot,
     "transpose": transpose,
-    "rotate": images.rotate,
-    "translate": images.translate,
-    "zoom": images.zoom,
+    "rotate": image_functions.rotate,
+    "translate": image_functions.translate,
+    "zoom": image_functions.zoom,
 }
 BUILTINS: dict[str, Builtin] = {
     **LATER_BUILTINS,
