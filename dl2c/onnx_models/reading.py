@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dl2c.files import read_bytes
-from dl2c.onnx_models.labels import number_the_names
+from dl2c.onnx_models.class_labels import number_the_names
 from dl2c.onnx_models.module import OnnxModel
 from dl2c.onnx_models.program import graphs_in, opset_of
 from dl2c_runtime.extras import require
