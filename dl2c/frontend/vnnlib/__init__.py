@@ -3,7 +3,7 @@
 text  --syntax-->  lists  --reader-->  trees  --regions-->  boxes and the rest  --lower-->  SSA
 """
 
-from dl2c.frontend.vnnlib.lower import lower_property
+from dl2c.frontend.vnnlib.lower_property import lower_property
 from dl2c.frontend.vnnlib.reader import read_property
 from dl2c.frontend.vnnlib.results import result_file
 from dl2c.frontend.vnnlib.syntax import MAX_CHARACTERS, is_vnnlib
