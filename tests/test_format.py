@@ -12,7 +12,7 @@ from pathlib import Path
 
 import dl2c_runtime as rt
 from dl2c import compiler
-from dl2c.backend import module
+from dl2c.backend import module_text
 from dl2c.diagnostics import Source
 from dl2c_runtime import regions
 
@@ -56,7 +56,7 @@ def described():
 
 
 def test_the_records_are_those_of_this_format():
-    assert module.FORMAT == rt.FORMAT
+    assert module_text.FORMAT == rt.FORMAT
     path = STORED / f"records_{rt.FORMAT}.txt"
     if os.environ.get("UPDATE_GOLDEN") and not path.exists():
         path.write_text(described(), encoding="utf-8")

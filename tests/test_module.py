@@ -13,7 +13,7 @@ from torch import nn
 import dl2c
 import dl2c_runtime
 from dl2c import compiler
-from dl2c.backend import module
+from dl2c.backend import module_text
 from dl2c.diagnostics import Source
 from helpers import EXAMPLES, mlp, rule, tensor
 
@@ -39,11 +39,13 @@ def test_compiling_imports_no_torch_and_running_imports_no_compiler(tmp_path):
 
 
 def test_a_module_of_another_format_is_recompiled_from_its_spec(tmp_path, monkeypatch):
-    assert module.FORMAT == dl2c_runtime.FORMAT
+    assert module_text.FORMAT == dl2c_runtime.FORMAT
     code = compiler.to_python(
         Source(SPEC.replace("<=", "<")), compiler.Settings("torch", "dl2(xi = 3)")
     )
-    stale = code.replace(f"FORMAT = {module.FORMAT}", "FORMAT = 0").replace("rt.Stage", "rt.Gone")
+    stale = code.replace(f"FORMAT = {module_text.FORMAT}", "FORMAT = 0").replace(
+        "rt.Stage", "rt.Gone"
+    )
     c = imported(stale, tmp_path).c
     assert c(x=tensor([0.5, 0, 0])).loss == 3 and c.backend == "torch"
 

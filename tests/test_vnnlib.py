@@ -248,8 +248,8 @@ def test_a_compiled_module_keeps_comments_as_text_and_recompiles(tmp_path, monke
     text = NETWORK + f"(assert (> Y[0,1]{comment} 3)){comment}"
     path.write_text(text, encoding="utf-8")
     assert command("check", path).exit_code == command("compile", path, "-o", module).exit_code == 0
-    for format in (dl2c.backend.module.FORMAT, -1):
-        monkeypatch.setattr("dl2c.backend.module.FORMAT", format)
+    for format in (dl2c.backend.module_text.FORMAT, -1):
+        monkeypatch.setattr("dl2c.backend.module_text.FORMAT", format)
         assert command("compile", path, "-o", module).exit_code == 0
         monkeypatch.undo()
         scope = runpy.run_path(str(module))
