@@ -13,7 +13,7 @@ from dl2c.auditing.as_written import spec_of
 from dl2c.auditing.columns import LABELS
 from dl2c.auditing.counterexample import Counterexample
 from dl2c.auditing.model_views import ModelView
-from dl2c.tables.names import class_lists
+from dl2c.tables.name_matching import class_lists
 from dl2c_runtime import Constraint, Record
 
 _MOST_ELEMENTS, _MOST_CHANGES, _MOST_CHARACTERS, _MOST_IMAGES = 8, 12, 400, 8

@@ -11,7 +11,7 @@ from torch import Tensor
 from dl2c.auditing.image_fields import same_size
 from dl2c.auditing.request import Key, Request
 from dl2c.auditing.sources import Batch, Shard, Source, default_size
-from dl2c.tables.names import Lookup, listed
+from dl2c.tables.name_matching import Lookup, listed
 from dl2c_runtime.extras import require
 
 _NETPBM = (".ppm", ".pgm", ".pbm")

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from dl2c.auditing.as_written import spec_of
 from dl2c.auditing.image_fields import ImageReader
-from dl2c.tables.names import class_lists
+from dl2c.tables.name_matching import class_lists
 from dl2c_runtime import Call, Constraint, Input, Model, Output
 
 Key = str | int

@@ -16,7 +16,7 @@ from dl2c.auditing.request import Key, Request
 from dl2c.auditing.sources import Batch, Shard, Source, as_field, default_size
 from dl2c.tables.cells import Cells
 from dl2c.tables.delimited import DelimitedFile
-from dl2c.tables.names import Lookup, listed, plain
+from dl2c.tables.name_matching import Lookup, listed, plain
 from dl2c.tables.record_columns import FieldColumns, only_place, read_rows
 from dl2c.tables.table import Chunk, Table
 from dl2c_runtime import Input, Record

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dl2c.tables import numerals
-from dl2c.tables.names import Lookup, as_text, listed
+from dl2c.tables.name_matching import Lookup, as_text, listed
 from dl2c.tables.table import Chunk, Table
 
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-"}

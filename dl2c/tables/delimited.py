@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dl2c.tables import numerals
-from dl2c.tables.names import plain
+from dl2c.tables.name_matching import plain
 from dl2c.tables.table import Chunk, Table
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz")

@@ -14,7 +14,7 @@ from dl2c.frontend import Reader, parse, vnnlib
 from dl2c.frontend.declarations import Declarations
 from dl2c.ir.record_types import RecordType
 from dl2c.ir.rule import Declaration
-from dl2c.tables.names import Lookup, as_text, class_lists, listed
+from dl2c.tables.name_matching import Lookup, as_text, class_lists, listed
 from dl2c.tables.record_columns import FieldColumns
 from dl2c_runtime import Field, Record
 from dl2c_runtime.extras import require

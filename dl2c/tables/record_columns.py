@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dl2c.tables.cells import Cells
-from dl2c.tables.names import Lookup
+from dl2c.tables.name_matching import Lookup
 from dl2c.tables.table import Chunk, Table
 from dl2c_runtime import Field, Record
 
