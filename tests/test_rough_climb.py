@@ -4,10 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from dl2c_runtime.network import narrowing, runners
+from dl2c_runtime.network import bfloat16_rewrite, runners
 from helpers import rule
 
-pytestmark = pytest.mark.skipif(not narrowing.has_instructions(), reason="the CPU has no bfloat16")
+pytestmark = pytest.mark.skipif(
+    not bfloat16_rewrite.has_instructions(), reason="the CPU has no bfloat16"
+)
 DECLARED = "model N -> real input x: real[2, 6, 6] input e, limit: real"
 FORMULA = "forall z[2, 6, 6]: normInf(z - x) <= e -> N(z) <= limit"
 
@@ -27,9 +29,9 @@ class Residual(nn.Module):
 @pytest.fixture
 def passes(monkeypatch):
     """It gets an item for each convolution in bfloat16."""
-    seen, forward = [], narrowing._Convolution.forward
+    seen, forward = [], bfloat16_rewrite._Convolution.forward
     counted = staticmethod(lambda *given: seen.append(1) or forward(*given))
-    monkeypatch.setattr(narrowing._Convolution, "forward", counted)
+    monkeypatch.setattr(bfloat16_rewrite._Convolution, "forward", counted)
     monkeypatch.setattr(runners, "_FEWEST_NARROWED", 1)
     return seen
 

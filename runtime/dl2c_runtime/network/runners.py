@@ -17,7 +17,7 @@ from torch import Tensor, fx, nn
 from dl2c_runtime.env import HALVES
 from dl2c_runtime.models.calls import Call
 from dl2c_runtime.models.copies import is_sharded_module, source_of
-from dl2c_runtime.network import folding, narrowing, smoothing
+from dl2c_runtime.network import bfloat16_rewrite, folding, smoothing
 from dl2c_runtime.network.dense import MOST_WEIGHTS, DenseForm, dense_form
 from dl2c_runtime.network.fx_graphs import SIZES, Network, compiled, copied, graph_of, is_functional
 from dl2c_runtime.network.recording import Recording, Untraceable, outline, record
@@ -201,7 +201,7 @@ def may_communicate(model: Any) -> bool:
 
 
 def may_gain_from_bfloat16(model: Any) -> bool:
-    if not (isinstance(model, nn.Module) and narrowing.has_instructions()):
+    if not (isinstance(model, nn.Module) and bfloat16_rewrite.has_instructions()):
         return False
     return _has_convolutions(model) or (
         sum(x.weight.numel() for x in model.modules() if type(x) is nn.Linear) > MOST_WEIGHTS
@@ -236,8 +236,11 @@ def _rewritten(
         smoothing.smooth(graph, ranked)
     elif can_move and kind == "folded":
         folding.fold(graph, growth)
-    elif can_move and narrowing.products(graph, constants) * growth * SIZES[0] >= _FEWEST_NARROWED:
-        narrowing.narrow(graph, growth)
+    elif (
+        can_move
+        and bfloat16_rewrite.products(graph, constants) * growth * SIZES[0] >= _FEWEST_NARROWED
+    ):
+        bfloat16_rewrite.narrow(graph, growth)
     else:
         return None
     return compiled(graph, hoists=can_move)
