@@ -11,7 +11,7 @@ from dl2c.auditing.folders import ImageFolder
 from dl2c.auditing.request import Request
 from dl2c.auditing.sources import Source, open_source
 from dl2c.auditing.table_rows import TableRows, expected_names
-from dl2c.tables.opening import open_table
+from dl2c.tables.table_kinds import open_table
 from dl2c_runtime import Input
 
 
