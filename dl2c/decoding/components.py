@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 
 from dl2c.decoding.algebra import Algebra
-from dl2c.decoding.ordering import labels_in, subterms
 from dl2c.decoding.terms import Among, Bundle, Expression, Lookup, Reading, Term, Variable
+from dl2c.decoding.variable_order import labels_in, subterms
 
 _LEAST_BUNDLE = 4  # conjuncts, and labels in each
 _MOST_SWITCHES = 2

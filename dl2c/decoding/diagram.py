@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from dl2c.decoding.algebra import Algebra
 from dl2c.decoding.components import Components
-from dl2c.decoding.ordering import Anchors, orders
 from dl2c.decoding.terms import Expression, Term, TooLarge, Variable
+from dl2c.decoding.variable_order import Anchors, orders
 
 FALSE, TRUE = 0, 1
 # Work is counted, not timed, so that a rule is too large on every machine or on none.
