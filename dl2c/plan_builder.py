@@ -9,9 +9,9 @@ import torch
 
 import dl2c_runtime as rt
 from dl2c.backend import RESERVED_NAMES
+from dl2c.backend.fusion import Stage
 from dl2c.backend.layout import Code, prefixed, render
 from dl2c.backend.names import Namer
-from dl2c.backend.plan import Stage
 from dl2c.backend.stage import LOCAL_NAMES, Module
 from dl2c.backend.wiring import RuleWriter
 from dl2c.ir.node import Node

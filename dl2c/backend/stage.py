@@ -10,10 +10,10 @@ from enum import Enum
 from dl2c.backend import function, spread_text, triton_text
 from dl2c.backend.early_gathers import before_gathers
 from dl2c.backend.elements import TooLong
+from dl2c.backend.fusion import Stage
 from dl2c.backend.layout import Code, call, definition, items, prefixed
 from dl2c.backend.loop_text import LoopWriter
 from dl2c.backend.names import Namer
-from dl2c.backend.plan import Stage
 from dl2c.backend.scatters import as_gathers
 from dl2c.backend.spread_text import SpreadWriter
 from dl2c.backend.tidy import tidy

@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import replace
 
 from dl2c.backend import function, keywords
+from dl2c.backend.fusion import Planner, SearchPlan, Stage, Step, is_ones
 from dl2c.backend.layout import Code, call, items
 from dl2c.backend.names import Namer
-from dl2c.backend.plan import Planner, SearchPlan, Stage, Step, is_ones
 from dl2c.backend.stage import Chapter, Module, StageWriter, of_sizes
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node

@@ -7,7 +7,7 @@ from typing import Any
 import dl2c_runtime as rt
 from dl2c import compiler
 from dl2c.backend.function import size_names
-from dl2c.backend.plan import Stage
+from dl2c.backend.fusion import Stage
 from dl2c.diagnostics import Diagnostic, Fault, Source, SpecError
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
