@@ -142,7 +142,7 @@ def test_the_solver_is_exact(seed, monkeypatch):
 
     monkeypatch.setattr(dl2c.decoding.diagram.Compiler, "compiled", refuse)
     if seed % 2:  # so that conjuncts are added only once they fail
-        monkeypatch.setattr(dl2c.decoding.problem, "MOST_INSTANCES", 0)
+        monkeypatch.setattr(dl2c.decoding.label_problem, "MOST_INSTANCES", 0)
     text, given, logp = case(seed)
     found = dl2c.compile(text, backend="torch").c.decode(**given)
     assert isinstance(found, decoder.Decoded)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from dl2c import api, compiler
+from dl2c.decoding.label_problem import Problem, Problems, of_samples
 from dl2c.decoding.loss import counted_in
-from dl2c.decoding.problem import Problem, Problems, of_samples
 from dl2c.diagnostics import Diagnostic, Source, SpecError
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dl2c import compiler
-from dl2c.decoding.problem import Problem, Problems, of_samples
+from dl2c.decoding.label_problem import Problem, Problems, of_samples
 from dl2c.diagnostics import Source
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node

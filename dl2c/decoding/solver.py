@@ -17,8 +17,8 @@ from scipy import optimize, sparse
 from torch import Tensor
 
 from dl2c.decoding.grounding import Grounder
+from dl2c.decoding.label_problem import Digits, Problem, as_array
 from dl2c.decoding.linear_form import ONE, LinearForm, Row
-from dl2c.decoding.problem import Digits, Problem, as_array
 from dl2c.decoding.terms import Expression, Term, TooLarge, Variable
 
 _MOST_MENTIONS = 10_000  # of variables, in the conjuncts that are handed over at once
