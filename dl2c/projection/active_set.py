@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dl2c.projection.program import (
+from dl2c.projection.cone_program import (
     ACCURACY,
     ConeProgram,
     factored,

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from dl2c.projection import lagrangian
 from dl2c.projection.active_set import Elimination
 from dl2c.projection.affine import joined
-from dl2c.projection.program import (
+from dl2c.projection.cone_program import (
     ACCURACY,
     NEVER_BINDS,
     ConeProgram,

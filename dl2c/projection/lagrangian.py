@@ -8,7 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dl2c.projection.program import ACCURACY, ConeProgram, factored, largest, norm, solved, times
+from dl2c.projection.cone_program import (
+    ACCURACY,
+    ConeProgram,
+    factored,
+    largest,
+    norm,
+    solved,
+    times,
+)
 
 _FIRST_PENALTY, _LAST_PENALTY = 10.0, 1e8
 _INERTIA = 1e-5  # holds an extra variable near its last value, since no distance does
