@@ -184,7 +184,7 @@ class Answering:
             until_stalled(lbfgsb_steps(problem, points), 8 + 8 * min(round_, 12))
 
     def _scipy(self) -> None:
-        from dl2c_runtime.strategies.reference import scipy_lbfgsb  # scipy is slow to import
+        from dl2c_runtime.strategies.scipy_reference import scipy_lbfgsb  # scipy is slow to import
 
         for round_ in itertools.count():
             problem = self._restarts(1, _SLACKS[round_ % len(_SLACKS)])
