@@ -91,7 +91,7 @@ def audit(
 ) -> None:
     """Measure a model against a spec over a data set."""
     from dl2c import auditing, compiler
-    from dl2c.auditing.run import constraints_in, load_spec
+    from dl2c.auditing.running import constraints_in, load_spec
     from dl2c.cli.loading import Loader, files_in
 
     # A model's file may print, and stdout is for the report alone.
