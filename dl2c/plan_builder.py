@@ -12,7 +12,7 @@ from dl2c.backend import RESERVED_NAMES
 from dl2c.backend.fusion import Stage
 from dl2c.backend.layout import Code, prefixed, render
 from dl2c.backend.names import Namer
-from dl2c.backend.stage import LOCAL_NAMES, Module
+from dl2c.backend.stage_text import LOCAL_NAMES, Module
 from dl2c.backend.wiring import RuleWriter
 from dl2c.ir.node import Node
 from dl2c.ir.rule import Rule, Spec

@@ -8,7 +8,7 @@ from torch.nn.functional import logsigmoid
 
 import dl2c
 from dl2c import compiler, logics
-from dl2c.backend import stage
+from dl2c.backend import stage_text
 from dl2c.diagnostics import Source
 from dl2c_runtime import FallbackWarning
 from helpers import NAN
@@ -68,7 +68,7 @@ def test_tables_give_what_the_written_rules_give(kind, logic, monkeypatch):
     text, given = clauses(kind, 13, [2, 2, 3, 6, 7]), data()
     found, texts = measured(text, logic, "torch", given)
     monkeypatch.setitem(compiler.PASSES, "roll-up-formulas", lambda rule, _: rule)
-    monkeypatch.setattr(stage, "before_gathers", list)
+    monkeypatch.setattr(stage_text, "before_gathers", list)
     expected, written = measured(text, logic, "torch", given)
     torch.testing.assert_close(found, expected, rtol=1e-7, atol=1e-9, equal_nan=True)
     assert texts == written
@@ -113,7 +113,7 @@ def test_a_very_long_sum_is_a_kernel():
 def test_a_stage_says_why_it_has_no_kernel(monkeypatch):
     product = "input x: real[70] param w: real[70, 70] constraint c: x @ w <= 0"
     assert "matrix product" in dl2c.compile(product).c.kernels()["c_loss"].reason
-    monkeypatch.setattr(stage.LoopWriter, "most_statements", 3)
+    monkeypatch.setattr(stage_text.LoopWriter, "most_statements", 3)
     c = dl2c.compile("input x: real[2] constraint c: exp(x) <= 1").c
     with pytest.warns(FallbackWarning, match="c_loss runs as torch code") as caught:
         assert c(x=torch.zeros(1, 2)).satisfied and not c(x=torch.ones(1, 2)).satisfied

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from dl2c.backend.layout import items, prefixed, render
 from dl2c.backend.names import Namer
-from dl2c.backend.stage import LOCAL_NAMES, Chapter, Module
+from dl2c.backend.stage_text import LOCAL_NAMES, Chapter, Module
 from dl2c.backend.wiring import RuleWriter
 from dl2c.ir.rule import QueryRule, Spec
 from dl2c.version import __version__

@@ -7,7 +7,7 @@ from dl2c.backend import function, keywords
 from dl2c.backend.fusion import Planner, SearchPlan, Stage, Step, is_ones
 from dl2c.backend.layout import Code, call, items
 from dl2c.backend.names import Namer
-from dl2c.backend.stage import Chapter, Module, StageWriter, of_sizes
+from dl2c.backend.stage_text import Chapter, Module, StageWriter, of_sizes
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.record_types import FieldType, RecordType
