@@ -9,7 +9,7 @@ from itertools import groupby
 import numpy as np
 
 from dl2c.diagnostics import Source
-from dl2c.frontend.vnnlib import trees
+from dl2c.frontend.vnnlib import tuple_trees
 from dl2c.frontend.vnnlib.decimals import Ends, Floats, bounds
 from dl2c.frontend.vnnlib.declared_tensors import Index, Network, Tensor
 from dl2c.frontend.vnnlib.reader import Property
@@ -95,7 +95,7 @@ class Point:
         if not any(region.conditions for region in self.regions.union):
             return []
         patterned = [
-            self._patterns.of(trees.joined("and", x.conditions)) for x in self.regions.union
+            self._patterns.of(tuple_trees.joined("and", x.conditions)) for x in self.regions.union
         ]
         runs, cases = runs_of(patterned), []
         kinds, positions = np.zeros((2, len(patterned)), int)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from dl2c.diagnostics import Source, SpecError, nearest
-from dl2c.frontend.vnnlib import trees
+from dl2c.frontend.vnnlib import tuple_trees
 from dl2c.frontend.vnnlib.declared_tensors import Declarations
 from dl2c.frontend.vnnlib.regions import Assertion, Regions
 from dl2c.frontend.vnnlib.syntax import Form, Misread, commands, quoted
@@ -30,7 +30,9 @@ def read_property(source: Source) -> Property:
         for form, end in commands(source.text):
             try:
                 if formula := _command(names, form):
-                    assertions += [(part, form.start, end) for part in trees.conjuncts(formula)]
+                    assertions += [
+                        (part, form.start, end) for part in tuple_trees.conjuncts(formula)
+                    ]
             except Misread as fault:
                 faults.append(fault)
                 # What follows a bad declaration would only repeat its fault.
@@ -46,12 +48,12 @@ def read_property(source: Source) -> Property:
     return Property(names, Regions(names, assertions))
 
 
-def _command(names: Declarations, form: Form) -> trees.Tree | None:
+def _command(names: Declarations, form: Form) -> tuple_trees.Tree | None:
     head = form[0] if form and type(form[0]) is str else None
     if head == "assert":
         if len(form) != 2:
             raise Misread("`assert` takes one formula", form.start, 0)
-        return trees.formula(names, form, 1)
+        return tuple_trees.formula(names, form, 1)
     if head in ("declare-const", "declare-fun"):
         names.declare_constant(form)
     elif head == "declare-network":

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from dl2c.frontend.vnnlib import trees
+from dl2c.frontend.vnnlib import tuple_trees
 from dl2c.frontend.vnnlib.decimals import NUMBERS, Ends
 from dl2c.frontend.vnnlib.declared_tensors import Declarations
-from dl2c.frontend.vnnlib.trees import Tree
+from dl2c.frontend.vnnlib.tuple_trees import Tree
 
 _SPARE_BOUNDS = 2**16  # that the table of a union may hold, whatever the size of its text
 _MOST_CROSSINGS = 256  # of the boxes of several unions
@@ -67,7 +67,7 @@ class Regions:
         for _, *sides in equalities:
             a, b = (_original(side, fixed) for side in sides)
             for element, term in ((b, a), (a, b)):
-                used = set(trees.elements_of(term))
+                used = set(tuple_trees.elements_of(term))
                 if type(element) is not int or not used or element in used or element in needed:
                     continue
                 if self._is_whole[element] and not (type(term) is int and self._is_whole[term]):
@@ -97,7 +97,7 @@ class Regions:
 
     def _region(self, tree: Tree) -> Region:
         region = Region()
-        region.conditions = [x for x in trees.conjuncts(tree) if not self._narrows(region, x)]
+        region.conditions = [x for x in tuple_trees.conjuncts(tree) if not self._narrows(region, x)]
         return region
 
     def _absorb(self, region: Region, start: int, end: int) -> None:
@@ -128,7 +128,9 @@ def _can_cross(union: Sequence[Region], regions: Sequence[Region]) -> bool:
     if len(union) > 1 and (boxes > _MOST_CROSSINGS or any(x.conditions for x in regions)):
         return False
     both = [*union, *regions]
-    copied = len(regions) * sum(len(list(trees.elements_of(("and", *x.conditions)))) for x in union)
+    copied = len(regions) * sum(
+        len(list(tuple_trees.elements_of(("and", *x.conditions)))) for x in union
+    )
     written = sum(len(region.box) for region in both)
     return boxes * len(_bounded(both)) + copied <= max(_SPARE_BOUNDS, 4 * written)
 
@@ -150,9 +152,9 @@ def _merged(regions: Iterable[Region]) -> list[Region]:
     """Many files repeat one box in each disjunct."""
     alike: dict[frozenset[tuple[int, Ends]], list[Tree]] = {}
     for region in regions:
-        conditions = trees.joined("and", region.conditions)
+        conditions = tuple_trees.joined("and", region.conditions)
         alike.setdefault(frozenset(region.box.items()), []).append(conditions)
     return [
-        Region(dict(box), list(trees.conjuncts(trees.joined("or", parts))))
+        Region(dict(box), list(tuple_trees.conjuncts(tuple_trees.joined("or", parts))))
         for box, parts in alike.items()
     ]

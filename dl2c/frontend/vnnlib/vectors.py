@@ -10,7 +10,7 @@ import numpy as np
 from dl2c.diagnostics import Fault
 from dl2c.frontend.vnnlib.decimals import NUMBERS, constants
 from dl2c.frontend.vnnlib.declared_tensors import Declarations, Index, Tensor
-from dl2c.frontend.vnnlib.trees import Tree
+from dl2c.frontend.vnnlib.tuple_trees import Tree
 from dl2c.ir import ops
 from dl2c.ir.node import Node
 from dl2c.ir.types import BOOL, INT
