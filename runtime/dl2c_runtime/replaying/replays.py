@@ -17,7 +17,7 @@ from torch import Tensor
 
 from dl2c_runtime.env import per_sample, rows
 from dl2c_runtime.network.recording import Untraceable
-from dl2c_runtime.replaying import trees
+from dl2c_runtime.replaying import tensor_swaps
 from dl2c_runtime.replaying.device import GraphDevice, graph_device
 from dl2c_runtime.replaying.networks import RecordedModels
 from dl2c_runtime.replaying.rehearsal import Rehearsal
@@ -202,7 +202,9 @@ class Replays:
             replay.launch()
         for stage in job.stages:  # a replay pays toward a kernel's build, as an eager call does
             stage.work += times
-        return trees.filled(job.tree[0], state), [x.clone() for x in replay.outputs[job.carried :]]
+        return tensor_swaps.filled(job.tree[0], state), [
+            x.clone() for x in replay.outputs[job.carried :]
+        ]
 
 
 class _Job:
@@ -222,24 +224,24 @@ class _Job:
             if type(env[key]) is float:  # so that a schedule needs no new capture
                 values[key] = scalar(env[key], torch.float64, env.device)
         self.tree = state, fixed, problem.space.regions, values, models.copied
-        self.tensors, marks = trees.flattened(self.tree)
+        self.tensors, marks = tensor_swaps.flattened(self.tree)
         if not internals.are_plain(self.tensors, problem.space.box.lower.device):
             raise Untraceable("a tensor is empty, is not plain memory, or is on another device")
-        self.carried = len(trees.flattened(state)[0])
-        self.changing = self.carried + len(trees.flattened(fixed)[0])
+        self.carried = len(tensor_swaps.flattened(state)[0])
+        self.changing = self.carried + len(tensor_swaps.flattened(fixed)[0])
         are_paid = tuple(stage.work >= tiers.TRITON_PRICE for stage in self.stages)
         settings = env.backend, env.dtype, are_paid, _torch_settings(env.device.type)
         self.key = step, plans, marks, models.marks, settings
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        state, fixed, regions, values, copies = trees.filled(self.tree, tensors)
+        state, fixed, regions, values, copies = tensor_swaps.filled(self.tree, tensors)
         given = self._problem
         space = replace(given.space, regions=regions, env=given.space.env.updated(values))
         shared = replace(
             given.state, networks=self._models.networks(copies), watch=None, replays=None
         )
         state, results = self._step(Problem(space, shared), state, fixed)
-        return [*trees.flattened(state)[0], *results]
+        return [*tensor_swaps.flattened(state)[0], *results]
 
 
 def _with_slopes(problem: Problem, state: Any, points: Tensor) -> tuple[Any, Sequence[Tensor]]:
