@@ -6,7 +6,7 @@ from typing import Any
 
 from dl2c_runtime.network.dense import Layer
 from dl2c_runtime.stages.simd.memory import Buffer
-from dl2c_runtime.stages.simd.values import FLOAT, LANES, Value
+from dl2c_runtime.stages.simd.symbolic_numbers import FLOAT, LANES, Value
 
 _ERF = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)  # Hastings' fit
 

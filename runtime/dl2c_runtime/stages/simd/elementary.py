@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dl2c_runtime.stages.simd.values import DOUBLE, FLOAT, LANES, Operand, Value
+from dl2c_runtime.stages.simd.symbolic_numbers import DOUBLE, FLOAT, LANES, Operand, Value
 
 
 class _Format(NamedTuple):

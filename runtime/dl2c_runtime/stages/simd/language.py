@@ -5,7 +5,16 @@ from typing import NamedTuple
 
 from dl2c_runtime.stages.simd import elementary
 from dl2c_runtime.stages.simd.memory import BYTES, Buffer, shifted, store
-from dl2c_runtime.stages.simd.values import BOOL, DOUBLE, FLOAT, INT, LANES, Code, Operand, Value
+from dl2c_runtime.stages.simd.symbolic_numbers import (
+    BOOL,
+    DOUBLE,
+    FLOAT,
+    INT,
+    LANES,
+    Code,
+    Operand,
+    Value,
+)
 
 # A launch is an array of integers: these fields, then the kernel's own arguments.
 TAKEN, STATUS, BATCH, SHARE, FIELDS = range(5)

@@ -13,7 +13,7 @@ import torch
 from dl2c_runtime.stages import element_math
 from dl2c_runtime.stages.simd import memory
 from dl2c_runtime.stages.simd.language import FIELDS, MISMATCH, STATUS, Language, Pointer
-from dl2c_runtime.stages.simd.values import DOUBLE, FLOAT, INT, LANES, Code, Value
+from dl2c_runtime.stages.simd.symbolic_numbers import DOUBLE, FLOAT, INT, LANES, Code, Value
 from dl2c_runtime.stages.threads import BUILDING, team
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)

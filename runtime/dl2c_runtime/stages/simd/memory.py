@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dl2c_runtime.stages.simd.values import (
+from dl2c_runtime.stages.simd.symbolic_numbers import (
     BOOL,
     DOUBLE,
     FLOAT,
