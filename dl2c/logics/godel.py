@@ -5,22 +5,22 @@ from dataclasses import replace
 
 from dl2c.ir import ops
 from dl2c.ir.node import Node
-from dl2c.logics import surprise
+from dl2c.logics import t_norms
 from dl2c.logics.record import Axes, Logic, choice_option, fold, guarded
 
 
 def godel(implies: str = "godel") -> Logic:
     """a -> b is 1 if a <= b, else b; or min(1, b / a) with `implies = product`."""
-    logic = surprise.t_norm(
+    logic = t_norms.t_norm(
         conjunction=fold(ops.maximum),
         disjunction=fold(ops.minimum),
         forall=_forall,
         exists=lambda body, guard, axes: ops.min_(guarded(body, guard, math.inf), axes=axes),
         implies=lambda given, then: ops.where(ops.le(then, given), 0, then),
-        loss=surprise.falsity,
+        loss=t_norms.falsity,
     )
     if choice_option("implies", implies, "godel", "product") == "product":
-        return replace(logic, implies=surprise.quotient, loss=surprise.capped, sums_outermost=True)
+        return replace(logic, implies=t_norms.quotient, loss=t_norms.capped, sums_outermost=True)
     return logic
 
 

@@ -8,7 +8,7 @@ from functools import reduce
 from dl2c.ir import ops
 from dl2c.ir.node import Node
 from dl2c.ir.types import REAL
-from dl2c.logics import surprise
+from dl2c.logics import t_norms
 from dl2c.logics.record import Axes, Logic, holds, sum_over
 
 
@@ -46,12 +46,12 @@ def _flag(flag: Node) -> Node:
 
 
 def _compare(relation: str, a: Node, b: Node) -> Node:
-    return surprise.falsity(surprise.compare(relation, a, b))
+    return t_norms.falsity(t_norms.compare(relation, a, b))
 
 
 def _is_class(scores: Node, label: Node, kind: str, negated: bool) -> Node:
-    degree = surprise.is_class(scores, label, kind, False)
-    return ops.exp(ops.neg(degree)) if negated else surprise.falsity(degree)
+    degree = t_norms.is_class(scores, label, kind, False)
+    return ops.exp(ops.neg(degree)) if negated else t_norms.falsity(degree)
 
 
 def _disjunction(parts: Sequence[Node]) -> Node:

@@ -3,19 +3,19 @@
 from dataclasses import replace
 
 from dl2c.ir import ops
-from dl2c.logics import surprise
+from dl2c.logics import t_norms
 from dl2c.logics.record import Logic, fold, sum_over
 
 
 def product() -> Logic:
     """a -> b is min(1, b / a)."""
-    return surprise.t_norm(
+    return t_norms.t_norm(
         conjunction=fold(ops.add),
-        disjunction=surprise.probabilistic_sum,
+        disjunction=t_norms.probabilistic_sum,
         forall=sum_over,
-        exists=surprise.probabilistic_sum_over,
-        implies=surprise.quotient,
-        loss=surprise.capped,
+        exists=t_norms.probabilistic_sum_over,
+        implies=t_norms.quotient,
+        loss=t_norms.capped,
     )
 
 
