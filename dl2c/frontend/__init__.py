@@ -1,7 +1,7 @@
 """From spec text to typed SSA."""
 
+from dl2c.frontend.bound_names import Bindings
 from dl2c.frontend.lower import lower_spec
-from dl2c.frontend.outside import Bindings
 from dl2c.frontend.parser import parse, parse_logic
 from dl2c.frontend.queries import Outline, outline
 from dl2c.frontend.readings import EDITION, Reader

@@ -11,12 +11,12 @@ from lark import Tree
 from dl2c.diagnostics import Diagnostic, Fault, SpecError
 from dl2c.frontend import arguments, hints
 from dl2c.frontend.binders import names_of
+from dl2c.frontend.bound_names import Bindings, NeedsBindings
 from dl2c.frontend.builtins import CONSTANTS, FUNCTIONS
 from dl2c.frontend.connectives import formula
 from dl2c.frontend.context import Context, Definition, NeedsIntegers, Reported
 from dl2c.frontend.declarations import RULES, Declarations
 from dl2c.frontend.expressions import term
-from dl2c.frontend.outside import Bindings, NeedsBindings
 from dl2c.frontend.parser import logic_choice, parse, span_of
 from dl2c.frontend.parts import split
 from dl2c.frontend.queries import lower_query

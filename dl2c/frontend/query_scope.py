@@ -5,7 +5,7 @@ from dataclasses import replace
 from lark import Tree
 
 from dl2c.diagnostics import Fault
-from dl2c.frontend import outside
+from dl2c.frontend import bound_names
 from dl2c.frontend.builtins import FUNCTIONS, LATER_BUILTINS
 from dl2c.frontend.context import Context, Model, Statement, Symbol
 from dl2c.frontend.declarations import Declarations
@@ -20,7 +20,7 @@ class QueryScope:
         self,
         declarations: Declarations,
         statements: list[Tree],
-        bindings: outside.Bindings | None,
+        bindings: bound_names.Bindings | None,
         dialect: str | None,
     ) -> None:
         self._declarations, self._bindings, self._dialect = declarations, bindings, dialect
@@ -75,12 +75,12 @@ class QueryScope:
         if name in self._own_names:
             return None
         if self._bindings is None:
-            raise outside.NeedsBindings
+            raise bound_names.NeedsBindings
         if name not in self._bindings.names():
             return None
         try:
             is_size = self._bindings.kind(name) == ("int", ()) and self._is_size(name)
-            symbol, needed = outside.declare(self._bindings, name, is_size, self._dialect)
+            symbol, needed = bound_names.declare(self._bindings, name, is_size, self._dialect)
         except ValueError as error:
             raise Fault(str(error)) from error
         self.declared |= {declaration.name: declaration for declaration in needed}

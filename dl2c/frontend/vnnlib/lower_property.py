@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dl2c.diagnostics import Diagnostic, Fault, Source, Span, SpecError
-from dl2c.frontend.outside import Bindings
+from dl2c.frontend.bound_names import Bindings
 from dl2c.frontend.vnnlib.declared_tensors import DEFAULT_MODEL
 from dl2c.frontend.vnnlib.points import Point, between, whole
 from dl2c.frontend.vnnlib.reader import Property, read_property
