@@ -11,7 +11,8 @@ from triton.backends.compiler import GPUTarget
 import dl2c
 import terms
 from dl2c.backend import spread_text
-from dl2c_runtime.stages import internals, kernel, run, tiers
+from dl2c_runtime import torch_internals
+from dl2c_runtime.stages import kernel, run, tiers
 from helpers import EXAMPLES, identity, mlp, rule
 from large_samples import LARGE_SAMPLES
 from truths import LOGICS
@@ -86,7 +87,7 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(H100)
     kernel.Kernel.launch = build
     tiers.check_triton_runs = lambda device: None
-    internals.are_plain = lambda tensors, device: all(x.numel() for x in tensors)
+    torch_internals.are_plain = lambda tensors, device: all(x.numel() for x in tensors)
     run.disagreement = lambda *given: None  # nothing ran
     globals()[sys.argv[1]]()
     print(len(compiled))

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
-from dl2c_runtime.stages import internals, loops
+from dl2c_runtime import torch_internals
+from dl2c_runtime.stages import loops
 from dl2c_runtime.stages.simd import machine
 from helpers import rule
 
@@ -30,23 +31,23 @@ def unusual_tensors():
 
 
 def test_only_one_file_of_the_stages_uses_private_names():
-    files = Path(internals.__file__).parent.rglob("*.py")
+    files = Path(torch_internals.__file__).parent.rglob("*.py")
     private = re.compile(r"\b(torch|forward_ad)[.\w]*\._[A-Za-z]|\._is_")
     assert [path.name for path in files if private.search(path.read_text())] == ["internals.py"]
 
 
 def test_plain_memory_is_told_from_the_rest():
     x = torch.ones(2, 3)
-    assert all(map(internals.is_plain, [x, x.T, x[1:], torch.nn.Parameter(x)]))
-    assert [name for name, odd in unusual_tensors().items() if internals.is_plain(odd)] == []
+    assert all(map(torch_internals.is_plain, [x, x.T, x[1:], torch.nn.Parameter(x)]))
+    assert [name for name, odd in unusual_tensors().items() if torch_internals.is_plain(odd)] == []
     seen = []
-    torch.vmap(lambda row: seen.append(internals.is_plain(row)) or row)(x)
+    torch.vmap(lambda row: seen.append(torch_internals.is_plain(row)) or row)(x)
     assert seen == [False]
 
 
 def test_transforms_and_tracers_are_noticed():
     def note(x):
-        seen.append((internals.is_transformed(), internals.is_observed()))
+        seen.append((torch_internals.is_transformed(), torch_internals.is_observed()))
         return x + 1
 
     seen, x = [], torch.ones(2)
@@ -55,8 +56,8 @@ def test_transforms_and_tracers_are_noticed():
     torch.vmap(note)(x)
     with forward_ad.dual_level():
         note(x)
-    with internals.TorchDispatchMode():
-        seen.append((internals.is_transformed(), internals.is_observed()))
+    with torch_internals.TorchDispatchMode():
+        seen.append((torch_internals.is_transformed(), torch_internals.is_observed()))
     assert seen == [(False, False), (True, True), (True, True), (False, True)]
 
 

@@ -14,12 +14,12 @@ from torch.utils._pytree import tree_leaves
 
 import dl2c
 import fake_cuda
+from dl2c_runtime import torch_internals
 from dl2c_runtime.fast_path import FallbackWarning
 from dl2c_runtime.replaying import device, networks, replays
 from dl2c_runtime.replaying.rehearsal import Rehearsal
 from dl2c_runtime.searching import search
 from dl2c_runtime.searching.history import TIERS
-from dl2c_runtime.stages import internals
 from dl2c_runtime.strategies import ascent, fused_step, step_loops
 from helpers import mlp
 
@@ -186,7 +186,7 @@ def test_a_graph_holds_the_fused_step(cuda, monkeypatch, region):
     monkeypatch.setattr(step_loops, "launch", captured)
     monkeypatch.setattr(fused_step, "has_llvm", lambda: True)
     monkeypatch.setattr(
-        internals, "is_observed", lambda: isinstance(_get_current_dispatch_mode(), Rehearsal)
+        torch_internals, "is_observed", lambda: isinstance(_get_current_dispatch_mode(), Rehearsal)
     )
     c, net = constraint(region), Net()
     for _ in range(2):

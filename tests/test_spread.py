@@ -8,7 +8,8 @@ import torch
 import dl2c
 import terms
 from dl2c.backend import spread_text
-from dl2c_runtime.stages import internals, kernel, run
+from dl2c_runtime import torch_internals
+from dl2c_runtime.stages import kernel, run
 from helpers import rule
 from large_samples import LARGE_SAMPLES
 
@@ -39,7 +40,7 @@ def on_a_gpu(c, **shapes):
     """A call on tensors with no memory, laid out as for a GPU."""
     env = c.signature.bind("c", {k: torch.empty(s, device="meta") for k, s in shapes.items()})
     env.backend = "triton"
-    with mock.patch.object(internals, "are_plain", return_value=True):
+    with mock.patch.object(torch_internals, "are_plain", return_value=True):
         return run.Run(c.plan.stages[-1], env)
 
 

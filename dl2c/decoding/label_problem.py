@@ -24,8 +24,8 @@ from dl2c.decoding.terms import Expression, NeedsData, Reading, TooLarge, Variab
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.types import BOOL, TRUTH
+from dl2c_runtime import torch_internals
 from dl2c_runtime.env import Env, widened
-from dl2c_runtime.stages import internals
 from dl2c_runtime.stages.loops import has_llvm
 
 MOST_INSTANCES = 2_000_000  # of one part of the formula, with its quantifiers written out
@@ -279,4 +279,4 @@ def of_samples(
 
 def _suits_kernels(scores: Tensor, backend: str) -> bool:
     is_allowed = backend in ("auto", "simd") and scores.is_cpu and has_llvm()
-    return is_allowed and internals.is_plain(scores) and not internals.is_observed()
+    return is_allowed and torch_internals.is_plain(scores) and not torch_internals.is_observed()

@@ -12,8 +12,8 @@ from dl2c.diagnostics import Source
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
 from dl2c.ir.rule import Rule
+from dl2c_runtime import torch_internals
 from dl2c_runtime.env import Env
-from dl2c_runtime.stages import internals
 
 _WORK = 3_000_000  # in the units of `diagram.py`
 
@@ -32,7 +32,7 @@ class SemanticLoss:
         self._name, self.problems = name, Problems(counted, _WORK, decodes=False)
 
     def __call__(self, env: Env, operands: Sequence[Any]) -> Tensor:
-        if internals.is_transformed():
+        if torch_internals.is_transformed():
             raise RuntimeError(
                 f"{self._name} uses `semantic`, which `torch.func` and forward-mode autograd "
                 "cannot transform; use `backward` or `value_and_grad`"

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from dl2c_runtime.stages.internals import CPU as CPU
-from dl2c_runtime.stages.internals import is_functorch_active
+from dl2c_runtime.torch_internals import CPU as CPU
+from dl2c_runtime.torch_internals import is_functorch_active
 
 Shape: TypeAlias = Sequence[int | str]
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dl2c_runtime import torch_internals
 from dl2c_runtime.env import CPU
-from dl2c_runtime.stages import internals
 
 LARGE = 2**22  # bytes, from which NumPy also asks for huge pages
 _ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # only Linux has it
@@ -32,7 +32,11 @@ def on_huge_pages(fresh: Tensor) -> Tensor:
 
 def cloned(tensor: Tensor) -> Tensor:
     """Returns what `tensor.clone()` would."""
-    if not tensor.is_cpu or internals.is_observed() or not internals.are_plain([tensor], CPU):
+    if (
+        not tensor.is_cpu
+        or torch_internals.is_observed()
+        or not torch_internals.are_plain([tensor], CPU)
+    ):
         return tensor.clone()
     if tensor.nbytes < LARGE:
         return tensor.clone()

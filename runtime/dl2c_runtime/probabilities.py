@@ -4,9 +4,9 @@ import math
 
 from torch import Tensor
 
+from dl2c_runtime import torch_internals
 from dl2c_runtime.env import HALVES, is_free_to_read, widened
 from dl2c_runtime.records import Record
-from dl2c_runtime.stages import internals
 
 _RANGES = {"prob": (0.0, 1.0, "from 0 to 1"), "logprob": (-math.inf, 0.0, "at most 0")}
 
@@ -69,4 +69,4 @@ def _slack(values: Tensor) -> float:
 
 def _has_values(tensor: Tensor) -> bool:
     """Whether Python can read it, which it cannot under `vmap` or a tracer."""
-    return internals.is_plain(tensor) and not internals.is_observed()
+    return torch_internals.is_plain(tensor) and not torch_internals.is_observed()

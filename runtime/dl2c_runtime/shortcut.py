@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from dl2c_runtime import torch_internals
 from dl2c_runtime.env import BATCH, CPU, Env
 from dl2c_runtime.models.calls import Call
 from dl2c_runtime.plan import Plan
 from dl2c_runtime.signature import Signature
-from dl2c_runtime.stages import internals
 from dl2c_runtime.stages.stage import Repeat, Stage, apply_fused
 
 _MOST_FORMS = 64
@@ -32,7 +32,7 @@ class Shortcuts:
         """Returns the env after the plan, or None if the call must go the long way."""
         if (
             not self._known
-            or internals.is_observed()
+            or torch_internals.is_observed()
             or not (known := self._known.get(_form(given)))
         ):
             return None
@@ -45,7 +45,9 @@ class Shortcuts:
         operands = [*map(env.__getitem__, stage.inputs)]
         if stage.params:
             operands += run.params(env, False)
-        if not (launch and launch.variant in launch.trusted and internals.are_plain(operands, CPU)):
+        if not (
+            launch and launch.variant in launch.trusted and torch_internals.are_plain(operands, CPU)
+        ):
             return None
         results = apply_fused(run, wanted, *operands) if wanted else launch(operands)[0]
         (env["#loss"], env["#satisfied"]), stage.tier = results, tier
@@ -75,7 +77,7 @@ class Shortcuts:
 def _form(given: Mapping[str, Any]) -> tuple[Any, ...]:
     form = [torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled(), *given]
     for x in given.values():
-        if type(x) in internals.ORDINARY_TYPES and not x.is_nested:
+        if type(x) in torch_internals.ORDINARY_TYPES and not x.is_nested:
             form += x.shape, x.dtype, x.is_cpu, x.requires_grad
         else:
             form.append(type(x))

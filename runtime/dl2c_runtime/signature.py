@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dl2c_runtime import torch_internals
 from dl2c_runtime.env import (
     BATCH,
     FIXED_DTYPES,
@@ -20,7 +21,6 @@ from dl2c_runtime.env import (
 from dl2c_runtime.models.layers import Site, declared_result, tensor_in
 from dl2c_runtime.probabilities import RangeCheck
 from dl2c_runtime.records import Record
-from dl2c_runtime.stages import internals
 
 _MOST_FORMS = 64  # that a signature remembers
 _NUMBERS = {"int": numbers.Integral, "bool": bool}
@@ -152,7 +152,7 @@ def _is_spared(binding: Model | Input | Param, given: Mapping[str, Any]) -> bool
 def _form(given: Mapping[str, Any]) -> tuple[Any, ...]:
     form: list[Any] = [*given]
     for x in given.values():
-        has_shape = type(x) in internals.ORDINARY_TYPES and not x.is_nested
+        has_shape = type(x) in torch_internals.ORDINARY_TYPES and not x.is_nested
         form += (x.shape, x.dtype, x.device) if has_shape else [type(x)]
     return tuple(form)
 
@@ -162,7 +162,7 @@ def _is_settled(binding: Model | Input | Param, value: Any) -> bool:
     if isinstance(binding, Model):
         return True
     reads_values = binding.kind in ("any", "prob", "logprob") or binding.record
-    return not reads_values and type(value) in (*internals.ORDINARY_TYPES, float, int, bool)
+    return not reads_values and type(value) in (*torch_internals.ORDINARY_TYPES, float, int, bool)
 
 
 class Signature:
@@ -202,7 +202,7 @@ class Signature:
 
     def bind(self, rule: str, given: Mapping[str, Any]) -> Env:
         """Checks the bindings. What their types and shapes decide is checked once for each form."""
-        if internals.is_observed():
+        if torch_internals.is_observed():
             return self._bind_all(rule, given)
         form = _form(given)
         if form not in self._forms:

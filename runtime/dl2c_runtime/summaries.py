@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from dl2c_runtime.stages import internals
+from dl2c_runtime import torch_internals
 
 _MOST_SHOWN = 8  # elements of one tensor
 
@@ -40,4 +40,4 @@ def brief(x: Tensor) -> str:
 
 
 def is_readable(x: Tensor) -> bool:
-    return not x.is_meta and (internals.is_plain(x) or not x.numel())
+    return not x.is_meta and (torch_internals.is_plain(x) or not x.numel())

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from dl2c_runtime.network.fx_graphs import SIZES, varying
-from dl2c_runtime.stages.internals import argument_names
+from dl2c_runtime.torch_internals import argument_names
 
 MOST_WEIGHTS = 2**20  # which each block of samples reads twice in a step, so they must stay cached
 _MOST_LAYERS = 48  # so that the kernel's build is quick

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dl2c_runtime import torch_internals
 from dl2c_runtime.models.calls import Call
 from dl2c_runtime.models.copies import source_of
 from dl2c_runtime.network.fx_graphs import Network, compiled, graph_of
@@ -20,7 +21,6 @@ from dl2c_runtime.network.recording import Untraceable, record
 from dl2c_runtime.network.runners import ROUNDING, Networks, Traces, agrees, leaves, may_communicate
 from dl2c_runtime.searching.history import remember
 from dl2c_runtime.searching.problem import Problem
-from dl2c_runtime.stages import internals
 from dl2c_runtime.stages.stage import Stage
 
 _KEPT_NETWORKS = 32
@@ -65,7 +65,7 @@ class RecordedModels:
 
         with torch.enable_grad():  # or torch may pick kernels that have no derivative
             recording, constants = record(forward, leaves(arguments))
-        if not all(map(internals.is_plain, constants)):
+        if not all(map(torch_internals.is_plain, constants)):
             raise Untraceable("a model reads a tensor that is empty or is not plain memory")
         weights = _weight_addresses(model)
         is_weight = [isinstance(x, nn.Parameter) or x.data_ptr() in weights for x in constants]
@@ -115,4 +115,4 @@ def _weight_addresses(model: Any) -> set[int]:
     """Of the tensors that the caller's module keeps from one search to the next."""
     source = source_of(model)
     own = chain(source.parameters(), source.buffers()) if isinstance(source, nn.Module) else ()
-    return {x.data_ptr() for x in own if internals.is_plain(x)}
+    return {x.data_ptr() for x in own if torch_internals.is_plain(x)}

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from dl2c_runtime import torch_internals
 from dl2c_runtime.network.fx_graphs import aten
-from dl2c_runtime.stages import internals
 
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -19,7 +19,7 @@ _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 _WAITING_NAMES = ("linalg_", "_linalg_", "cholesky", "lu_", "histc", "_embedding_bag", "masked_sc")
 
 
-class Rehearsal(internals.TorchDispatchMode):
+class Rehearsal(torch_internals.TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
@@ -67,5 +67,5 @@ def _waits(func: Any, args: Any) -> bool:
 def _is_random(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in func.tags:
         return False
-    defaults = internals.argument_names(func)
+    defaults = torch_internals.argument_names(func)
     return (defaults | dict(zip(defaults, args, strict=False)) | kwargs).get("dropout_p") != 0

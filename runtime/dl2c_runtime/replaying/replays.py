@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dl2c_runtime import torch_internals
 from dl2c_runtime.env import per_sample, rows
 from dl2c_runtime.network.recording import Untraceable
 from dl2c_runtime.replaying import tensor_swaps
@@ -23,7 +24,7 @@ from dl2c_runtime.replaying.networks import RecordedModels
 from dl2c_runtime.replaying.rehearsal import Rehearsal
 from dl2c_runtime.searching.history import History, remember
 from dl2c_runtime.searching.problem import MARGIN, Problem
-from dl2c_runtime.stages import internals, tiers
+from dl2c_runtime.stages import tiers
 from dl2c_runtime.stages.agreement import disagreement
 from dl2c_runtime.stages.constants import is_capturing, scalar
 
@@ -87,7 +88,7 @@ class Replays:
         is_plain = problem.state.slopes == "own" and not (problem.estimator or problem.is_smoothed)
         if history.replay.failure or not is_plain or space.is_chained:
             return None
-        if is_capturing(points.device) or internals.is_observed():
+        if is_capturing(points.device) or torch_internals.is_observed():
             return None
         shape = step, points.shape
         account = history.accounts.get(shape) or _Account(0 if self._is_first else CAPTURE_PRICE)
@@ -225,7 +226,7 @@ class _Job:
                 values[key] = scalar(env[key], torch.float64, env.device)
         self.tree = state, fixed, problem.space.regions, values, models.copied
         self.tensors, marks = tensor_swaps.flattened(self.tree)
-        if not internals.are_plain(self.tensors, problem.space.box.lower.device):
+        if not torch_internals.are_plain(self.tensors, problem.space.box.lower.device):
             raise Untraceable("a tensor is empty, is not plain memory, or is on another device")
         self.carried = len(tensor_swaps.flattened(state)[0])
         self.changing = self.carried + len(tensor_swaps.flattened(fixed)[0])

@@ -6,8 +6,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from dl2c_runtime import torch_internals
 from dl2c_runtime.env import CPU
-from dl2c_runtime.stages import internals
 
 
 class Tables:
@@ -25,7 +25,7 @@ class Tables:
                 for x in self._constants
             ]
         # What a transform or a tracer makes is of no use after it has ended.
-        if internals.is_functorch_active() or any(type(x) is not Tensor for x in copies):
+        if torch_internals.is_functorch_active() or any(type(x) is not Tensor for x in copies):
             return copies
         return self._copies.setdefault((dtype, device), copies)
 
@@ -38,7 +38,7 @@ def is_capturing(device: torch.device) -> bool:
 def scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A tensor with no axes, which must never be written to."""
     # A graph gets its own, since it may be replayed after the cache has dropped a shared one.
-    is_recorded = internals.is_observed() or (device != CPU and is_capturing(device))
+    is_recorded = torch_internals.is_observed() or (device != CPU and is_capturing(device))
     return (_filled if is_recorded else shared_scalar)(value, dtype, device)
 
 

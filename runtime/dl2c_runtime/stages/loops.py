@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from dl2c_runtime import torch_internals
 from dl2c_runtime.env import CPU, FIXED_DTYPES, HALVES, widened
 from dl2c_runtime.fast_path import FastPath
 from dl2c_runtime.pages import on_huge_pages
-from dl2c_runtime.stages import internals
 from dl2c_runtime.stages.constants import Tables
 from dl2c_runtime.stages.threads import BUILDING
 
@@ -149,7 +149,9 @@ def launch(
     """Runs a `machine.Program` on contiguous CPU tensors, or raises a `ValueError`."""
     if not _are_in_memory(tensors):
         # A kernel only ever reads a lazy tensor, so a copy can stand in for it.
-        tensors = [x.clone() if x is not None and internals.is_lazy(x) else x for x in tensors]
+        tensors = [
+            x.clone() if x is not None and torch_internals.is_lazy(x) else x for x in tensors
+        ]
         if not _are_in_memory(tensors):
             raise ValueError("a CPU kernel needs contiguous tensors in the host's plain memory")
     _launch(program, tensors, sizes, batch, footprint)
@@ -157,7 +159,7 @@ def launch(
 
 def _are_in_memory(tensors: Sequence[Tensor | None]) -> bool:
     filled = [x for x in tensors if x is not None and x.numel()]
-    return internals.are_plain(filled, CPU) and all(map(Tensor.is_contiguous, filled))
+    return torch_internals.are_plain(filled, CPU) and all(map(Tensor.is_contiguous, filled))
 
 
 def _launch(

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dl2c_runtime.stages import internals
+from dl2c_runtime import torch_internals
 from dl2c_runtime.stages.windows import Value, Window, described
 
 
@@ -33,7 +33,7 @@ def _stand_in(x: Tensor) -> Tensor:
     return meta
 
 
-class _Deferring(internals.TorchDispatchMode):
+class _Deferring(torch_internals.TorchDispatchMode):
     def __init__(self, budget: int, device: torch.device) -> None:
         super().__init__()
         self._budget, self._device = budget, device
@@ -48,7 +48,7 @@ class _Deferring(internals.TorchDispatchMode):
                 total = shifted.exp().sum(args[1], keepdim=True)
                 return shifted.exp() / total if name == "_softmax" else shifted - total.log()
         result = op(*args, **(kwargs or {}))
-        defaults = internals.argument_names(op)
+        defaults = torch_internals.argument_names(op)
         given = dict(zip(defaults, args, strict=False)) | (kwargs or {})
         given = {name: _values_in(x) for name, x in given.items()}
         given |= {"device": self._device} if given.get("device") else {}

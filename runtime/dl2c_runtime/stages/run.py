@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from dl2c_runtime import torch_internals
 from dl2c_runtime.env import BATCH, CPU, FIXED_DTYPES, Env, per_sample
-from dl2c_runtime.stages import internals, tiers
+from dl2c_runtime.stages import tiers
 from dl2c_runtime.stages.agreement import disagreement
 from dl2c_runtime.stages.constants import is_capturing, scalar, shared_scalar
 from dl2c_runtime.stages.loops import Launch, is_all_ones
@@ -42,8 +43,8 @@ class Run:
         dtypes = {x.dtype for x in operands if x.is_floating_point()}
         is_double = torch.float64 in (dtypes or _fallback_dtypes(stage, env))
         self.dtype = torch.float64 if is_double else torch.float32
-        is_observed = internals.is_observed()
-        self.is_transformed = is_observed and internals.is_transformed()
+        is_observed = torch_internals.is_observed()
+        self.is_transformed = is_observed and torch_internals.is_transformed()
         self.launch: Launch | None = None  # of the CPU kernel, once that has run
         if stage.params:
             operands += self.params(env, is_observed)
@@ -108,7 +109,9 @@ class Run:
             is_shared = stage.shared_slots and self.wants_shared(wanted)
             if eager or stage.is_loss != (seeds is None) or is_shared:
                 self.kernel, stage.tier = None, tiers.NOT_IN_KERNEL
-            elif seeds and (internals.is_observed() or not internals.are_plain(seeds, self.device)):
+            elif seeds and (
+                torch_internals.is_observed() or not torch_internals.are_plain(seeds, self.device)
+            ):
                 self.kernel, stage.tier = None, tiers.NOT_PLAIN
             else:
                 return self._launch(wanted, seeds)
@@ -129,7 +132,7 @@ class Run:
 
         That is done in place if a kernel wrote them, since they then share memory with nothing.
         """
-        if not (self.kernel and internals.are_plain([seed], self.device)):
+        if not (self.kernel and torch_internals.are_plain([seed], self.device)):
             return [x if x is None else x * per_sample(seed, x) for x in gradients]
         if self.launch and is_all_ones(seed):
             return gradients

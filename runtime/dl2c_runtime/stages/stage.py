@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dl2c_runtime import torch_internals
 from dl2c_runtime.env import BATCH, CPU, Env
-from dl2c_runtime.stages import internals, tiers
+from dl2c_runtime.stages import tiers
 from dl2c_runtime.stages.constants import Tables
 from dl2c_runtime.stages.kernel import Kernel
 from dl2c_runtime.stages.loops import Loops
@@ -116,13 +117,13 @@ class Stage:
 
     def _form(self, env: Env, purpose: object) -> Form:
         """All that decides how a CPU kernel is launched. It is empty if there can be none."""
-        if not self.loops or internals.is_observed():
+        if not self.loops or torch_internals.is_observed():
             return ()
         is_strict = torch.are_deterministic_algorithms_enabled()
         form = [purpose, env.backend, env.dtype, env.device, env.batch, is_strict]
         for key in self._keys:
             x = env[key]
-            if type(x) in internals.ORDINARY_TYPES:
+            if type(x) in torch_internals.ORDINARY_TYPES:
                 form += x.shape, x.dtype, x.requires_grad
             else:
                 form.append(type(x))
@@ -147,7 +148,7 @@ class Stage:
         operands = [*map(env.__getitem__, self.inputs)]
         if self.params:
             operands += run.params(env, False)
-        if not internals.are_plain(operands, CPU):
+        if not torch_internals.are_plain(operands, CPU):
             return None
         self.tier = tier
         return run, wanted, operands
@@ -194,4 +195,4 @@ class _Fused(torch.autograd.Function):
         return None, None, *run.for_each_operand(found)
 
 
-apply_fused = internals.direct_apply(_Fused)
+apply_fused = torch_internals.direct_apply(_Fused)

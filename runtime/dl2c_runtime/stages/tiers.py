@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
+from dl2c_runtime import torch_internals
 from dl2c_runtime.env import CPU
 from dl2c_runtime.fast_path import FallbackWarning
-from dl2c_runtime.stages import internals
 from dl2c_runtime.stages.kernel import Kernel, check_triton_runs, has_triton
 from dl2c_runtime.stages.loops import Loops, has_llvm
 
@@ -75,7 +75,7 @@ def choose(run: "Run", is_observed: bool, is_mixed: bool) -> Choice:
     if kernel := choice[0]:
         if kernel.path.failure and backend == "auto":
             return None, Tier("torch", kernel.path.failure)
-        if not (run.batch and run.operands and internals.are_plain(run.operands, device)):
+        if not (run.batch and run.operands and torch_internals.are_plain(run.operands, device)):
             return None, NOT_PLAIN
     return choice
 

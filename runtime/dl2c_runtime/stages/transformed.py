@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from dl2c_runtime.stages import internals
+from dl2c_runtime import torch_internals
 from dl2c_runtime.stages.run import Run
 
 
@@ -39,7 +39,7 @@ class Transformed(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor) -> tuple[Tensor | None, ...]:
         # Torch turns forward mode off here, which would hide this code from an outer `jvp`.
-        with internals.forward_mode(True):
+        with torch_internals.forward_mode(True):
             run = ctx.run.on([forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors])
             ones = [
                 torch.ones(shape, dtype=dtype, device=run.device)

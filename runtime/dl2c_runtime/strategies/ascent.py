@@ -11,12 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dl2c_runtime import torch_internals
 from dl2c_runtime.env import is_free_to_read
 from dl2c_runtime.regions.region import unit_rms
 from dl2c_runtime.searching.history import TIERS
 from dl2c_runtime.searching.problem import UNMET, Problem
 from dl2c_runtime.searching.search import SOFTNESS
-from dl2c_runtime.stages import internals
 from dl2c_runtime.stages.agreement import disagreement
 from dl2c_runtime.strategies import steering
 from dl2c_runtime.strategies.conditions import meet
@@ -188,7 +188,7 @@ class Ascent:
     def _step(self, slopes: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
         own, fused = self.climbers, self._settings.fused
         margins, gradient = slopes or self.slopes(self.problem)
-        if not (fused and margins.dtype is gradient.dtype) or internals.is_observed():
+        if not (fused and margins.dtype is gradient.dtype) or torch_internals.is_observed():
             self.move(margins, gradient)
             return margins, gradient
         # As in `move`, a ball on a CPU keeps its noise until some sample starts over.

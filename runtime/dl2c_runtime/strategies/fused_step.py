@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dl2c_runtime import torch_internals
 from dl2c_runtime.env import taken
 from dl2c_runtime.fast_path import FastPath
 from dl2c_runtime.regions.ball import Ball
 from dl2c_runtime.searching.problem import Problem
-from dl2c_runtime.stages import internals, tiers
+from dl2c_runtime.stages import tiers
 from dl2c_runtime.stages.kernel import has_triton
 from dl2c_runtime.stages.loops import has_llvm
 from dl2c_runtime.strategies import steering
@@ -40,7 +41,12 @@ class FusedStep(NamedTuple):
     def of(cls, problem: Problem, after_gain: float, step_size: float | None) -> "FusedStep | None":
         """None if torch code must run."""
         space, launcher = problem.space, _launcher(problem)
-        if not launcher or space.is_chained or problem.state.condition or internals.is_observed():
+        if (
+            not launcher
+            or space.is_chained
+            or problem.state.condition
+            or torch_internals.is_observed()
+        ):
             return None
         if PATHS[launcher].failure and space.env.backend == "auto":
             return None
