@@ -18,10 +18,10 @@ from dl2c.decoding.terms import (
     Applied,
     Bundle,
     Choice,
-    Comparison,
     Datum,
     Expression,
     Junction,
+    LabelComparison,
     Lookup,
     NeedsData,
     Reading,
@@ -107,8 +107,8 @@ class Algebra:
         if x not in self._negations:
             if isinstance(x, Among):
                 opposite = self.among(x.variable, x.mask ^ ((1 << x.variable.size) - 1))
-            elif isinstance(x, Comparison):
-                opposite = self.made(Comparison, _OPPOSITES[x.relation], x.body, x.limit)
+            elif isinstance(x, LabelComparison):
+                opposite = self.made(LabelComparison, _OPPOSITES[x.relation], x.body, x.limit)
             else:
                 assert isinstance(x, Junction)
                 opposite = self.junction(not x.is_and, map(self.negation, x.parts))
@@ -139,7 +139,7 @@ class Algebra:
             if x not in self._bodies:
                 self._bodies[x] = self.total([(x, 1), (x.constant, -1)])
             return self._compared(relation, self._bodies[x], limit - x.constant)
-        return self.made(Comparison, relation, x, limit)
+        return self.made(LabelComparison, relation, x, limit)
 
     # Numbers
 
@@ -295,7 +295,7 @@ class Algebra:
             return self.junction(x.is_and, parts)
         if isinstance(x, Bundle):
             return self.made(Bundle, *parts) if isinstance(parts[0], Term) else parts[0]
-        if isinstance(x, Comparison):
+        if isinstance(x, LabelComparison):
             return self._compared(x.relation, parts[0], x.limit)
         if isinstance(x, Sum):
             return self.total([*zip(parts, x.weights, strict=True), (x.constant, 1)])

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from dl2c.decoding.algebra import Algebra
 from dl2c.decoding.terms import (
     Among,
-    Comparison,
     Expression,
     Junction,
+    LabelComparison,
     Lookup,
     Term,
     TooLarge,
@@ -43,7 +43,7 @@ class LinearForm:
         if isinstance(x, Junction) and x.is_and:
             for part in x.parts:
                 yield from self._implied(condition, part)
-        elif not isinstance(x, Comparison):
+        elif not isinstance(x, LabelComparison):
             yield _combined((self._evidence(x), 1), (condition, -1))
         elif _is_linear(x):
             yield from self._inequalities(condition, x)
@@ -83,7 +83,7 @@ class LinearForm:
         ]
         return column
 
-    def _inequalities(self, condition: Row, x: Comparison) -> Iterator[Row]:
+    def _inequalities(self, condition: Row, x: LabelComparison) -> Iterator[Row]:
         parts, _ = addends(x.body)
         excess = _combined(*((self._number(p), w) for p, w in parts), ({ONE: 1}, -x.limit))
         # With reals, a tie passes here and is ruled out once it is seen to fail.
@@ -92,7 +92,7 @@ class LinearForm:
             slack = gap + max(0, x.limit - x.body.low if sign > 0 else x.body.high - x.limit)
             yield _combined((excess, sign), ({ONE: 1}, slack - gap), (condition, -slack))
 
-    def _by_cases(self, x: Comparison) -> Expression:
+    def _by_cases(self, x: LabelComparison) -> Expression:
         """Splits on one variable, which ends in the diagram of this comparison."""
         algebra = self._algebra
         if x.relation == "!=" and len(x.support) > 2 and _is_linear(x, any_relation=True):
@@ -108,7 +108,7 @@ class LinearForm:
         return algebra.junction(True, [algebra.either(*case) for case in cases])
 
 
-def _is_linear(x: Comparison, any_relation: bool = False) -> bool:
+def _is_linear(x: LabelComparison, any_relation: bool = False) -> bool:
     parts, _ = addends(x.body)
     is_plain = all(part.is_formula or isinstance(part, Lookup) for part, _ in parts)
     is_narrow = x.body.high - x.body.low <= _WIDEST_RANGE

@@ -94,7 +94,7 @@ class Bundle(Formula):
         self.parts, self.support = (whole,), whole.support
 
 
-class Comparison(Formula):
+class LabelComparison(Formula):
     def __init__(self, relation: str, body: Term, limit: float) -> None:
         self.relation, self.body, self.limit, self.parts = relation, body, limit, (body,)
         self.support = body.support
