@@ -66,7 +66,7 @@ class Network:
         return [tensor for tensor in self.tensors if tensor.role == role]
 
 
-class Declarations:
+class DeclaredTensors:
     def __init__(self) -> None:
         self.networks: dict[str, Network] = {}
         self.tensors: dict[str, Tensor] = {}

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from dl2c.diagnostics import Source, SpecError, nearest
 from dl2c.frontend.vnnlib import tuple_trees
-from dl2c.frontend.vnnlib.declared_tensors import Declarations
+from dl2c.frontend.vnnlib.declared_tensors import DeclaredTensors
 from dl2c.frontend.vnnlib.regions import Assertion, Regions
 from dl2c.frontend.vnnlib.syntax import Form, Misread, commands, quoted
 
@@ -19,13 +19,13 @@ _IGNORED = ("set-logic", "set-info", "set-option", "check-sat", "get-model", "ge
 
 @dataclass(frozen=True)
 class Property:
-    names: Declarations
+    names: DeclaredTensors
     regions: Regions
 
 
 @lru_cache(maxsize=1)  # the command reads a property more than once
 def read_property(source: Source) -> Property:
-    names, assertions, faults = Declarations(), list[Assertion](), list[Misread]()
+    names, assertions, faults = DeclaredTensors(), list[Assertion](), list[Misread]()
     try:
         for form, end in commands(source.text):
             try:
@@ -48,7 +48,7 @@ def read_property(source: Source) -> Property:
     return Property(names, Regions(names, assertions))
 
 
-def _command(names: Declarations, form: Form) -> tuple_trees.Tree | None:
+def _command(names: DeclaredTensors, form: Form) -> tuple_trees.Tree | None:
     head = form[0] if form and type(form[0]) is str else None
     if head == "assert":
         if len(form) != 2:

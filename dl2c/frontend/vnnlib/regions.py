@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from dl2c.frontend.vnnlib import tuple_trees
 from dl2c.frontend.vnnlib.decimals import NUMBERS, Ends
-from dl2c.frontend.vnnlib.declared_tensors import Declarations
+from dl2c.frontend.vnnlib.declared_tensors import DeclaredTensors
 from dl2c.frontend.vnnlib.tuple_trees import Tree
 
 _SPARE_BOUNDS = 2**16  # that the table of a union may hold, whatever the size of its text
@@ -36,7 +36,7 @@ class Regions:
     The boxes of the union all bound the same elements, and the outer box bounds none of those.
     """
 
-    def __init__(self, names: Declarations, assertions: Sequence[Assertion]) -> None:
+    def __init__(self, names: DeclaredTensors, assertions: Sequence[Assertion]) -> None:
         self._is_input = [tensor.role == "input" for tensor, _ in names.elements]
         self._is_whole = [tensor.is_whole for tensor, _ in names.elements]
         self.fixed = self._fixed_inputs([tree for tree, _, _ in assertions])

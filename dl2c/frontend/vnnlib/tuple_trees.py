@@ -14,7 +14,7 @@ from itertools import pairwise
 from typing import Any, TypeAlias
 
 from dl2c.frontend.vnnlib.decimals import NUMBERS
-from dl2c.frontend.vnnlib.declared_tensors import Declarations
+from dl2c.frontend.vnnlib.declared_tensors import DeclaredTensors
 from dl2c.frontend.vnnlib.syntax import Form, Misread, quoted
 
 Tree: TypeAlias = Any
@@ -36,7 +36,7 @@ _RELATIONS = {
 _OPPOSITES = {"<": "<=", "<=": "<", "=": "!=", "!=": "=", "and": "or", "or": "and"}
 
 
-def formula(names: Declarations, outer: Form, item: int, negated: bool = False) -> Tree:
+def formula(names: DeclaredTensors, outer: Form, item: int, negated: bool = False) -> Tree:
     form = outer[item]
     if type(form) is str and form in ("true", "false"):
         return TRUE if (form == "true") != negated else FALSE
@@ -101,7 +101,7 @@ def _application(outer: Form, item: int, expected: str) -> tuple[str, range]:
     return form[0], range(1, len(form))
 
 
-def _term(names: Declarations, outer: Form, item: int) -> Tree:
+def _term(names: DeclaredTensors, outer: Form, item: int) -> Tree:
     form = outer[item]
     if type(form) is not str:
         head, operands = _application(outer, item, "a term")

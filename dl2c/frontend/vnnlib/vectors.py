@@ -9,7 +9,7 @@ import numpy as np
 
 from dl2c.diagnostics import Fault
 from dl2c.frontend.vnnlib.decimals import NUMBERS, constants
-from dl2c.frontend.vnnlib.declared_tensors import Declarations, Index, Tensor
+from dl2c.frontend.vnnlib.declared_tensors import DeclaredTensors, Index, Tensor
 from dl2c.frontend.vnnlib.tuple_trees import Tree
 from dl2c.ir import ops
 from dl2c.ir.node import Node
@@ -32,7 +32,7 @@ class Patterned(NamedTuple):
 
 
 class Patterns:
-    def __init__(self, names: Declarations) -> None:
+    def __init__(self, names: DeclaredTensors) -> None:
         self._elements = names.elements
         self._known: dict[Hashable, int] = {}
 
