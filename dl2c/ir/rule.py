@@ -96,7 +96,7 @@ class Variable(_Holder):
 
 
 @dataclass(frozen=True)
-class Definition(_Holder):
+class FixedVariable(_Holder):
     """A searched variable that an equality fixes."""
 
     name: str
@@ -108,7 +108,7 @@ class Search(_Holder):
     """Variables that are searched together for a point that violates `goal`."""
 
     variables: tuple[Variable, ...]
-    definitions: tuple[Definition, ...]
+    definitions: tuple[FixedVariable, ...]
     goal: Node  # a formula; after lowering, its margin, which is positive where it is violated
     open: Node | None = None  # false for samples on which the goal holds at every point
     # What a counterexample must meet besides its box; after lowering, positive where it does.

@@ -12,7 +12,7 @@ from functools import reduce
 from dl2c.diagnostics import Fault
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node, located
-from dl2c.ir.rule import CheckedRule, Definition, Part, QueryRule, Search, Variable
+from dl2c.ir.rule import CheckedRule, FixedVariable, Part, QueryRule, Search, Variable
 from dl2c.ir.types import BOOL, Type
 from dl2c.logics import Logic
 from dl2c.passes.nnf import negations, nnf
@@ -35,7 +35,7 @@ class _Header:
 
     is_query: bool
     variables: list[Variable] = field(default_factory=list)
-    definitions: list[Definition] = field(default_factory=list)
+    definitions: list[FixedVariable] = field(default_factory=list)
     loosened: dict[Node, Node] = field(default_factory=dict)  # assumptions, and their checks
 
 
@@ -298,7 +298,7 @@ def _is_worth_a_loss(assumption: Node, is_implication: bool) -> bool:
     return is_implication or any(node.op in (ops.input_, ops.weight) for node in nodes)
 
 
-def _substitute_equalities(clause: _Clause, definitions: list[Definition]) -> None:
+def _substitute_equalities(clause: _Clause, definitions: list[FixedVariable]) -> None:
     for variable in reversed(list(clause.variables)):
         parts = clause.given + clause.concluded
         for part, assumption in zip(parts, clause.given + negations(clause.concluded), strict=True):
@@ -314,7 +314,7 @@ def _substitute_equalities(clause: _Clause, definitions: list[Definition]) -> No
                 definitions[:] = [
                     replace(definition, value=next(new)) for definition in definitions
                 ]
-                definitions.append(Definition(_name(variable), value))
+                definitions.append(FixedVariable(_name(variable), value))
                 clause.variables.remove(variable)
                 break
 
