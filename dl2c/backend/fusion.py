@@ -11,7 +11,7 @@ from dl2c.ir.rule import (
     SOFTNESS,
     CheckedRule,
     ConstraintRule,
-    Edit,
+    LayerAddend,
     QueryRule,
     Rule,
     Search,
@@ -97,7 +97,7 @@ class Planner:
         results = {key: ops.broadcast_to(x, x.shape, batched=True) for key, x in results.items()}
         return self._steps(Stage("answer", results, "none"))
 
-    def edit(self, edit: Edit) -> list[Step]:
+    def edit(self, edit: LayerAddend) -> list[Step]:
         """The augmented model is already running, so its call is no step."""
         self._note_output(edit.target)
         return self._steps(

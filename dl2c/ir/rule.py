@@ -137,7 +137,7 @@ class Part(_Holder):
 
 
 @dataclass(frozen=True)
-class Edit(_Holder):
+class LayerAddend(_Holder):
     """What an `augment` adds to one layer."""
 
     target: Node
@@ -206,7 +206,7 @@ class QueryRule(CheckedRule):
 @dataclass(frozen=True, kw_only=True)
 class AugmentRule(Rule):
     strength: Node | None  # until lowering gives it edits
-    edits: tuple[Edit, ...] = ()
+    edits: tuple[LayerAddend, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from dl2c.diagnostics import Fault
 from dl2c.ir import graph, logarithms, ops
 from dl2c.ir.derivatives import gradients, summed_to
 from dl2c.ir.node import Node, located
-from dl2c.ir.rule import AugmentRule, Edit
+from dl2c.ir.rule import AugmentRule, LayerAddend
 from dl2c.ir.sizes import Shape
 from dl2c.ir.types import REAL
 from dl2c.logics import Logic
@@ -45,7 +45,7 @@ def lower_augment(rule: AugmentRule, logic: Logic) -> AugmentRule:
             pushes.setdefault(target, []).extend(
                 filter(None, gradients({neurons: amount}, [target]))
             )
-    edits = tuple(Edit(target, reduce(ops.add, parts)) for target, parts in pushes.items())
+    edits = tuple(LayerAddend(target, reduce(ops.add, parts)) for target, parts in pushes.items())
     _check_order(edits)
     return replace(rule, body=edits[0].addend, strength=None, edits=edits)
 
@@ -124,7 +124,7 @@ def _layer(neurons: Node, literal: Node) -> Node:
     return neurons
 
 
-def _check_order(edits: tuple[Edit, ...]) -> None:
+def _check_order(edits: tuple[LayerAddend, ...]) -> None:
     """What can be told without the model. The runtime checks the order of its layers."""
     host = edits[0].target.args[0]
     for node in graph.walk(root for edit in edits for root in (edit.target, edit.addend)):
