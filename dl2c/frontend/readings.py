@@ -21,7 +21,7 @@ _COMMENT = re.compile(r"""("[^"\n]*"|'[^'\n]*')|#.*""")  # a string may hold a `
 _BOUND_OPS = (*ops.MOVES, ops.add, ops.sub, ops.mul, ops.div, ops.neg, ops.abs_, ops.cast, ops.like)
 
 
-class Elements(NamedTuple):
+class ImpliedElements(NamedTuple):
     """What a formula is about, where it means "every element" without saying so."""
 
     shape: Shape
@@ -35,7 +35,7 @@ class Reader:
     source: Source
     edition: int = EDITION
     warnings: list[Diagnostic] = field(default_factory=list)
-    _elements: dict[Node, frozenset[Elements]] = field(default_factory=dict)
+    _elements: dict[Node, frozenset[ImpliedElements]] = field(default_factory=dict)
 
     def text(self, tree: Tree) -> str:
         written = self.source.text[tree.meta.start_pos : tree.meta.end_pos]
@@ -53,7 +53,7 @@ class Reader:
 
     def note_atom(self, node: Node, shape: Shape, are_labels: bool) -> Node:
         if sizes.count(shape) != 1:
-            self._elements[node] = frozenset([Elements(shape, are_labels)])
+            self._elements[node] = frozenset([ImpliedElements(shape, are_labels)])
         return node
 
     def note_connective(self, node: Node, parts: Sequence[Node]) -> Node:
