@@ -5,7 +5,7 @@ import math
 import re
 from dataclasses import dataclass, field
 
-from dl2c.frontend.vnnlib.syntax import Form, Misread, quoted
+from dl2c.frontend.vnnlib.syntax import Bracketed, Misread, quoted
 
 MAX_ELEMENTS = 2**24  # of one tensor
 MAX_RANK = 12
@@ -74,7 +74,7 @@ class DeclaredTensors:
         self.elements: list[tuple[Tensor, Index]] = []
         self.numbers: dict[str, int] = {}  # of each element, by how it is written
 
-    def declare_constant(self, form: Form) -> None:
+    def declare_constant(self, form: Bracketed) -> None:
         """Version 1.0 declares each element, so a shape is one more than the largest indices."""
         self._use_version(1, form)
         word = form[1] if len(form) > 1 and type(form[1]) is str else ""
@@ -100,14 +100,14 @@ class DeclaredTensors:
         self.numbers[word] = len(self.elements)
         self.elements.append((tensor, index))
 
-    def declare_network(self, form: Form) -> None:
+    def declare_network(self, form: Bracketed) -> None:
         self._use_version(2, form)
         name = _name(form)
         if name in self.networks:
             raise Misread(f"`{name}` is declared twice", form.start, 1)
         network = Network(name)
         for position, part in enumerate(form[2:], 2):
-            head = part[0] if isinstance(part, Form) and part and type(part[0]) is str else ""
+            head = part[0] if isinstance(part, Bracketed) and part and type(part[0]) is str else ""
             if head in _ROLES:
                 network.tensors.append(self._tensor(part))
             elif head in ("equal-to", "isomorphic-to"):
@@ -126,7 +126,7 @@ class DeclaredTensors:
                 raise Misread("inputs cannot be matched by name", tensor.start, 3, hint)
         self.networks[name] = network
 
-    def element(self, form: Form, item: int) -> int:
+    def element(self, form: Bracketed, item: int) -> int:
         """The number of an element of version 2.0, for a word that is not in `numbers` yet."""
         word = form[item]
         name, index = _indexed(form, item)
@@ -145,7 +145,7 @@ class DeclaredTensors:
         self.numbers[word] = number
         return number
 
-    def _tensor(self, form: Form) -> Tensor:
+    def _tensor(self, form: Bracketed) -> Tensor:
         name, role = _name(form), _ROLES[form[0]]
         if is_initialized := role == "input" and "initialized" in form[3:]:
             del form[form.index("initialized", 3)]
@@ -168,20 +168,20 @@ class DeclaredTensors:
         self.tensors[name] = tensor
         return tensor
 
-    def _use_version(self, version: int, form: Form) -> None:
+    def _use_version(self, version: int, form: Bracketed) -> None:
         if self.version not in (0, version):
             raise Misread("`declare-const` and `declare-network` cannot be mixed", form.start, 0)
         self.version = version
 
 
-def _name(form: Form) -> str:
+def _name(form: Bracketed) -> str:
     if len(form) < 2 or type(form[1]) is not str or not _NAME.fullmatch(form[1]):
         hint = "a name is a letter, then up to 199 letters, digits and underscores"
         raise Misread("expected a name", form.start, 1, hint)
     return form[1]
 
 
-def _indexed(form: Form, item: int) -> tuple[str, Index]:
+def _indexed(form: Bracketed, item: int) -> tuple[str, Index]:
     match = _INDEXED.fullmatch(form[item])
     if not match:
         raise Misread(f"{quoted(form[item])} is no number and no name", form.start, item)
@@ -191,7 +191,7 @@ def _indexed(form: Form, item: int) -> tuple[str, Index]:
     return match[1], tuple(map(int, indices.replace(",", " ").split()))
 
 
-def _string(form: Form, item: int) -> str:
+def _string(form: Bracketed, item: int) -> str:
     try:
         if type(form[item]) is str and form[item][0] == '"':
             return json.loads(form[item], strict=False)  # it has the same escapes
@@ -200,7 +200,7 @@ def _string(form: Form, item: int) -> str:
     raise Misread("expected a name in double quotes", form.start, item)
 
 
-def _checked(shape: Index, form: Form, item: int) -> Index:
+def _checked(shape: Index, form: Bracketed, item: int) -> Index:
     if len(shape) > MAX_RANK or not 0 < math.prod(shape) <= MAX_ELEMENTS:
         message = f"a tensor must have 1 to {MAX_ELEMENTS:,} elements, on {MAX_RANK} axes at most"
         raise Misread(message, form.start, item)

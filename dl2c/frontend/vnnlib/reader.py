@@ -8,7 +8,7 @@ from dl2c.diagnostics import Source, SpecError, nearest
 from dl2c.frontend.vnnlib import tuple_trees
 from dl2c.frontend.vnnlib.declared_tensors import DeclaredTensors
 from dl2c.frontend.vnnlib.regions import Assertion, Regions
-from dl2c.frontend.vnnlib.syntax import Form, Misread, commands, quoted
+from dl2c.frontend.vnnlib.syntax import Bracketed, Misread, commands, quoted
 
 _MOST_FAULTS = 20
 _VERSION = re.compile(r"<?[12]\.[0-9]+>?")
@@ -48,7 +48,7 @@ def read_property(source: Source) -> Property:
     return Property(names, Regions(names, assertions))
 
 
-def _command(names: DeclaredTensors, form: Form) -> tuple_trees.Tree | None:
+def _command(names: DeclaredTensors, form: Bracketed) -> tuple_trees.Tree | None:
     head = form[0] if form and type(form[0]) is str else None
     if head == "assert":
         if len(form) != 2:

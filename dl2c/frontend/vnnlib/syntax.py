@@ -26,7 +26,7 @@ def is_vnnlib(source: Source) -> bool:
     return bool(_OPENING.match(source.text)) or source.name.lower().endswith(_SUFFIXES)
 
 
-class Form(list[Any]):
+class Bracketed(list[Any]):
     """The words and forms between two brackets."""
 
     __slots__ = ("start",)
@@ -56,21 +56,21 @@ def span_at(text: str, offset: int) -> Span:
 
 
 def quoted(item: Any) -> str:
-    if isinstance(item, Form):
+    if isinstance(item, Bracketed):
         return "this list"
     return f"`{item}`" if len(item) <= 40 else f"`{item[:37]}...`"
 
 
-def commands(text: str) -> Iterator[tuple[Form, int]]:
+def commands(text: str) -> Iterator[tuple[Bracketed, int]]:
     """Each outermost form, and the offset of its end."""
     if len(text) > MAX_CHARACTERS:
         raise Misread(f"the property is longer than {MAX_CHARACTERS:,} characters", 0)
-    unclosed: list[Form] = []
+    unclosed: list[Bracketed] = []
     last = MAX_TOKENS
     for count, match in enumerate(_TOKEN.finditer(text)):
         token = match[0]
         if token == "(":
-            form = Form()
+            form = Bracketed()
             form.start = match.start()
             if len(unclosed) >= MAX_DEPTH:
                 raise Misread(f"this is nested more than {MAX_DEPTH} levels deep", form.start)

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 from dl2c.frontend.vnnlib.decimals import NUMBERS
 from dl2c.frontend.vnnlib.declared_tensors import DeclaredTensors
-from dl2c.frontend.vnnlib.syntax import Form, Misread, quoted
+from dl2c.frontend.vnnlib.syntax import Bracketed, Misread, quoted
 
 Tree: TypeAlias = Any
 TRUE, FALSE = ("and",), ("or",)
@@ -36,7 +36,7 @@ _RELATIONS = {
 _OPPOSITES = {"<": "<=", "<=": "<", "=": "!=", "!=": "=", "and": "or", "or": "and"}
 
 
-def formula(names: DeclaredTensors, outer: Form, item: int, negated: bool = False) -> Tree:
+def formula(names: DeclaredTensors, outer: Bracketed, item: int, negated: bool = False) -> Tree:
     form = outer[item]
     if type(form) is str and form in ("true", "false"):
         return TRUE if (form == "true") != negated else FALSE
@@ -94,14 +94,14 @@ def _comparison(relation: str, a: Tree, b: Tree) -> Tree:
     return relation, a, b
 
 
-def _application(outer: Form, item: int, expected: str) -> tuple[str, range]:
+def _application(outer: Bracketed, item: int, expected: str) -> tuple[str, range]:
     form = outer[item]
     if type(form) is str or not form or type(form[0]) is not str:
         raise Misread(f"expected {expected}, not {quoted(form)}", outer.start, item)
     return form[0], range(1, len(form))
 
 
-def _term(names: DeclaredTensors, outer: Form, item: int) -> Tree:
+def _term(names: DeclaredTensors, outer: Bracketed, item: int) -> Tree:
     form = outer[item]
     if type(form) is not str:
         head, operands = _application(outer, item, "a term")
