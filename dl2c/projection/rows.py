@@ -38,7 +38,7 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Interval:
+class OutputBounds:
     """A lower and an upper bound for each output, in its precision. None is no bound."""
 
     lower: Tensor | None
@@ -69,7 +69,7 @@ class Conditions:
     dtype: torch.dtype
     # Work that depends on the slopes alone. It is None if they may differ in the next call.
     of_slopes: dict[str, Any] | None
-    _boxes: dict[float, Interval] = field(default_factory=dict)
+    _boxes: dict[float, OutputBounds] = field(default_factory=dict)
 
     def remembered(self, name: str, compute: Callable[[], Any]) -> Any:
         if self.of_slopes is None:
@@ -83,7 +83,7 @@ class Conditions:
         is_plain = not self.cones and (self.outputs == self.variables or not self.linear)
         return is_plain and all(x.width == 1 for x in self.linear)
 
-    def box(self, room: float = 0) -> Interval:
+    def box(self, room: float = 0) -> OutputBounds:
         """The bounds on single outputs, moved inward by `room` roundings of their size."""
         if room not in self._boxes:
             found = [(x, _ends(x, self.dtype, room)) for x in self.linear if x.width == 1]
@@ -91,7 +91,7 @@ class Conditions:
                 self._tightest([(x.slope.places, ends[side]) for x, ends in found], sign)
                 for side, sign in enumerate((-1, 1))
             )
-            self._boxes[room] = Interval(lower, upper)
+            self._boxes[room] = OutputBounds(lower, upper)
         return self._boxes[room]
 
     def _tightest(self, parts: Sequence[tuple[Tensor, Tensor]], sign: int) -> Tensor | None:
