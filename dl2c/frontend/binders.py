@@ -41,7 +41,7 @@ def collection(context: Context, value: Value, tree: Tree) -> membership.Collect
             return membership.of_range(context, value, ends)
         is_written = tree.data == "list" and len(tree.children) == 2
         found = (
-            membership.Interval(*expressions.compared(context, tree.children, value))
+            membership.IntervalSet(*expressions.compared(context, tree.children, value))
             if is_written
             else membership.of_tensor(context, expressions.term(context, tree))
         )

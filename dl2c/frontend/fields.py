@@ -55,7 +55,7 @@ def possible(
             # A device checks only the first batch, and a bad row must not pass as an empty domain.
             low, high = apply(ops.minimum, low, base), apply(ops.maximum, high, base)
         low, high = (apply(ops.where, is_free, end, base) for end in (low, high))
-    formulas = [membership.Interval(low, high).formula(context, row)]
+    formulas = [membership.IntervalSet(low, high).formula(context, row)]
     if whole := [place for x in free if x.kind != "real" and not x.values for place in x.places]:
         picked = row.moved(ops.take(row.node, ops.constant(whole, INT), axis=0))
         remainder = arithmetic.OPERATORS["MODULO"](picked, of_size(1))

@@ -26,7 +26,7 @@ _MOST_SPELLED_OUT = 64
 
 
 @dataclass(frozen=True)
-class Interval:
+class IntervalSet:
     low: Value
     high: Value
 
@@ -96,7 +96,7 @@ class Table:
         return replace(reduction(ops.some, matches, [value.rank]), mask=value.mask)
 
 
-Collection = Interval | Items | Table
+Collection = IntervalSet | Items | Table
 
 
 def _with_last_axis(value: Value) -> Value:
@@ -122,7 +122,7 @@ def of_items(items: list[Value]) -> Collection:
 def of_tensor(context: Context, tensor: Value) -> Collection:
     """A pair is an interval unless it was written as a set. Any other vector is a set."""
     if tensor.shape[:1] == (2,) and not (tensor.is_set or tensor.mask):
-        return Interval(*_rows(context, tensor))
+        return IntervalSet(*_rows(context, tensor))
     if tensor.rank != 1:
         raise Fault(
             f"`in` needs an interval `[low, high]` or a set `{{a, b}}`, not {describe(tensor)}",
@@ -138,7 +138,7 @@ def of_range(context: Context, value: Value, arguments: list[Value]) -> Collecti
     if (value.integer or value).dtype is not REAL and len(arguments) in (1, 2) and not value.scores:
         start, stop = [of_size(0), *arguments][-2:]
         start, stop = (as_integer(end, "the end of a range") for end in (start, stop))
-        return Interval(start, arithmetic.subtract(stop, of_size(1)))
+        return IntervalSet(start, arithmetic.subtract(stop, of_size(1)))
     items, guards = quantifiers.over_range(context, arguments)
     if guards:
         raise Fault("the ends of this range must be constants", "write two comparisons")
