@@ -11,7 +11,7 @@ from torch import Tensor
 from dl2c.auditing.image_fields import same_size
 from dl2c.auditing.request import Key, Request
 from dl2c.auditing.sources import Batch, Shard, Source, default_size
-from dl2c.tables.name_matching import Lookup, listed
+from dl2c.tables.name_matching import NameMatcher, listed
 from dl2c_runtime.extras import require
 
 _NETPBM = (".ppm", ".pgm", ".pbm")
@@ -74,7 +74,7 @@ class ImageFolder(Source):
                 f"{self._root} has subfolders, but {loose[0]} is in none, so it has no class; "
                 "move it, or say that there are no labels with --no-labels or labels=False"
             )
-        for known in map(Lookup, self._request.class_lists):
+        for known in map(NameMatcher, self._request.class_lists):
             places = {name: place for name in names if (place := known.place(name)) is not None}
             if len(places) == len(names):
                 return places

@@ -16,7 +16,7 @@ from dl2c.auditing.request import Key, Request
 from dl2c.auditing.sources import Batch, Shard, Source, as_field, default_size
 from dl2c.tables.cells import Cells
 from dl2c.tables.delimited import DelimitedFile
-from dl2c.tables.name_matching import Lookup, listed, plain
+from dl2c.tables.name_matching import NameMatcher, listed, plain
 from dl2c.tables.record_columns import FieldColumns, only_place, read_rows
 from dl2c.tables.table import Chunk, Table
 from dl2c_runtime import Input, Record
@@ -44,7 +44,7 @@ class TableRows(Source):
     """Its fields have the names of the inputs."""
 
     def __init__(self, table: Table, request: Request) -> None:
-        self._table, self._request, self._columns = table, request, Lookup(table.columns)
+        self._table, self._request, self._columns = table, request, NameMatcher(table.columns)
         self._declared = {x for own in request.constraints for x, _ in own.signature.columns}
         first = next(table.chunks(range(len(table.columns)), 1), None)
         if first is None:

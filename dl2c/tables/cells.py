@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dl2c.tables import numerals
-from dl2c.tables.name_matching import Lookup, as_text, listed
+from dl2c.tables.name_matching import NameMatcher, as_text, listed
 from dl2c.tables.table import Chunk, Table
 
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-"}
@@ -31,7 +31,7 @@ class Cells:
 
     def indices(self, categories: Sequence[str]) -> np.ndarray:
         """Returns the place of each cell's category, given its name or that place itself."""
-        lookup = Lookup(categories)
+        lookup = NameMatcher(categories)
         takes_indices = not any(name.lstrip("-").isdecimal() for name in categories)
 
         def index(cell: Any) -> int:
@@ -48,7 +48,7 @@ class Cells:
 
     def classes(self, class_lists: Sequence[Sequence[str]]) -> np.ndarray:
         """Returns a whole number for each cell, given that number or a name from these lists."""
-        lookups = [Lookup(names) for names in class_lists]
+        lookups = [NameMatcher(names) for names in class_lists]
         numbered = [x for x in class_lists if all(name.lstrip("-").isdecimal() for name in x)]
         first = self.raw[0]
         if not lookups or (not isinstance(first, str) and np.ndim(first)):
@@ -146,7 +146,7 @@ class Cells:
             raise _fault(cell, "is not a whole number of 64 bits")
         return value.astype(np.int64)
 
-    def _name(self, cell: Any, known: Sequence[Lookup]) -> str:
+    def _name(self, cell: Any, known: Sequence[NameMatcher]) -> str:
         """A table may store indices into a list of names of its own, in another order."""
         text = "" if cell is None else as_text(cell.item() if hasattr(cell, "item") else cell)
         own = self._table.index_names.get(self._place, ())

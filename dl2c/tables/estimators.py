@@ -14,7 +14,7 @@ from dl2c.frontend import Reader, parse, vnnlib
 from dl2c.frontend.declarations import Declarations
 from dl2c.ir.record_types import RecordType
 from dl2c.ir.rule import Declaration
-from dl2c.tables.name_matching import Lookup, as_text, class_lists, listed
+from dl2c.tables.name_matching import NameMatcher, as_text, class_lists, listed
 from dl2c.tables.record_columns import FieldColumns
 from dl2c_runtime import Field, Record
 from dl2c_runtime.extras import require
@@ -113,7 +113,7 @@ class EstimatorModel:
 
 def _order(classes: Sequence[str], class_lists: Sequence[Sequence[str]]) -> list[int]:
     """scikit-learn sorts its classes. Where the spec lists the same names, its order counts."""
-    lookup = Lookup(classes)
+    lookup = NameMatcher(classes)
     for names in class_lists:
         places = [place for name in names for place in lookup.places(name)]
         if sorted(places) == list(range(len(classes))) and len(names) == len(classes):
@@ -134,7 +134,7 @@ class _Frames:
 
     def __init__(self, model: str, estimator: Any, records: Sequence[Record], width: int) -> None:
         self._model, self._names = model, list(estimator.feature_names_in_)
-        columns = Lookup(map(str, self._names))
+        columns = NameMatcher(map(str, self._names))
         self._fields: list[FieldColumns] = []
         fitting = [record for record in records if record.width == width]
         for record in fitting:
@@ -211,7 +211,7 @@ def _spellings(field: Field, vocabularies: Sequence[np.ndarray]) -> list[Any]:
     best: list[Any] = []
     most = 0, 0
     for vocabulary in vocabularies:
-        lookup = Lookup(map(as_text, vocabulary))
+        lookup = NameMatcher(map(as_text, vocabulary))
         places = [lookup.place(name) for name in field.categories]
         merit = sum(place is not None for place in places), -len(vocabulary)
         if merit[0] and merit > most:

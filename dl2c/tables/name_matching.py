@@ -17,7 +17,7 @@ def plain(name: str) -> str:
     return re.sub(r"(?<=\S)[\s_.-]+", "_", folded)
 
 
-class Lookup:
+class NameMatcher:
     """Finds a name among others. Only if none is spelt just so do case and spacing not matter."""
 
     def __init__(self, names: Iterable[str]) -> None:

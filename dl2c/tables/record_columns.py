@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dl2c.tables.cells import Cells
-from dl2c.tables.name_matching import Lookup
+from dl2c.tables.name_matching import NameMatcher
 from dl2c.tables.table import Chunk, Table
 from dl2c_runtime import Field, Record
 
@@ -22,7 +22,7 @@ class FieldColumns:
     flags: Mapping[int, int]  # the place of a column, by the index of its category
 
     @classmethod
-    def find(cls, field: Field, name: str, columns: Lookup) -> "FieldColumns | None":
+    def find(cls, field: Field, name: str, columns: NameMatcher) -> "FieldColumns | None":
         """Looks for the field under this name."""
         if (place := only_place(name, columns)) is not None:
             return cls(field, place, {})
@@ -84,7 +84,7 @@ def read_rows(record: Record, fields: Sequence[FieldColumns], table: Table, chun
     return rows
 
 
-def only_place(name: str, columns: Lookup) -> int | None:
+def only_place(name: str, columns: NameMatcher) -> int | None:
     """Returns the place of the column of that name, if there is one. Raises if there are more."""
     places = columns.places(name)
     if len(places) > 1:
