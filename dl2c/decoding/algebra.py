@@ -22,11 +22,11 @@ from dl2c.decoding.terms import (
     Expression,
     Junction,
     LabelComparison,
-    Lookup,
     NeedsData,
     Reading,
     Sum,
     Term,
+    ValueTable,
     Variable,
     addends,
     bounds,
@@ -118,7 +118,7 @@ class Algebra:
         return self._negations[x]
 
     def compare(self, relation: str, a: Expression, b: Expression) -> Expression:
-        if isinstance(b, Term) or not isinstance(a, Lookup):
+        if isinstance(b, Term) or not isinstance(a, ValueTable):
             a, b = self._without_data(self.total([(a, 1), (b, -1)])), 0
         return self._compared(relation, a, b)
 
@@ -126,7 +126,7 @@ class Algebra:
         holds = RELATIONS[relation]
         if not isinstance(x, Term):
             return holds(x, limit)
-        if isinstance(x, Lookup | Among):
+        if isinstance(x, ValueTable | Among):
             bits = "".join(["1" if holds(value, limit) else "0" for value in x.values[::-1]])
             self.work += len(bits) // 4
             return self.among(x.variable, int(bits, 2))
@@ -146,7 +146,7 @@ class Algebra:
     def lookup(self, variable: Variable, values: Iterable[float]) -> Expression:
         table = tuple(values)
         self.work += len(table) // 4
-        return table[0] if len(set(table)) == 1 else self.made(Lookup, variable, table)
+        return table[0] if len(set(table)) == 1 else self.made(ValueTable, variable, table)
 
     def total(self, weighted: Iterable[tuple[Expression, float]]) -> Expression:
         constant: float = 0
@@ -158,14 +158,16 @@ class Algebra:
             self.work += 4 * len(parts)
             for part, weight in parts:
                 weight *= factor
-                if not isinstance(part, Lookup | Among):
+                if not isinstance(part, ValueTable | Among):
                     others[part] = others.get(part, 0) + weight
-                elif weight == 1 and type(part) is Lookup and part.variable not in tables:
+                elif weight == 1 and type(part) is ValueTable and part.variable not in tables:
                     tables[part.variable] = part
                 else:
                     before = tables.get(part.variable, 0)
                     old = (
-                        before.values if isinstance(before, Lookup) else [before] * len(part.values)
+                        before.values
+                        if isinstance(before, ValueTable)
+                        else [before] * len(part.values)
                     )
                     values = [a + weight * b for a, b in zip(old, part.values, strict=True)]
                     tables[part.variable] = self.lookup(part.variable, values)
@@ -177,7 +179,7 @@ class Algebra:
         (first, weight), *rest = kept.items()
         if not rest and weight == 1 and not constant:
             return first
-        if not rest and isinstance(first, Lookup):
+        if not rest and isinstance(first, ValueTable):
             return self.lookup(first.variable, [value + constant for value in first.values])
         return self.made(Sum, tuple(kept), tuple(kept.values()), constant)
 
@@ -197,7 +199,7 @@ class Algebra:
         _refuse_data(terms)
         if variable := _only_variable(terms):
             columns = [
-                np.array(x.values) + 0 if isinstance(x, Lookup | Among) else x for x in parts
+                np.array(x.values) + 0 if isinstance(x, ValueTable | Among) else x for x in parts
             ]
             return self.lookup(variable, function(*columns).tolist())
         term = self.made(Applied, function, parts)
@@ -252,7 +254,7 @@ class Algebra:
         if len(data) > 1 or abs(sign) != 1 or not max(-low, high) < 2**61:
             raise NeedsData(*(part.operand for part, _ in data))
         anchors: dict[int, Variable | None] = {1: None}
-        for part in sorted((p for p, _ in parts if isinstance(p, Lookup)), key=_step_and_age):
+        for part in sorted((p for p, _ in parts if isinstance(p, ValueTable)), key=_step_and_age):
             if step_of(part) % max(anchors) == 0 and not part.variable.reading:
                 anchors[step_of(part)] = part.variable
         units = sorted(anchors)
@@ -274,7 +276,7 @@ class Algebra:
         """What remains of `x` for each value of the variable."""
         if not isinstance(x, Term) or variable not in x.support:
             return (x,) * variable.size
-        if isinstance(x, Among | Lookup):
+        if isinstance(x, Among | ValueTable):
             return x.values
         if (found := self._branches.get((x, variable))) is None:
             read = [p for p in x.parts if isinstance(p, Term) and variable in p.support]
@@ -306,7 +308,7 @@ class Algebra:
             self.product(*parts) if x.function is np.multiply else self.applied(x.function, *parts)
         )
 
-    def moved(self, x: Among | Lookup, variable: Variable) -> Expression:
+    def moved(self, x: Among | ValueTable, variable: Variable) -> Expression:
         """The same test or table, of another variable."""
         return self.made(type(x), variable, x.mask if isinstance(x, Among) else x.values)
 
@@ -316,12 +318,12 @@ class Algebra:
         return reduce(lambda rest, v: self.branches(rest, v)[values[v]], known, x)
 
 
-def _step_and_age(x: Lookup) -> tuple[int, int]:
+def _step_and_age(x: ValueTable) -> tuple[int, int]:
     return step_of(x), x.variable.serial
 
 
 def _only_variable(terms: Sequence[Term]) -> Variable | None:
-    if all(isinstance(x, Lookup | Among) and x.support == terms[0].support for x in terms):
+    if all(isinstance(x, ValueTable | Among) and x.support == terms[0].support for x in terms):
         return next(iter(terms[0].support))
     return None
 

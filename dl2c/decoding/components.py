@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 
 from dl2c.decoding.algebra import Algebra
-from dl2c.decoding.terms import Among, Bundle, Expression, Lookup, Reading, Term, Variable
+from dl2c.decoding.terms import Among, Bundle, Expression, Reading, Term, ValueTable, Variable
 from dl2c.decoding.variable_order import labels_in, subterms
 
 _LEAST_BUNDLE = 4  # conjuncts, and labels in each
@@ -51,7 +51,7 @@ class Components:
         self, x: Term, names: dict[Variable, Variable], done: dict[Term, Expression]
     ) -> Expression:
         if x not in done:
-            if isinstance(x, Among | Lookup):
+            if isinstance(x, Among | ValueTable):
                 done[x] = self._algebra.moved(x, names[x.variable])
             else:
                 parts = {p: self._renamed(p, names, done) for p in x.parts if isinstance(p, Term)}

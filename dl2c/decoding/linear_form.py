@@ -9,9 +9,9 @@ from dl2c.decoding.terms import (
     Expression,
     Junction,
     LabelComparison,
-    Lookup,
     Term,
     TooLarge,
+    ValueTable,
     Variable,
     addends,
     is_whole,
@@ -66,13 +66,13 @@ class LinearForm:
             self.definitions += list(self._implied({self._helpers[x]: 1}, x))
         return {self._helpers[x]: 1}
 
-    def _looked_up(self, x: Among | Lookup) -> Row:
+    def _looked_up(self, x: Among | ValueTable) -> Row:
         usual = 1 if isinstance(x, Among) and 2 * x.mask.bit_count() > x.variable.size else 0
         start = self._starts[x.variable]
         return {ONE: usual} | {start + k: v - usual for k, v in enumerate(x.values) if v != usual}
 
     def _number(self, x: Term) -> Row:
-        if isinstance(x, Among | Lookup):
+        if isinstance(x, Among | ValueTable):
             return self._looked_up(x)
         column = {self.columns: 1.0}
         self.columns += 1
@@ -97,7 +97,7 @@ class LinearForm:
         algebra = self._algebra
         if x.relation == "!=" and len(x.support) > 2 and _is_linear(x, any_relation=True):
             return algebra.either(*(algebra.compare(side, x.body, x.limit) for side in "<>"))
-        steps = {p.variable: step_of(p) for p in x.body.parts if isinstance(p, Lookup)}
+        steps = {p.variable: step_of(p) for p in x.body.parts if isinstance(p, ValueTable)}
         variable = min(x.support, key=lambda v: (-steps.get(v, 1), v.serial))
         masks = defaultdict[Expression, int](int)
         for value, rest in enumerate(algebra.branches(x, variable)):
@@ -110,7 +110,7 @@ class LinearForm:
 
 def _is_linear(x: LabelComparison, any_relation: bool = False) -> bool:
     parts, _ = addends(x.body)
-    is_plain = all(part.is_formula or isinstance(part, Lookup) for part, _ in parts)
+    is_plain = all(part.is_formula or isinstance(part, ValueTable) for part, _ in parts)
     is_narrow = x.body.high - x.body.low <= _WIDEST_RANGE
     return is_plain and is_narrow and (any_relation or x.relation != "!=")
 

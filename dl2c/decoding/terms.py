@@ -100,7 +100,7 @@ class LabelComparison(Formula):
         self.support = body.support
 
 
-class Lookup(Term):
+class ValueTable(Term):
     """A number for each value of one variable."""
 
     def __init__(self, variable: Variable, values: tuple[float, ...]) -> None:
@@ -153,7 +153,7 @@ def addends(x: Expression) -> tuple[list[tuple[Term, float]], float]:
 
 def is_whole(x: Expression) -> bool:
     """Whether it is surely an integer."""
-    if isinstance(x, Lookup):
+    if isinstance(x, ValueTable):
         return all(map(is_whole, x.values))
     if isinstance(x, Sum):
         return all(map(is_whole, (*x.parts, *x.weights, x.constant)))
@@ -172,6 +172,6 @@ def is_whole(x: Expression) -> bool:
 
 def step_of(x: Term) -> int:
     """The greatest integer that divides every difference between the values of a lookup."""
-    if isinstance(x, Lookup) and is_whole(x):
+    if isinstance(x, ValueTable) and is_whole(x):
         return math.gcd(*(int(value - x.low) for value in x.values))
     return 1

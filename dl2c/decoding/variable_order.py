@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 
 from dl2c.decoding.algebra import Algebra
-from dl2c.decoding.terms import Among, Expression, Lookup, Sum, Term, Variable, step_of
+from dl2c.decoding.terms import Among, Expression, Sum, Term, ValueTable, Variable, step_of
 
 _WIDEST_GROUP = 64  # a term with more labels says little about which belong together
 
@@ -45,7 +45,7 @@ class Anchors:
         algebra = self._algebra
         if all(variable.anchor or not variable.reading for variable in x.support):
             return x
-        if isinstance(x, Among | Lookup):
+        if isinstance(x, Among | ValueTable):
             assert x.variable.reading
             copy = algebra.read(x.variable.reading, x.variable.position, anchor)
             return algebra.moved(x, copy)
@@ -73,7 +73,7 @@ def orders(formula: Term) -> Iterator[list[Variable]]:
         for term in terms
         if isinstance(term, Sum)
         for part in term.parts
-        if isinstance(part, Lookup)
+        if isinstance(part, ValueTable)
     }
     natural = sorted(labels_in(formula), key=lambda v: (-steps.get(v, 1), v.serial))
     groups = {frozenset(labels_in(term)) for term in terms if len(term.support) > 1}
