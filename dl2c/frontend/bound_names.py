@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from dl2c.diagnostics import Span
-from dl2c.frontend.context import Model, Symbol
+from dl2c.frontend.context import ModelSymbol, Symbol
 from dl2c.frontend.values import Value, of_size
 from dl2c.ir import ops
 from dl2c.ir.rule import Declaration
@@ -54,7 +54,7 @@ def declare(
     if kind == "model":
         declaration = Declaration(name, "model", "logits", Type(REAL, (), True), Span(1, 1))
         parts: Any = {"layer": {}, "weight": {}, "attention": {}}
-        return Model(declaration, parts, bindings, declared=False), [declaration]
+        return ModelSymbol(declaration, parts, bindings, declared=False), [declaration]
     if is_size:
         return of_size(bindings.integer(name)), []
     value, declaration = _param(name, DType(kind), shape)

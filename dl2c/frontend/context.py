@@ -18,7 +18,7 @@ from dl2c.ir.types import INT, REAL
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class ModelSymbol:
     declaration: Declaration
     parts: Mapping[str, Mapping[str, Shape]]  # by layer, weight or attention, then by name
     bindings: Any = None  # in a query, the `outside.Bindings` that give undeclared shapes
@@ -42,7 +42,7 @@ class Argument:
     inlining: tuple[Definition, ...]
 
 
-Symbol: TypeAlias = Value | Model | Definition | Argument | RecordType
+Symbol: TypeAlias = Value | ModelSymbol | Definition | Argument | RecordType
 
 
 class Reported(Exception):

@@ -8,7 +8,7 @@ from lark import Token, Tree
 
 from dl2c.diagnostics import Diagnostic, Fault
 from dl2c.frontend import categories, expressions, hints
-from dl2c.frontend.context import Context, Definition, Model, Reported, Statement, Symbol
+from dl2c.frontend.context import Context, Definition, ModelSymbol, Reported, Statement, Symbol
 from dl2c.frontend.parser import span_of, unquoted
 from dl2c.frontend.readings import Reader
 from dl2c.frontend.record_statements import declared_record
@@ -125,7 +125,7 @@ class Declarations:
     def _record(self, name: Token, *fields: Tree) -> RecordType:
         return declared_record(name, fields, self._constant)
 
-    def _model(self, name: Token, type: Tree, *inner: Any) -> Model:
+    def _model(self, name: Token, type: Tree, *inner: Any) -> ModelSymbol:
         parts: dict[str, dict[str, Shape]] = {"layer": {}, "weight": {}, "attention": {}}
         for part in inner:
             *word, label, shape = part.children
@@ -136,7 +136,7 @@ class Declarations:
                 raise Fault("this is not a layer, a weight or an attention", hint, span_of(part))
             parts[str(word[0]) if word else "layer"][unquoted(label)] = self._shape(shape)
         if type.data != "results":
-            return Model(self._declare(name, "model", type), parts)
+            return ModelSymbol(self._declare(name, "model", type), parts)
         results: dict[str, tuple[str, Shape]] = {}
         for label, own in (result.children for result in type.children):
             if label in results or label in parts["layer"]:
@@ -145,7 +145,7 @@ class Declarations:
             results[str(label)] = declaration.kind, declaration.type.shape
         whole = replace(declaration, kind="real", type=Type(REAL, (), True))
         self.bindings[str(name)] = whole
-        return Model(whole, parts, results=results)
+        return ModelSymbol(whole, parts, results=results)
 
     def _input(self, name: Token, type: Tree) -> Value:
         declaration = self._declare(name, "input", type)

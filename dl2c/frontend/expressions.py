@@ -23,7 +23,7 @@ from dl2c.frontend import (
     models,
 )
 from dl2c.frontend.builtins import BUILTINS, CONSTANTS, FUNCTIONS
-from dl2c.frontend.context import Context, Model, as_size
+from dl2c.frontend.context import Context, ModelSymbol, as_size
 from dl2c.frontend.inlining import called_builtin, inline, named_symbol
 from dl2c.frontend.parser import number, unquoted
 from dl2c.frontend.tensor_formulas import as_term
@@ -144,7 +144,7 @@ def _call(context: Context, callee: Tree, *given: Tree) -> Value | models.Inner:
         owner, what = callee.children
         return _inner(context, owner, str(what), str(given[0].children[0])[1:-1])
     symbol = named_symbol(context, callee)
-    if isinstance(symbol, Model):
+    if isinstance(symbol, ModelSymbol):
         return _call_model(context, symbol, given)
     name = str(callee.children[0]) if callee.data == "name" else ""
     if symbol or name not in BUILTINS:
@@ -155,7 +155,7 @@ def _call(context: Context, callee: Tree, *given: Tree) -> Value | models.Inner:
     return _call_builtin(context, name, given)
 
 
-def _call_model(context: Context, model: Model, given: tuple[Tree, ...]) -> Value:
+def _call_model(context: Context, model: ModelSymbol, given: tuple[Tree, ...]) -> Value:
     positional, by_name = arguments.split(given, context.statement.reader)
     # Calls that differ only in the order of their keywords must be one evaluation.
     keywords = context.statement.memo.setdefault(frozenset(by_name), tuple(by_name))
@@ -264,18 +264,18 @@ def _is_from_a_row(logit: Node) -> bool:
 def _inner(context: Context, owner: Tree, what: str, name: str) -> models.Inner:
     symbol = named_symbol(context, owner)
     if what == "weight":
-        if not isinstance(symbol, Model):
+        if not isinstance(symbol, ModelSymbol):
             raise Fault("only a model has weights", 'write `N.weight("fc.weight")`')
         return models.Inner(symbol, what, name, None)
     result = term(context, owner)
     return models.Inner(_model_of(context, result), what, name, result, context.statement.dialect)
 
 
-def _model_of(context: Context, result: Value) -> Model:
+def _model_of(context: Context, result: Value) -> ModelSymbol:
     if not result.call:
         raise Fault("only the result of a model has layers", "a term has `.p` and `.logp`")
     model = context.statement.lookup(result.call["model"])
-    assert isinstance(model, Model)
+    assert isinstance(model, ModelSymbol)
     return model
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from dl2c.diagnostics import Fault
-from dl2c.frontend.context import Model
+from dl2c.frontend.context import ModelSymbol
 from dl2c.frontend.values import Value, as_number, joint_axes, joint_defined, unmasked
 from dl2c.ir import ops, sizes
 from dl2c.ir.node import Node
@@ -14,7 +14,7 @@ from dl2c.ir.types import ANY, REAL, Type
 
 
 def call(
-    model: Model, arguments: Sequence[Value], keywords: tuple[str, ...], dialect: str | None
+    model: ModelSymbol, arguments: Sequence[Value], keywords: tuple[str, ...], dialect: str | None
 ) -> Value:
     """In the dialect dl2lib, a spec writes out the batch axis of 1 that models take and give."""
     if not arguments:
@@ -52,7 +52,7 @@ def call(
     return replace(_with_batch_axis(value), call=node) if dialect else value
 
 
-def result(model: Model, name: str, called: Value, dialect: str | None) -> Value:
+def result(model: ModelSymbol, name: str, called: Value, dialect: str | None) -> Value:
     """One of the results of a model that declares several."""
     kind, shape = model.results[name]
     place = list(model.results).index(name), len(model.results)
@@ -74,7 +74,7 @@ def _with_batch_axis(x: Value) -> Value:
     return x.moved(ops.restore_axes(x.node, [len(x.axes)]))
 
 
-def _probed(model: Model, what: str, part: str | None, call: Node | None) -> Shape:
+def _probed(model: ModelSymbol, what: str, part: str | None, call: Node | None) -> Shape:
     lead = len(call["lead"]) if call else 0
     arguments = tuple((str(x.dtype), x.shape[lead:]) for x in call.args) if call else ()
     keywords = call.attrs.get("keywords", ()) if call else ()
@@ -88,7 +88,7 @@ def _probed(model: Model, what: str, part: str | None, call: Node | None) -> Sha
 class Inner:
     """A layer or a weight. If no shape is declared for it, the way it is used gives its rank."""
 
-    model: Model
+    model: ModelSymbol
     what: str  # layer, weight or attention
     name: str
     result: Value | None  # the call that the layer is read from; None for a weight

@@ -7,7 +7,7 @@ from lark import Tree
 from dl2c.diagnostics import Fault
 from dl2c.frontend import bound_names
 from dl2c.frontend.builtins import FUNCTIONS, LATER_BUILTINS
-from dl2c.frontend.context import Context, Model, Statement, Symbol
+from dl2c.frontend.context import Context, ModelSymbol, Statement, Symbol
 from dl2c.frontend.declarations import Declarations
 from dl2c.frontend.values import Value
 from dl2c.ir import ops
@@ -60,7 +60,7 @@ class QueryScope:
 
     def _unbatched(self, name: str, symbol: Symbol) -> Symbol:
         """The batch of a query is its restarts, which all share each input."""
-        if isinstance(symbol, Model):
+        if isinstance(symbol, ModelSymbol):
             return replace(symbol, bindings=self._bindings)
         if not isinstance(symbol, Value) or symbol.node.op is not ops.input_:
             return symbol
