@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dl2c import api, compiler
-from dl2c.decoding.label_problem import Problem, Problems, of_samples
+from dl2c.decoding.label_problem import LabelProblem, Problems, of_samples
 from dl2c.decoding.loss import counted_in
 from dl2c.diagnostics import Diagnostic, Source, SpecError
 from dl2c.ir import graph, ops
@@ -70,8 +70,8 @@ class Decoder:
         end, self._count = next((i, x) for i, x in enumerate(steps) if isinstance(x, Count))
         self._steps = steps[:end]
         self.problems = Problems(counted, _WORK, decodes=True)
-        self._solvers: WeakKeyDictionary[Problem, Any] = WeakKeyDictionary()
-        self._layouts: WeakKeyDictionary[Problem, list[_Layout]] = WeakKeyDictionary()
+        self._solvers: WeakKeyDictionary[LabelProblem, Any] = WeakKeyDictionary()
+        self._layouts: WeakKeyDictionary[LabelProblem, list[_Layout]] = WeakKeyDictionary()
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -99,7 +99,7 @@ class Decoder:
         return found
 
     def _decoded(
-        self, problem: Problem, operands: Sequence[Any], scores: Tensor, deadline: float | None
+        self, problem: LabelProblem, operands: Sequence[Any], scores: Tensor, deadline: float | None
     ) -> Decoded:
         if problem.is_compiled:
             values, satisfied = problem.best(operands, scores, self._constraint.backend)
@@ -119,7 +119,7 @@ class Decoder:
 class _Layout:
     """How the values of the variables make up the labels of one tensor of scores."""
 
-    def __init__(self, problem: Problem, index: int) -> None:
+    def __init__(self, problem: LabelProblem, index: int) -> None:
         draws, source = problem.draws, problem.owner.formula.sources[index]
         self._shape, places = draws.shapes[index], problem.by_source[index]
         rows = [problem.labels[place].row for place in places]

@@ -33,7 +33,7 @@ _MOST_WORK = 30_000_000  # after which the terms and layers that it left are dro
 _MOST_PROBLEMS, _MOST_ENTRIES = 1024, 32_000_000  # that are kept, the latter in their tables
 
 
-class Problem:
+class LabelProblem:
     """If the formula is too large for a circuit, `circuit` has the labels and nothing else."""
 
     def __init__(
@@ -194,7 +194,7 @@ class Problems:
         self._shared = [place for place, is_batched in self.data.items() if not is_batched]
         self._varying: list[int] = []  # operands whose value shapes the formula
         self.lock = threading.RLock()
-        self._problems: OrderedDict[Hashable, Problem] = OrderedDict()
+        self._problems: OrderedDict[Hashable, LabelProblem] = OrderedDict()
         self._entries = 0
         self._forget_terms()
 
@@ -215,7 +215,9 @@ class Problems:
             return torch.empty(env.batch, 0, device=env.device, dtype=env.dtype)
         return torch.cat(parts, 1) if parts[1:] else parts[0]
 
-    def groups(self, env: Env, operands: Sequence[Any]) -> list[tuple[Problem, list[int] | None]]:
+    def groups(
+        self, env: Env, operands: Sequence[Any]
+    ) -> list[tuple[LabelProblem, list[int] | None]]:
         """Each problem with its samples, which are None if it serves them all."""
         lengths = {name: env[name] for name in self._sizes}
         shared = {place: as_array(operands[place]) for place in self._shared}
@@ -228,7 +230,7 @@ class Problems:
 
     def _groups(
         self, lengths: dict[str, int], shared: dict[int, np.ndarray], operands: Sequence[Any]
-    ) -> Iterator[tuple[Problem, list[int] | None]]:
+    ) -> Iterator[tuple[LabelProblem, list[int] | None]]:
         if not self._varying:
             yield self._problem(lengths, shared), None
             return
@@ -247,7 +249,7 @@ class Problems:
             blank = {place: np.zeros(x.shape[1:], x.dtype) for place, x in arrays.items()}
             yield self._problem(lengths, shared | blank), None
 
-    def _problem(self, lengths: dict[str, int], fixed: dict[int, np.ndarray]) -> Problem:
+    def _problem(self, lengths: dict[str, int], fixed: dict[int, np.ndarray]) -> LabelProblem:
         key = (*lengths.values(), *((place, x.tobytes()) for place, x in fixed.items()))
         if key not in self._problems:
             if self.algebra.work > _MOST_WORK:
@@ -255,7 +257,7 @@ class Problems:
             while len(self._problems) > _MOST_PROBLEMS or self._entries > _MOST_ENTRIES:
                 self._entries -= self._problems.popitem(last=False)[1].entries
             with deep_recursion(), torch.inference_mode(False):
-                self._problems[key] = Problem(self, lengths, fixed)
+                self._problems[key] = LabelProblem(self, lengths, fixed)
             self._entries += self._problems[key].entries
         self._problems.move_to_end(key)
         return self._problems[key]

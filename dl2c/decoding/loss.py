@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dl2c import compiler
-from dl2c.decoding.label_problem import Problem, Problems, of_samples
+from dl2c.decoding.label_problem import LabelProblem, Problems, of_samples
 from dl2c.diagnostics import Source
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
@@ -59,7 +59,7 @@ class _Counted(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, scores: Tensor, problem: Problem, operands: Sequence[Any], backend: str
+        ctx: Any, scores: Tensor, problem: LabelProblem, operands: Sequence[Any], backend: str
     ) -> Tensor:
         loss, gradient = problem.count(
             operands, scores.contiguous(), backend, ctx.needs_input_grad[0]

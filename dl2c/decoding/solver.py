@@ -17,7 +17,7 @@ from scipy import optimize, sparse
 from torch import Tensor
 
 from dl2c.decoding.grounding import Grounder
-from dl2c.decoding.label_problem import Digits, Problem, as_array
+from dl2c.decoding.label_problem import Digits, LabelProblem, as_array
 from dl2c.decoding.linear_form import ONE, LinearForm, Row
 from dl2c.decoding.terms import Expression, Term, TooLarge, Variable
 
@@ -32,7 +32,7 @@ _OUT_OF_TIME = (
 
 
 class Solver:
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: LabelProblem) -> None:
         self._bounds = problem.circuit.tables.label_starts.numpy()
         self._starts = dict(zip(problem.labels, self._bounds.tolist(), strict=False))
         formula = problem.formula
@@ -55,7 +55,7 @@ class Solver:
         self._of_labels = _matrix([row for row in rows if max(row, default=0) < width], width)
 
     def best(
-        self, problem: Problem, operands: Sequence[Any], scores: Tensor, deadline: float | None
+        self, problem: LabelProblem, operands: Sequence[Any], scores: Tensor, deadline: float | None
     ) -> tuple[Tensor, Tensor]:
         costs, labels = (as_array(x) for x in problem.sweeps(scores.device).costs(scores))
         digits = self._digits(operands, scores).tolist()
@@ -75,7 +75,7 @@ class Solver:
 
     def _solved(
         self,
-        problem: Problem,
+        problem: LabelProblem,
         costs: np.ndarray,
         labels: np.ndarray,
         operands: dict[int, np.ndarray],
