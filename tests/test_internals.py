@@ -82,7 +82,7 @@ def test_a_launch_copies_what_is_lazy_and_refuses_what_it_cannot_address():
             target[0] = source[0] + 1
 
     program, target = (
-        machine.Program(kernel, torch.float32, [machine.Pointer] * 2),
+        machine.MachineCode(kernel, torch.float32, [machine.Pointer] * 2),
         torch.ones(2, 1),
     )
     for name, source in {**unusual_tensors(), "expanded": torch.ones(()).expand(2, 1)}.items():

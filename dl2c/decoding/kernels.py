@@ -95,7 +95,9 @@ def _program(semiring: _Semiring, dtype: torch.dtype, has_second_result: bool) -
         tables = len(Tables._fields)
         roles = [machine.Pointer] * (tables + 3) + [machine.Pointer if has_second_result else None]
         kernel = _decoding if semiring is _BEST else _counting
-        return machine.Program(partial(kernel, semiring), dtype, [*roles, *[int] * (tables + 4)])
+        return machine.MachineCode(
+            partial(kernel, semiring), dtype, [*roles, *[int] * (tables + 4)]
+        )
 
 
 class _Pass:

@@ -87,7 +87,7 @@ class Loops:
                 dtype, is_wide = variant[:2]
                 roles = [*(machine.Pointer if x else None for x in given), *[int] * sizes, *flags]
                 lanes = machine.widest(dtype) if is_wide else machine.LANES
-                self._programs[variant] = machine.Program(kernel, dtype, roles, lanes)
+                self._programs[variant] = machine.MachineCode(kernel, dtype, roles, lanes)
         return self._programs[variant]
 
 
@@ -146,7 +146,7 @@ def is_all_ones(tensor: Tensor) -> bool:
 def launch(
     program: Any, tensors: Sequence[Tensor | None], sizes: list[int], batch: int, footprint: int
 ) -> None:
-    """Runs a `machine.Program` on contiguous CPU tensors, or raises a `ValueError`."""
+    """Runs a `machine.MachineCode` on contiguous CPU tensors, or raises a `ValueError`."""
     if not _are_in_memory(tensors):
         # A kernel only ever reads a lazy tensor, so a copy can stand in for it.
         tensors = [

@@ -10,7 +10,7 @@ import torch
 
 from dl2c_runtime.network.dense import Layer
 from dl2c_runtime.searching.problem import FIXED
-from dl2c_runtime.stages.simd.machine import Pointer, Program, widest
+from dl2c_runtime.stages.simd.machine import MachineCode, Pointer, widest
 from dl2c_runtime.stages.simd.memory import Buffer
 from dl2c_runtime.strategies import steering
 from dl2c_runtime.strategies.dense_loops import DenseLoops
@@ -32,19 +32,19 @@ class Blueprint(NamedTuple):
     size: int  # of the variable
     norm: int
 
-    def built(self) -> Program:
+    def built(self) -> MachineCode:
         return _program(self)
 
 
 @lru_cache(64)
-def _program(plan: Blueprint) -> Program:
+def _program(plan: Blueprint) -> MachineCode:
     weights = sum(layer.kind == "weight" for layer in plan.layers)
     roles: list[Any] = [*[Pointer] * 12, *[Pointer if plan.norm else None] * 2]
     roles += [
         *[Pointer] * (weights + plan.margin.roles.count(None)),
         *[int] * (1 + plan.margin.sizes),
     ]
-    return Program(partial(_kernel, plan, weights), torch.float32, roles, widest(torch.float32))
+    return MachineCode(partial(_kernel, plan, weights), torch.float32, roles, widest(torch.float32))
 
 
 def _kernel(plan: Blueprint, weights: int, tl: Any, tm: Any, *arguments: Any) -> None:

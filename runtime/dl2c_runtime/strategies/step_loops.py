@@ -29,11 +29,11 @@ def launch_starts(tensors: Sequence[Tensor | None], norm: int, at_anchors: bool)
 
 @cache
 def _start_program(dtype: torch.dtype, norm: int, has_anchor: bool) -> Any:
-    from dl2c_runtime.stages.simd.machine import Pointer, Program, widest
+    from dl2c_runtime.stages.simd.machine import MachineCode, Pointer, widest
 
     given = [*[True] * 4, has_anchor, True, norm, norm]
     roles = [*(Pointer if x else None for x in given), int, int]
-    return Program(partial(_start_kernel, norm), dtype, roles, widest(dtype))
+    return MachineCode(partial(_start_kernel, norm), dtype, roles, widest(dtype))
 
 
 def _start_kernel(norm: int, tl: Any, tm: Any, moved: Any, *arguments: Any) -> None:
@@ -46,10 +46,10 @@ def _start_kernel(norm: int, tl: Any, tm: Any, moved: Any, *arguments: Any) -> N
 
 @cache
 def _program(dtype: torch.dtype, norm: int) -> Any:
-    from dl2c_runtime.stages.simd.machine import Pointer, Program
+    from dl2c_runtime.stages.simd.machine import MachineCode, Pointer
 
     roles = [*[Pointer] * 14, *[Pointer if norm else None] * 2, int, int]
-    return Program(partial(_kernel, norm), dtype, roles)
+    return MachineCode(partial(_kernel, norm), dtype, roles)
 
 
 def _kernel(norm: int, tl: Any, tm: Any, *arguments: Any) -> None:

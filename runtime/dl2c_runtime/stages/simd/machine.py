@@ -20,7 +20,7 @@ _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _SHARES = 4  # for each thread, so that a slow one holds up little
 
 
-class Program:
+class MachineCode:
     """The kernel takes `tl` and `tm`, an argument for each role, and the type of its reals.
 
     A role is `Pointer`, `int`, or the constant that the parameter gets.
