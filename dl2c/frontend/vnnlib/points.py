@@ -13,7 +13,7 @@ from dl2c.frontend.vnnlib import tuple_trees
 from dl2c.frontend.vnnlib.decimals import Ends, Floats, bounds
 from dl2c.frontend.vnnlib.declared_tensors import Index, Network, Tensor
 from dl2c.frontend.vnnlib.reader import Property
-from dl2c.frontend.vnnlib.regions import Region
+from dl2c.frontend.vnnlib.regions import InputRegion
 from dl2c.frontend.vnnlib.syntax import span_at
 from dl2c.frontend.vnnlib.vectors import Patterns, Writer, runs_of
 from dl2c.ir import ops
@@ -174,7 +174,7 @@ class Point:
             )
 
     def _box(
-        self, tensor: Tensor, elements: Sequence[int], regions: Sequence[Region], rows: Index
+        self, tensor: Tensor, elements: Sequence[int], regions: Sequence[InputRegion], rows: Index
     ) -> tuple[Node, Floats, Floats]:
         """Those elements of the tensor, and their bounds, with the regions laid out as `rows`."""
         ends = [region.box[element] for region in regions for element in elements]

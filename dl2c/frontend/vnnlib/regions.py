@@ -18,7 +18,7 @@ ANYWHERE = Ends()
 
 
 @dataclass
-class Region:
+class InputRegion:
     box: dict[int, Ends] = field(default_factory=dict)  # by element
     conditions: list[Tree] = field(default_factory=list)
 
@@ -40,10 +40,10 @@ class Regions:
         self._is_input = [tensor.role == "input" for tensor, _ in names.elements]
         self._is_whole = [tensor.is_whole for tensor, _ in names.elements]
         self.fixed = self._fixed_inputs([tree for tree, _, _ in assertions])
-        self.outer, self.union = Region(), list[Region]()
+        self.outer, self.union = InputRegion(), list[InputRegion]()
         self.conditions: list[Assertion] = []
         self.union_at = (0, 0)
-        union, tries = [Region()], itertools.count()
+        union, tries = [InputRegion()], itertools.count()
         for tree, start, end in assertions:
             if self._narrows(self.outer, tree):
                 continue
@@ -78,7 +78,7 @@ class Regions:
                     break
         return fixed
 
-    def _narrows(self, region: Region, tree: Tree) -> bool:
+    def _narrows(self, region: InputRegion, tree: Tree) -> bool:
         """If the formula bounds one input by a number, it goes into the region's box."""
         if tree[0] not in ("<=", "<", "="):
             return False
@@ -95,17 +95,17 @@ class Regions:
         region.narrow(element, Ends(low, high))
         return True
 
-    def _region(self, tree: Tree) -> Region:
-        region = Region()
+    def _region(self, tree: Tree) -> InputRegion:
+        region = InputRegion()
         region.conditions = [x for x in tuple_trees.conjuncts(tree) if not self._narrows(region, x)]
         return region
 
-    def _absorb(self, region: Region, start: int, end: int) -> None:
+    def _absorb(self, region: InputRegion, start: int, end: int) -> None:
         for element, ends in region.box.items():
             self.outer.narrow(element, ends)
         self.conditions += [(tree, start, end) for tree in region.conditions]
 
-    def _settle(self, union: Sequence[Region]) -> None:
+    def _settle(self, union: Sequence[InputRegion]) -> None:
         """A box that leaves an input out gets the outer bounds for it."""
         outer = {x: self.outer.box.pop(x, ANYWHERE) for x in _bounded(union)}
         for region in union:
@@ -122,7 +122,7 @@ def _original(term: Tree, fixed: Mapping[int, Tree]) -> Tree:
     return fixed[term] if type(term) is int and type(fixed.get(term)) is int else term
 
 
-def _can_cross(union: Sequence[Region], regions: Sequence[Region]) -> bool:
+def _can_cross(union: Sequence[InputRegion], regions: Sequence[InputRegion]) -> bool:
     """An `or` whose boxes would take far more room than its text stays a plain condition."""
     boxes = len(union) * len(regions)
     if len(union) > 1 and (boxes > _MOST_CROSSINGS or any(x.conditions for x in regions)):
@@ -135,26 +135,26 @@ def _can_cross(union: Sequence[Region], regions: Sequence[Region]) -> bool:
     return boxes * len(_bounded(both)) + copied <= max(_SPARE_BOUNDS, 4 * written)
 
 
-def _crossed(union: Sequence[Region], regions: Sequence[Region]) -> list[Region]:
+def _crossed(union: Sequence[InputRegion], regions: Sequence[InputRegion]) -> list[InputRegion]:
     crossed = []
     for first, second in itertools.product(union, regions):
-        crossed.append(Region(dict(second.box), first.conditions + second.conditions))
+        crossed.append(InputRegion(dict(second.box), first.conditions + second.conditions))
         for element, ends in first.box.items():
             crossed[-1].narrow(element, ends)
     return crossed
 
 
-def _bounded(regions: Iterable[Region]) -> list[int]:
+def _bounded(regions: Iterable[InputRegion]) -> list[int]:
     return sorted({element for region in regions for element in region.box})
 
 
-def _merged(regions: Iterable[Region]) -> list[Region]:
+def _merged(regions: Iterable[InputRegion]) -> list[InputRegion]:
     """Many files repeat one box in each disjunct."""
     alike: dict[frozenset[tuple[int, Ends]], list[Tree]] = {}
     for region in regions:
         conditions = tuple_trees.joined("and", region.conditions)
         alike.setdefault(frozenset(region.box.items()), []).append(conditions)
     return [
-        Region(dict(box), list(tuple_trees.conjuncts(tuple_trees.joined("or", parts))))
+        InputRegion(dict(box), list(tuple_trees.conjuncts(tuple_trees.joined("or", parts))))
         for box, parts in alike.items()
     ]
