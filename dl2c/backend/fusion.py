@@ -14,7 +14,7 @@ from dl2c.ir.rule import (
     LayerAddend,
     QueryRule,
     Rule,
-    Search,
+    SearchHeader,
     Variable,
 )
 from dl2c.ir.types import ANY, BOOL, INT, Type
@@ -34,7 +34,7 @@ Step = Stage | Node  # a node is a model call, a pullback, a weight, a measure o
 
 @dataclass(frozen=True)
 class SearchPlan:
-    search: Search
+    search: SearchHeader
     setup: list[Step]  # runs once: the domains, and all that no variable can change
     margin: list[Step]
     condition: list[Step]
@@ -108,7 +108,7 @@ class Planner:
         fixed = {f"{d.name}*": d.value for search in rule.searches for d in search.definitions}
         return self._steps(Stage("witnesses", fixed, "none")) if fixed else []
 
-    def search(self, search: Search) -> SearchPlan:
+    def search(self, search: SearchHeader) -> SearchPlan:
         parts = [node for variable in search.variables for node in variable.domain.values()]
         results = {"#margin": search.goal}
         if isinstance(self.rule, QueryRule) and self.rule.satisfied:

@@ -104,7 +104,7 @@ class FixedVariable(_Holder):
 
 
 @dataclass(frozen=True)
-class Search(_Holder):
+class SearchHeader(_Holder):
     """Variables that are searched together for a point that violates `goal`."""
 
     variables: tuple[Variable, ...]
@@ -178,7 +178,7 @@ class CheckedRule(Rule):
     """A rule that is true or false, and that a search may try to refute."""
 
     satisfied: Node | None = None  # set by lowering
-    searches: tuple[Search, ...] = ()
+    searches: tuple[SearchHeader, ...] = ()
     parts: tuple[Part, ...] = ()
 
 

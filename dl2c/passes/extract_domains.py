@@ -12,7 +12,7 @@ from functools import reduce
 from dl2c.diagnostics import Fault
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node, located
-from dl2c.ir.rule import CheckedRule, FixedVariable, Part, QueryRule, Search, Variable
+from dl2c.ir.rule import CheckedRule, FixedVariable, Part, QueryRule, SearchHeader, Variable
 from dl2c.ir.types import BOOL, Type
 from dl2c.logics import Logic
 from dl2c.passes.nnf import negations, nnf
@@ -58,7 +58,9 @@ def extract_domains(rule: CheckedRule, logic: Logic) -> CheckedRule:
         ]
         if isinstance(rule, QueryRule):
             variables = [_started(variable, rule.starts) for variable in variables]
-        searches.append(Search(tuple(variables), tuple(header.definitions), goal, None, condition))
+        searches.append(
+            SearchHeader(tuple(variables), tuple(header.definitions), goal, None, condition)
+        )
     # Antecedents, which the parts keep whole, still name the variables that equalities fixed.
     fixed = {f"{d.name}*": d.value for search in searches for d in search.definitions}
     variables_left = [node for node in graph.walk(rule.roots) if node.op is ops.variable]

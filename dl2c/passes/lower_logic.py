@@ -5,7 +5,7 @@ from functools import reduce
 
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node, located
-from dl2c.ir.rule import ConstraintRule, Part, QueryRule, Search
+from dl2c.ir.rule import ConstraintRule, Part, QueryRule, SearchHeader
 from dl2c.ir.types import BOOL, TRUTH, broadcast
 from dl2c.logics import AIM, MARGIN, Logic
 from dl2c.logics.margin import after_condition
@@ -61,7 +61,7 @@ def lower_query(rule: QueryRule, logic: Logic) -> QueryRule:
         )
 
 
-def _with_margins(search: Search) -> Search:
+def _with_margins(search: SearchHeader) -> SearchHeader:
     goal = _past_rounding(_past_clamps(with_slopes(search.goal)))
     search, margin = replace(search, ranked=_ranked(goal)), Degrees(MARGIN).of_any(goal)
     if not search.condition:
@@ -128,7 +128,7 @@ def _loss(formula: Node, logic: Logic) -> Node:
     return losses[formula]
 
 
-def _prepared(search: Search, body: Node) -> Search:
+def _prepared(search: SearchHeader, body: Node) -> SearchHeader:
     """A part that no searched variable can change counts in the margin only as true or false."""
     roots = [body, *(node for variable in search.variables for node in variable.domain.values())]
     moving = graph.dependents(
