@@ -18,7 +18,7 @@ _ALONG_AN_AXIS = (ops.softmax, ops.log_softmax, ops.argmax, ops.concat)
 _DEEPEST = 500  # stacking recurses, so a deeper node is like no other
 
 
-class Selection(NamedTuple):
+class SlicedPart(NamedTuple):
     """What a chain of slices and views takes from a tensor."""
 
     source: Node
@@ -33,7 +33,7 @@ class Stacker:
     def __init__(self, roots: Sequence[Node]) -> None:
         self.numbers = graph.numbering(roots)
         self.patterns: dict[Node, int] = {}
-        self.selections: dict[Node, Selection] = {}
+        self.selections: dict[Node, SlicedPart] = {}
         self._stacks: dict[tuple[int, ...], Node] = {}
         known, depths = dict[Hashable, int](), dict[Node, int]()
         for node, number in self.numbers.items():
@@ -68,7 +68,7 @@ class Stacker:
             return graph.label(node), *(self.patterns[arg] for arg in node.args)
         return None
 
-    def _selection(self, node: Node) -> Selection | None:
+    def _selection(self, node: Node) -> SlicedPart | None:
         inner = self.selections.get(node.args[0]) if node.args else None
         if node.op is ops.view and inner:
             axes = tuple(None if axis is None else inner.axes[axis] for axis in node["axes"])
@@ -77,7 +77,7 @@ class Stacker:
             return None
         x = node.args[0]
         if not inner or inner.axes[node["axis"]] is None:
-            inner = Selection(x, (0,) * x.rank, tuple((n, 1) for n in x.shape), (*range(x.rank),))
+            inner = SlicedPart(x, (0,) * x.rank, tuple((n, 1) for n in x.shape), (*range(x.rank),))
         axis = inner.axes[node["axis"]]
         assert axis is not None
         step = inner.strides[axis][1]
@@ -119,7 +119,7 @@ class Stacker:
         return first.op(*args, **attrs)
 
 
-def _selected(selections: Sequence[Selection]) -> Node:
+def _selected(selections: Sequence[SlicedPart]) -> Node:
     """One gather, along the axes from the first whose start varies to the last."""
     source, _, strides, axes = selections[0]
     starts = np.array([selection.starts for selection in selections])
