@@ -26,7 +26,7 @@ from dl2c.auditing.probes import ModelProbe, probes_of
 from dl2c.auditing.provenance import DataHash
 from dl2c.auditing.request import Key, Request
 from dl2c.auditing.samples import each_tensor, form, stacked
-from dl2c.auditing.sources import Batch, Shard, Source
+from dl2c.auditing.sources import Batch, BatchSource, Shard
 from dl2c.auditing.violation_log import ViolationLog
 from dl2c_runtime import Constraint, EmptyDomainWarning, Input, Result
 from dl2c_runtime.models.copies import local_model
@@ -105,7 +105,7 @@ class Auditor:
         data: Any,
         fields: Mapping[str, Key],
         labels: Key | Literal[False] | None,
-    ) -> Source:
+    ) -> BatchSource:
         """Opens the data, and settles which field each input reads."""
         models, settings = list(self._bindings.values()), self._settings
         request = Request(
@@ -133,7 +133,7 @@ class Auditor:
             self._notes[f"{name} is the {first} of another sample"] = None
         return source
 
-    def batches(self, source: Source, shard: Shard) -> Iterator[Batch]:
+    def batches(self, source: BatchSource, shard: Shard) -> Iterator[Batch]:
         """Returns this rank's batches. To pair samples, a rank must read the others' too."""
         keys = [self._columns.keys[name] for name in self._columns.partners.values()]
         if not keys:

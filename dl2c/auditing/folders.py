@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dl2c.auditing.image_fields import same_size
 from dl2c.auditing.request import Key, Request
-from dl2c.auditing.sources import Batch, Shard, Source, default_size
+from dl2c.auditing.sources import Batch, BatchSource, Shard, default_size
 from dl2c.tables.name_matching import NameMatcher, listed
 from dl2c_runtime.extras import require
 
@@ -19,7 +19,7 @@ _SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", 
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
-class ImageFolder(Source):
+class ImageFolder(BatchSource):
     """Field 0 is the image, and field 1 its class."""
 
     def __init__(self, root: Path, request: Request) -> None:

@@ -9,13 +9,13 @@ from typing import Any
 from dl2c.auditing import forms
 from dl2c.auditing.folders import ImageFolder
 from dl2c.auditing.request import Request
-from dl2c.auditing.sources import Source, open_source
+from dl2c.auditing.sources import BatchSource, open_source
 from dl2c.auditing.table_rows import TableRows, expected_names
 from dl2c.tables.table_kinds import open_table
 from dl2c_runtime import Input
 
 
-def opened(data: Any, request: Request) -> Source:
+def opened(data: Any, request: Request) -> BatchSource:
     if table := open_table(data, expected_names(request), request.decimal):
         return TableRows(table, request)
     if isinstance(data, str | os.PathLike) and os.path.isdir(data):

@@ -21,7 +21,7 @@ from dl2c.auditing.auditor import Auditor, AuditSettings
 from dl2c.auditing.findings import Audit
 from dl2c.auditing.image_fields import RESIZES
 from dl2c.auditing.request import Key
-from dl2c.auditing.sources import Shard, Source
+from dl2c.auditing.sources import BatchSource, Shard
 from dl2c.auditing.violation_log import ViolationLog
 from dl2c.diagnostics import SpecWarning
 from dl2c.outputs import OutputFolder
@@ -120,7 +120,7 @@ def audit(
 
 
 def _measure(
-    auditor: Auditor, source: Source | None, has_data: bool, shard: Shard, progress: bool
+    auditor: Auditor, source: BatchSource | None, has_data: bool, shard: Shard, progress: bool
 ) -> None:
     batches = auditor.batches(source, shard) if source else ()
     count, console = source.count if source else None, Console(stderr=True)

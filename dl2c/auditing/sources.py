@@ -42,7 +42,7 @@ class Shard(NamedTuple):
         return itertools.islice(enumerate(items), self.rank, None, self.ranks)
 
 
-class Source:
+class BatchSource:
     """Any iterable of batches. `count` is that of its samples, if it is known."""
 
     count: int | None = None
@@ -71,7 +71,7 @@ class Source:
         return (Batch(number, *rest) for number, rest in shard.of(filled))
 
 
-class _Indexed(Source):
+class _Indexed(BatchSource):
     """A data set that can be read in any order, so a rank loads only its own batches."""
 
     def __init__(self, dataset: Any, indices: Sequence[int], size: int, **loading: Any) -> None:
@@ -95,7 +95,7 @@ class _Indexed(Source):
         )
 
 
-class _Arrays(Source):
+class _Arrays(BatchSource):
     def __init__(self, arrays: Mapping[Key, Any], size: int) -> None:
         self._arrays, self._size = arrays, size
 
@@ -116,7 +116,7 @@ class _Arrays(Source):
         )
 
 
-class _File(Source):
+class _File(BatchSource):
     def __init__(self, path: Path, size: int) -> None:
         self._archive, self._size = Archive(path), size
 
@@ -147,7 +147,7 @@ Fit = Callable[[list[tuple[int, ...]]], int]
 
 def open_source(
     data: Any, size: int | None, elements: int | None, fit: Fit, collate: Callable[[list[Any]], Any]
-) -> Source:
+) -> BatchSource:
     """A `DataLoader` keeps its own batch size unless `size` is given.
 
     `elements` is the size of a sample's largest real input, if the spec states it.
@@ -156,14 +156,14 @@ def open_source(
     if isinstance(data, torch_data.DataLoader):
         indices = _indices(data)
         if indices is None or not data.batch_size:
-            return Source(data)
+            return BatchSource(data)
         loading = {
             name: getattr(data, name) for name in ("collate_fn", "num_workers", "worker_init_fn")
         }
         return _Indexed(data.dataset, indices, size or data.batch_size, **loading)
     is_nested = isinstance(data, tuple) and all(isinstance(x, tuple | Mapping) for x in data)
     if (isinstance(data, list) or is_nested) and data and _batch_evidence(data[0], fit) > 0:
-        return Source(data)
+        return BatchSource(data)
     if not isinstance(data, torch_data.IterableDataset) and (
         source := _in_batches(data, usual or 1, collate)
     ):
@@ -178,11 +178,11 @@ def open_source(
         evidence = _batch_evidence(first[0], fit) if first else 1
         whole = itertools.chain(first, items)
         if evidence > 0 or not (evidence or isinstance(data, torch_data.IterableDataset)):
-            return Source(whole)
+            return BatchSource(whole)
         loader = torch_data.DataLoader(
             _Stream(whole), usual or _USUAL, collate_fn=collate, generator=torch.Generator()
         )
-        return Source(loader)
+        return BatchSource(loader)
     raise TypeError(
         f"data must be a path, a table, a Dataset or a DataLoader, not {type(data).__name__}"
     )
@@ -199,7 +199,7 @@ def _batch_evidence(item: Any, fit: Fit) -> int:
     return fit([shape[1:] for shape in shapes if shape]) - fit(shapes)
 
 
-def _in_batches(data: Any, size: int, collate: Callable[[list[Any]], Any]) -> Source | None:
+def _in_batches(data: Any, size: int, collate: Callable[[list[Any]], Any]) -> BatchSource | None:
     if isinstance(data, str | os.PathLike):
         return _File(Path(data), size)
     if isinstance(data, Mapping | Tensor | np.ndarray | tuple):

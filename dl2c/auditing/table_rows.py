@@ -13,7 +13,7 @@ import torch
 from dl2c.auditing.columns import LABELS, spellings_of
 from dl2c.auditing.image_fields import is_image
 from dl2c.auditing.request import Key, Request
-from dl2c.auditing.sources import Batch, Shard, Source, as_field, default_size
+from dl2c.auditing.sources import Batch, BatchSource, Shard, as_field, default_size
 from dl2c.tables.cells import Cells
 from dl2c.tables.delimited import DelimitedFile
 from dl2c.tables.name_matching import NameMatcher, listed, plain
@@ -40,7 +40,7 @@ def expected_names(request: Request) -> list[str]:
     return [*request.inputs, *(x.name for x in fields), *flags, *chosen, *LABELS]
 
 
-class TableRows(Source):
+class TableRows(BatchSource):
     """Its fields have the names of the inputs."""
 
     def __init__(self, table: Table, request: Request) -> None:
