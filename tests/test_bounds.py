@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from dl2c.proving.bounding import activations
 from dl2c.proving.bounding.exact_values import Exact, Level
-from dl2c.proving.bounding.quantities import Source
+from dl2c.proving.bounding.quantities import SearchedElements
 from dl2c.proving.bounding.relaxation import Computation, Relaxation
 from dl2c.proving.bounding.rounding_errors import Arithmetic
 from dl2c.proving.bounding.tensors import Bounded, bounded
@@ -148,7 +148,7 @@ def check(name, dtype):
                 tensor.data = torch.rand_like(tensor) + (0.2 if tensor.ndim == 1 else -0.5)
     with torch.enable_grad():
         recording, constants = record(lambda xs: [function(*xs)], [torch.zeros(1, SIZE)])
-    source = Source(SIZE)
+    source = SearchedElements(SIZE)
     given = [Exact(tuple(x.shape), x.dtype, Level.CONSTANT) for x in constants]
     (result,), _ = translated(recording, [Bounded(source, (1, SIZE), torch.float32)], given, CPU)
     target = bounded(result).quantity

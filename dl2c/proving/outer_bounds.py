@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dl2c.ir.rule import Variable
 from dl2c.proving.bounding.exact_values import Level
-from dl2c.proving.bounding.quantities import Source
+from dl2c.proving.bounding.quantities import SearchedElements
 from dl2c.proving.bounding.relaxation import Computation, Relaxation
 from dl2c.proving.bounding.rounding_errors import (
     Arithmetic,
@@ -44,7 +44,7 @@ class DomainBuilder:
     def __init__(self, tracer: Tracer, likes: Mapping[str, Tensor]) -> None:
         """`likes` has a point of each variable by its key, for its shape and precision."""
         self._tracer, self._likes = tracer, likes
-        self.source = Source(sum(x.shape[1:].numel() for x in likes.values()))
+        self.source = SearchedElements(sum(x.shape[1:].numel() for x in likes.values()))
         self._members: list[Member] = []
         self._boxes: list[Box] = []
 

@@ -59,7 +59,7 @@ def dot(rows: Tensor, vectors: Tensor) -> Tensor:
     return torch.bmm(vectors[:, None], rows.mT)[:, 0]
 
 
-class Source(Quantity):
+class SearchedElements(Quantity):
     """The elements of all the searched variables."""
 
     is_opaque = True

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dl2c.proving.bounding.activations import Activation, Relu
 from dl2c.proving.bounding.exact_values import Exact, Level, Recipes, operands_first
-from dl2c.proving.bounding.quantities import Affine, Backward, Quantity, Source, dot
+from dl2c.proving.bounding.quantities import Affine, Backward, Quantity, SearchedElements, dot
 from dl2c.proving.bounding.rounding_errors import Arithmetic, halves, magnitude
 from dl2c_runtime.env import taken
 from dl2c_runtime.regions.box import Box
@@ -25,7 +25,7 @@ _CPU_ELEMENTS, _DEVICE_ELEMENTS = 2**20, 2**25  # in the largest set of rows
 class Computation:
     """The quantities that some results need, in an order in which they can be bounded."""
 
-    def __init__(self, results: Sequence[Quantity], source: Source | None = None) -> None:
+    def __init__(self, results: Sequence[Quantity], source: SearchedElements | None = None) -> None:
         def needs(quantity: Quantity) -> list[Quantity]:
             return [*quantity.operands, *(quantity.weights if isinstance(quantity, Affine) else ())]
 
@@ -158,7 +158,9 @@ class Relaxation:
     @property
     def own(self) -> list[Quantity]:
         """The quantities of this level that are computed, in order."""
-        return [x for x in self.computation.levels[self.level] if not isinstance(x, Source)]
+        return [
+            x for x in self.computation.levels[self.level] if not isinstance(x, SearchedElements)
+        ]
 
     @cached_property
     def lanes(self) -> int:
@@ -179,7 +181,7 @@ class Relaxation:
             return centre, torch.add(radius, magnitude(at[quantity]), alpha=error)
 
         centre, radius = self.note((quantity, "padded"), padded)
-        if isinstance(quantity, Source) or self.note(
+        if isinstance(quantity, SearchedElements) or self.note(
             (quantity, "finite"), lambda _: bool(radius.isfinite().all())
         ):
             return dot(rows, centre) + dot(rows.abs(), radius)
@@ -216,7 +218,7 @@ class Relaxation:
                 kept[quantity] = rows
             if quantity.is_opaque or (is_shallow and isinstance(quantity, Activation)):
                 constants.append(self.largest(quantity, rows))
-                slopes = rows if isinstance(quantity, Source) else slopes
+                slopes = rows if isinstance(quantity, SearchedElements) else slopes
                 continue
             step = steps.get(quantity, quantity) if steps else quantity
             found, constant = step.back(rows, self)
@@ -253,7 +255,7 @@ class Relaxation:
             return self.note((quantity, "centre"), lambda at: halves(at[quantity])[0][:, None])
 
         for quantity, rows in reversed(bound.rows.items()):  # type: ignore[call-overload]
-            if isinstance(quantity, Source):
+            if isinstance(quantity, SearchedElements):
                 values[quantity] = self.top(bound)
             elif quantity.is_opaque:
                 lower, upper = self[quantity]

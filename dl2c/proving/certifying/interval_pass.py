@@ -11,7 +11,7 @@ from dl2c.ir.rule import Variable
 from dl2c.proving.bounding.activations import Activation, Curved, Relu
 from dl2c.proving.bounding.exact_values import Exact, Level, Recipes, operands_first
 from dl2c.proving.bounding.linear_maps import Convolution
-from dl2c.proving.bounding.quantities import Affine, Enclosed, Quantity, Source
+from dl2c.proving.bounding.quantities import Affine, Enclosed, Quantity, SearchedElements
 from dl2c.proving.bounding.relaxation import Computation, Relaxation
 from dl2c.proving.bounding.rounding_errors import Arithmetic, shortening, unit
 from dl2c.proving.bounding.tensors import Bounded, bounded, difference
@@ -41,7 +41,7 @@ class _TrainingArithmetic(Arithmetic):
         return super().error(terms) + self.shortened * bool(terms)
 
 
-class _Searched(Source):
+class _Searched(SearchedElements):
     """One variable. Its operands are the parts of its region, unless that is a plain box."""
 
     def __init__(self, variable: Variable, like: Tensor) -> None:
