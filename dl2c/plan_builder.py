@@ -9,7 +9,7 @@ import torch
 
 import dl2c_runtime as rt
 from dl2c.backend import RESERVED_NAMES
-from dl2c.backend.fusion import Stage
+from dl2c.backend.fusion import PlannedStage
 from dl2c.backend.layout import Code, prefixed, render
 from dl2c.backend.names import Namer
 from dl2c.backend.stage_text import LOCAL_NAMES, Module
@@ -26,7 +26,7 @@ class PlanBuilder(RuleWriter):
 
     def plan(self, name: str, results: Mapping[str, Node], gradient: str = "none") -> rt.Plan:
         """Returns the plan that leaves each result in the env, under its key."""
-        return self._built(self._plan(self._planner._steps(Stage(name, results, gradient))))
+        return self._built(self._plan(self._planner._steps(PlannedStage(name, results, gradient))))
 
     def _built(self, record: Code) -> Any:
         """Runs the text of a record, with the tables and functions that it has added."""

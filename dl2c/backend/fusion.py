@@ -21,7 +21,7 @@ from dl2c.ir.types import ANY, BOOL, INT, Type
 
 
 @dataclass(frozen=True)
-class Stage:
+class PlannedStage:
     name: str
     results: Mapping[str, Node]
     # "loss": the first result has a gradient, for each sample, in the same pass as its value.
@@ -29,7 +29,7 @@ class Stage:
     gradient: str
 
 
-Step = Stage | Node  # a node is a model call, a pullback, a weight, a measure or a count
+Step = PlannedStage | Node  # a node is a model call, a pullback, a weight, a measure or a count
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Planner:
     def loss(self, rule: ConstraintRule) -> list[Step]:
         assert rule.satisfied
         results = {"#loss": rule.body, "#satisfied": rule.satisfied}
-        return self._steps(Stage("loss", results, "loss"))
+        return self._steps(PlannedStage("loss", results, "loss"))
 
     def verdicts(self, rule: ConstraintRule) -> list[Step]:
         """Runs after the loss, on what it left. A rule with one plain part needs none."""
@@ -82,7 +82,7 @@ class Planner:
             holds, fires = (
                 ops.take(x, ops.constant(order, INT, "order"), axis=0) for x in (holds, fires)
             )
-        stage = Stage("verdicts", {"#holds": holds, "#fires": fires}, "none")
+        stage = PlannedStage("verdicts", {"#holds": holds, "#fires": fires}, "none")
         return self._steps(stage, done=set(graph.walk([rule.body, rule.satisfied or holds])))
 
     def answer(self, query: QueryRule) -> list[Step]:
@@ -95,18 +95,18 @@ class Planner:
         results = {key: _side_by_side(row) for key, row in rows.items()}
         results |= {f"#value{i}": node for i, node in enumerate(query.unknowns + query.returned)}
         results = {key: ops.broadcast_to(x, x.shape, batched=True) for key, x in results.items()}
-        return self._steps(Stage("answer", results, "none"))
+        return self._steps(PlannedStage("answer", results, "none"))
 
     def edit(self, edit: LayerAddend) -> list[Step]:
         """The augmented model is already running, so its call is no step."""
         self._note_output(edit.target)
         return self._steps(
-            Stage("addend", {"#addend": edit.addend}, "chain"), done={edit.target.args[0]}
+            PlannedStage("addend", {"#addend": edit.addend}, "chain"), done={edit.target.args[0]}
         )
 
     def witnesses(self, rule: CheckedRule) -> list[Step]:
         fixed = {f"{d.name}*": d.value for search in rule.searches for d in search.definitions}
-        return self._steps(Stage("witnesses", fixed, "none")) if fixed else []
+        return self._steps(PlannedStage("witnesses", fixed, "none")) if fixed else []
 
     def search(self, search: SearchHeader) -> SearchPlan:
         parts = [node for variable in search.variables for node in variable.domain.values()]
@@ -158,7 +158,9 @@ class Planner:
                 zip(varying, graph.substitute(list(varying.values()), hoisted), strict=True)
             )
             steps = (
-                self._steps(Stage(f"{variable.name}_domain", varying, "none")) if varying else None
+                self._steps(PlannedStage(f"{variable.name}_domain", varying, "none"))
+                if varying
+                else None
             )
             domains.append((variable, keys, steps))
         # In one rewrite, so that they go on sharing their model calls.
@@ -181,12 +183,12 @@ class Planner:
             reads |= {keys[part]: node.type for part, node in fixed.items()}
         return SearchPlan(
             search,
-            setup=self._steps(Stage("setup", once, "none"), upstream="none"),
-            margin=self._steps(Stage("margin", results, "loss")),
+            setup=self._steps(PlannedStage("setup", once, "none"), upstream="none"),
+            margin=self._steps(PlannedStage("margin", results, "loss")),
             condition=[
                 x
                 for met in conditions
-                for x in self._steps(Stage("condition", {"#margin": met}, "loss"))
+                for x in self._steps(PlannedStage("condition", {"#margin": met}, "loss"))
             ],
             domains=domains,
             ranked=list(new),
@@ -207,7 +209,7 @@ class Planner:
         )
 
     def _steps(
-        self, last: Stage, upstream: str = "chain", done: Container[Node] = ()
+        self, last: PlannedStage, upstream: str = "chain", done: Container[Node] = ()
     ) -> list[Step]:
         upstream = "none" if last.gradient == "none" else upstream
         steps: list[Step] = []
@@ -219,7 +221,7 @@ class Planner:
                 continue
             elif node.op in (ops.stored, ops.measure):
                 name = node.name or node.op.name
-                steps.append(Stage(name, {self.key(node, f"%{name}"): node.args[0]}, "none"))
+                steps.append(PlannedStage(name, {self.key(node, f"%{name}"): node.args[0]}, "none"))
                 steps += [node] * (node.op is ops.measure)
             elif node.op is ops.weight:
                 steps.append(node)
@@ -232,7 +234,7 @@ class Planner:
                 if computed:
                     results = {self.argument_key(x): x for x in computed}
                     name = "grad" if node.op is ops.pullback else node.attrs.get("model", "count")
-                    steps.append(Stage(f"{name}_arguments", results, upstream))
+                    steps.append(PlannedStage(f"{name}_arguments", results, upstream))
                 steps.append(node)
         results = {
             key: node

@@ -10,7 +10,7 @@ from enum import Enum
 from dl2c.backend import function, spread_text, triton_text
 from dl2c.backend.early_gathers import before_gathers
 from dl2c.backend.elements import TooLong
-from dl2c.backend.fusion import Stage
+from dl2c.backend.fusion import PlannedStage
 from dl2c.backend.layout import Code, call, definition, items, prefixed
 from dl2c.backend.loop_text import LoopWriter
 from dl2c.backend.names import Namer
@@ -79,7 +79,9 @@ class Module:
 
 
 class StageWriter:
-    def __init__(self, module: Module, name: str, stage: Stage, key: Callable[[Node], str]) -> None:
+    def __init__(
+        self, module: Module, name: str, stage: PlannedStage, key: Callable[[Node], str]
+    ) -> None:
         self._module, self._stage = module, stage
         self._name = module.namer.fresh(name)
         roots = function.detached_from_calls(list(stage.results.values()), key)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from dl2c.backend import function, keywords
-from dl2c.backend.fusion import Planner, SearchPlan, Stage, Step, is_ones
+from dl2c.backend.fusion import PlannedStage, Planner, SearchPlan, Step, is_ones
 from dl2c.backend.layout import Code, call, items
 from dl2c.backend.names import Namer
 from dl2c.backend.stage_text import Chapter, Module, StageWriter, of_sizes
@@ -208,7 +208,7 @@ class RuleWriter:
         return call("rt.Plan", *map(self._step, steps))
 
     def _step(self, step: Step) -> Code:
-        if isinstance(step, Stage):
+        if isinstance(step, PlannedStage):
             name = f"{self._rule.name}_{step.name}"
             # A query's search is too short to pay for a kernel.
             wants_kernel = not isinstance(self._rule, QueryRule) and step.name != "verdicts"

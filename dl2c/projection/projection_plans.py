@@ -7,7 +7,7 @@ from typing import Any
 import dl2c_runtime as rt
 from dl2c import compiler
 from dl2c.backend.function import size_names
-from dl2c.backend.fusion import Stage
+from dl2c.backend.fusion import PlannedStage
 from dl2c.diagnostics import Diagnostic, Fault, Source, SpecError
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
@@ -110,7 +110,9 @@ class _ProjectionWriter(PlanBuilder):
         guards = [x.guard for x in conditions if x.guard]
         floor = ops.local(key=FLOOR, type=Type(REAL, (), True))
         tolerant = with_tolerance(self._rule.body, form.moving, self._tolerance, floor)
-        calls = planner._steps(Stage("calls", {planner.key(x): x for x in self._keys}, "chain"))
+        calls = planner._steps(
+            PlannedStage("calls", {planner.key(x): x for x in self._keys}, "chain")
+        )
         satisfied = ops.broadcast_to(verdict(tolerant), (), batched=True)
         return CompiledRule(
             self._rule.name,
