@@ -82,7 +82,7 @@ class LinearBound(NamedTuple):
     rows: Mapping[Quantity, Tensor]  # that arrived at each quantity, if they were to be kept
 
 
-class Step(Protocol):
+class CustomStep(Protocol):
     """Takes the place of one quantity's own linear bound."""
 
     def back(self, rows: Tensor, at: "Relaxation") -> Backward: ...
@@ -200,7 +200,7 @@ class Relaxation:
         self,
         target: Quantity,
         rows: Tensor,
-        steps: Mapping[Any, Step] | None = None,
+        steps: Mapping[Any, CustomStep] | None = None,
         *,
         keeps_rows: bool = False,
         is_shallow: bool = False,
@@ -246,7 +246,7 @@ class Relaxation:
         return torch.addcmul(centre[:, None], bound.slopes.sign(), radius[:, None])
 
     def relaxed_values(
-        self, bound: LinearBound, steps: Mapping[Any, Step]
+        self, bound: LinearBound, steps: Mapping[Any, CustomStep]
     ) -> dict[Quantity, Tensor]:
         """Each quantity where the bound is reached, if every line that it used were exact."""
         values: dict[Quantity, Tensor] = {}
