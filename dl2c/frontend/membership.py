@@ -66,7 +66,7 @@ class Items:
 
 
 @dataclass(frozen=True)
-class Table:
+class VectorSet:
     """A set whose items are the elements of a vector of any length."""
 
     vector: Value
@@ -96,7 +96,7 @@ class Table:
         return replace(reduction(ops.some, matches, [value.rank]), mask=value.mask)
 
 
-Collection = IntervalSet | Items | Table
+Collection = IntervalSet | Items | VectorSet
 
 
 def _with_last_axis(value: Value) -> Value:
@@ -116,7 +116,7 @@ def of_items(items: list[Value]) -> Collection:
                 "or `all(t = a) or all(t = b)` if the whole tensor must be one of them",
             )
     is_short = 0 < len(items) <= _MOST_SPELLED_OUT
-    return Items(items) if is_short else Table(stack(items))
+    return Items(items) if is_short else VectorSet(stack(items))
 
 
 def of_tensor(context: Context, tensor: Value) -> Collection:
@@ -130,7 +130,7 @@ def of_tensor(context: Context, tensor: Value) -> Collection:
         )
     (length,) = tensor.shape
     is_short = sizes.is_static(length) and 0 < length <= _MOST_SPELLED_OUT and not tensor.mask
-    return Items(_rows(context, tensor)) if is_short else Table(tensor)
+    return Items(_rows(context, tensor)) if is_short else VectorSet(tensor)
 
 
 def of_range(context: Context, value: Value, arguments: list[Value]) -> Collection:
