@@ -24,14 +24,14 @@ _MOST_WRITTEN = 256  # alternatives that are solved one by one
 _MOST_ENDS, _MOST_SPARSE_ENDS = 2**24, 2**14  # in a table; if each row bounds other elements
 
 
-class Table(NamedTuple):
+class BoxTable(NamedTuple):
     lowers: Node  # with the axes alternative and element
     uppers: Node
     is_whole: bool  # no alternative says more than its box does
     comparisons: list[Comparison]
 
 
-def table_of(variable: Variable, formula: Node, outer: Shape) -> Table | None:
+def table_of(variable: Variable, formula: Node, outer: Shape) -> BoxTable | None:
     """`outer` lists the axes of the `forall`s around the formula."""
     formula = _respelled(formula, moving_with(variable, formula))
     if formula.op is ops.any_ and len(formula["over"]) == 1:
@@ -62,10 +62,10 @@ def table_of(variable: Variable, formula: Node, outer: Shape) -> Table | None:
         column([x.lower for x in boxes], -math.inf),
         column([x.upper for x in boxes], math.inf),
     )
-    return Table(lowers, uppers, is_whole, comparisons)
+    return BoxTable(lowers, uppers, is_whole, comparisons)
 
 
-def _quantified(variable: Variable, formula: Node, outer: Shape) -> Table | None:
+def _quantified(variable: Variable, formula: Node, outer: Shape) -> BoxTable | None:
     """For `exists`, whose alternatives stay one tensor. Its terms may only pick elements."""
     (body, *guard), (count,), axis = formula.args, formula["over"], len(outer)
     moving, size = moving_with(variable, formula), sizes.count(variable.node.shape)
@@ -108,7 +108,7 @@ def _quantified(variable: Variable, formula: Node, outer: Shape) -> Table | None
             (ops.minimum, highs, math.inf),
         )
     )
-    return Table(lowers, uppers, is_whole, used)
+    return BoxTable(lowers, uppers, is_whole, used)
 
 
 def _is_larger(count: sizes.Size, variable: Variable, most: int) -> bool:
