@@ -22,7 +22,7 @@ WORST = 1e9
 LEAST = 1e-300
 
 
-class Tables(NamedTuple):
+class CircuitTables(NamedTuple):
     """A table of starts has one more entry than there are items, so that it also gives the ends."""
 
     label_starts: Tensor  # among the slots
@@ -69,6 +69,6 @@ class Circuit:
             edge_sets,
             children,
         )
-        self.tables = Tables(*(torch.from_numpy(np.array(x, np.int64)) for x in tables))
+        self.tables = CircuitTables(*(torch.from_numpy(np.array(x, np.int64)) for x in tables))
         self.root, self.heights, self.slots = diagram.root, heights, starts[-1]
         self.label_count, self.depth = len(labels), heights[diagram.root]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dl2c.decoding.circuit import LEAST, WORST, Circuit, Tables
+from dl2c.decoding.circuit import LEAST, WORST, Circuit, CircuitTables
 from dl2c.decoding.diagram import FALSE, TRUE
 from dl2c_runtime.stages.loops import launch
 from dl2c_runtime.stages.threads import BUILDING
@@ -92,7 +92,7 @@ def _program(semiring: _Semiring, dtype: torch.dtype, has_second_result: bool) -
     with BUILDING:
         from dl2c_runtime.stages.simd import machine
 
-        tables = len(Tables._fields)
+        tables = len(CircuitTables._fields)
         roles = [machine.Pointer] * (tables + 3) + [machine.Pointer if has_second_result else None]
         kernel = _decoding if semiring is _BEST else _counting
         return machine.MachineCode(
@@ -104,12 +104,12 @@ class _Pass:
     """The buffers and loops that counting and decoding share."""
 
     def __init__(self, semiring: _Semiring, tl: Any, arguments: tuple[Any, ...]) -> None:
-        tables = len(Tables._fields)
+        tables = len(CircuitTables._fields)
         scores, digits, *self.results = arguments[tables : tables + 4]
         *lengths, self.width, self.slots, self.root, self.depth, self.real = arguments[tables + 4 :]
         self.tl, self.semiring = tl, semiring
         buffers = map(tl.shared, arguments, [tl.int64] * tables, lengths)
-        self.tables = SimpleNamespace(**dict(zip(Tables._fields, buffers, strict=True)))
+        self.tables = SimpleNamespace(**dict(zip(CircuitTables._fields, buffers, strict=True)))
         self.labels = self.tables.label_starts.count - 1
         self.sets, self.nodes = self.tables.set_starts.count - 1, self.tables.node_labels.count
         self.scores = tl.input(scores, self.real, self.width)
