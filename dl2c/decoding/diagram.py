@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from dl2c.decoding.algebra import Algebra
 from dl2c.decoding.components import Components
-from dl2c.decoding.terms import Expression, Term, TooLarge, Variable
+from dl2c.decoding.terms import Expression, Term, TooMuchWork, Variable
 from dl2c.decoding.variable_order import Anchors, orders
 
 FALSE, TRUE = 0, 1
@@ -36,7 +36,7 @@ class Diagram(NamedTuple):
         return sum(len(edges) for _, edges in self.nodes)
 
 
-class _GaveUp(TooLarge):
+class _GaveUp(TooMuchWork):
     def __init__(self, place: int) -> None:
         self.place = place  # in the order
 
@@ -50,7 +50,7 @@ class Compiler:
         self._layers: dict[object, tuple[tuple[State, ...], list[Edges]]] = {}
 
     def compiled(self, formula: Expression, work: int) -> Diagram:
-        """Raises `TooLarge` if a part of the formula needs more than that much work."""
+        """Raises `TooMuchWork` if a part of the formula needs more than that much work."""
         if isinstance(formula, Term):
             parts = [self._anchors.anchored(part) for part in formula.conjuncts]
             formula = self._algebra.junction(True, parts)
@@ -72,7 +72,7 @@ class Compiler:
             ]
             root = numbers[own.root]
             if len(nodes) > _MOST_NODES:
-                raise TooLarge
+                raise TooMuchWork
         return Diagram(nodes, root)
 
     def _smallest(self, formula: Expression, work: int) -> Diagram:
@@ -110,7 +110,7 @@ class Compiler:
             if key not in self._layers:
                 try:
                     self._layers[key] = self._layer(*key, limit)
-                except TooLarge:
+                except TooMuchWork:
                     raise _GaveUp(place) from None
             states, rows = self._layers[key]
             layers.append(rows)
@@ -129,7 +129,7 @@ class Compiler:
         for term in (*touched, *new):
             branches[term] = algebra.branches(term, variable)
             if algebra.work > limit:
-                raise TooLarge
+                raise TooMuchWork
         outcomes: dict[State, list[tuple[State, int]]] = {}
         following: dict[State, int] = {}
         rows = []
@@ -143,7 +143,7 @@ class Compiler:
             rows.append(tuple(row.items()))
             algebra.work += 8 + len(row) * (6 + len(state) // 3)
             if algebra.work > limit:
-                raise TooLarge
+                raise TooMuchWork
         return tuple(following), rows
 
     def _outcomes(

@@ -20,7 +20,7 @@ from dl2c.decoding.circuit import NO_COLUMN, Circuit
 from dl2c.decoding.diagram import TRUE, Compiler, Diagram
 from dl2c.decoding.grounding import Draws, Grounder
 from dl2c.decoding.sweeps import Sweeps
-from dl2c.decoding.terms import Expression, NeedsData, Reading, TooLarge, Variable
+from dl2c.decoding.terms import Expression, NeedsData, Reading, TooMuchWork, Variable
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.types import BOOL, TRUTH
@@ -52,7 +52,7 @@ class LabelProblem:
             try:
                 diagram = owner.compiler.compiled(self.formula, owner.allowance(fixed))
                 self.is_compiled = True
-            except TooLarge:
+            except TooMuchWork:
                 if owner.masks and owner.data.keys() - fixed.keys() == owner.masks:
                     raise NeedsData(*owner.masks) from None
                 owner.note_too_large(instances)

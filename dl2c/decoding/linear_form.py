@@ -10,7 +10,7 @@ from dl2c.decoding.terms import (
     Junction,
     LabelComparison,
     Term,
-    TooLarge,
+    TooMuchWork,
     ValueTable,
     Variable,
     addends,
@@ -60,7 +60,7 @@ class LinearForm:
             return _combined(*((self._evidence(part), 1) for part in x.parts))
         if x not in self._helpers:
             if len(self._helpers) > _MOST_HELPERS:
-                raise TooLarge
+                raise TooMuchWork
             self._helpers[x] = self.columns
             self.columns += 1
             self.definitions += list(self._implied({self._helpers[x]: 1}, x))

@@ -19,7 +19,7 @@ from torch import Tensor
 from dl2c.decoding.grounding import Grounder
 from dl2c.decoding.label_problem import Digits, LabelProblem, as_array
 from dl2c.decoding.linear_form import ONE, LinearForm, Row
-from dl2c.decoding.terms import Expression, Term, TooLarge, Variable
+from dl2c.decoding.terms import Expression, Term, TooMuchWork, Variable
 
 _MOST_MENTIONS = 10_000  # of variables, in the conjuncts that are handed over at once
 _NEW_IN_A_ROUND = 500
@@ -127,7 +127,7 @@ class Solver:
 def _rows(form: LinearForm, formulas: Iterable[Expression]) -> list[Row]:
     try:
         return [row for formula in formulas if formula is not True for row in form.rows(formula)]
-    except TooLarge:
+    except TooMuchWork:
         raise ValueError(
             "one comparison in this rule depends on too many labels, in a way that is not linear, "
             "to be decoded exactly; state it as several smaller ones"

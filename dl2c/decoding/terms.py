@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 _serials = count()
 
 
-class TooLarge(Exception):
+class TooMuchWork(Exception):
     """The formula needs more work than its limit allows."""
 
 
