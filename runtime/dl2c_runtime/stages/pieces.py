@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dl2c_runtime import torch_internals
-from dl2c_runtime.stages.windows import Value, Window, described
+from dl2c_runtime.stages.windows import DeferredTensor, Window, described
 
 
 def in_pieces(function: Callable[..., Any], budget: int, *arguments: Any) -> list[Tensor | None]:
@@ -29,7 +29,7 @@ def in_pieces(function: Callable[..., Any], budget: int, *arguments: Any) -> lis
 
 def _stand_in(x: Tensor) -> Tensor:
     meta: Any = torch.empty_like(x, device="meta")
-    meta.value = Value(x.shape, tensor=x.detach())
+    meta.value = DeferredTensor(x.shape, tensor=x.detach())
     return meta
 
 
@@ -57,11 +57,11 @@ class _Deferring(torch_internals.TorchDispatchMode):
             value = described(op, given, defaults, output, index, self._device)
             is_free = op.is_view and not any(x.tensor is None for x, _ in value.sources)
             if is_free or output.numel() <= self._budget or not value.free_axes():
-                value = Value(output.shape, tensor=self.read(value, {}, {}))
+                value = DeferredTensor(output.shape, tensor=self.read(value, {}, {}))
             output.value = value
         return result
 
-    def read(self, value: Value, window: Window, known: dict[Any, Tensor]) -> Tensor:
+    def read(self, value: DeferredTensor, window: Window, known: dict[Any, Tensor]) -> Tensor:
         """The elements of `value` in `window`. `known` holds what this piece has computed."""
         if value.tensor is not None:
             return value.tensor[tuple(slice(*value.span(window, a)) for a in range(value.rank))]
@@ -70,7 +70,7 @@ class _Deferring(torch_internals.TorchDispatchMode):
             known[key] = self._computed(value, window, known)
         return known[key]
 
-    def _computed(self, value: Value, window: Window, known: dict[Any, Tensor]) -> Tensor:
+    def _computed(self, value: DeferredTensor, window: Window, known: dict[Any, Tensor]) -> Tensor:
         label = self._label_to_halve(value, window)
         if label is None:
             return value.compute(window, lambda source, own: self.read(source, own, known))
@@ -79,7 +79,7 @@ class _Deferring(torch_internals.TorchDispatchMode):
         halves = [self._computed(value, window | {label: span}, {}) for span in spans]
         return torch.cat(halves, label) if label >= 0 else value.join(*halves)
 
-    def _label_to_halve(self, value: Value, window: Window) -> int | None:
+    def _label_to_halve(self, value: DeferredTensor, window: Window) -> int | None:
         """The outermost axis that can be cut, of an operand that is too large to compute whole."""
         for source, labels in value.sources:
             own = value.window_on(source, labels, window)
@@ -94,5 +94,5 @@ def _values_in(argument: Any) -> Any:
     if isinstance(argument, list | tuple):
         return [_values_in(x) for x in argument]
     if isinstance(argument, Tensor):
-        return getattr(argument, "value", None) or Value(argument.shape, tensor=argument)
+        return getattr(argument, "value", None) or DeferredTensor(argument.shape, tensor=argument)
     return argument

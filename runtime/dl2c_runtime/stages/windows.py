@@ -13,7 +13,7 @@ from torch import Tensor
 
 Window: TypeAlias = dict[int, tuple[int, int]]  # start and stop by label; all of any other axis
 Labels: TypeAlias = Sequence[int | None]
-Read: TypeAlias = Callable[["Value", Window], Tensor]
+Read: TypeAlias = Callable[["DeferredTensor", Window], Tensor]
 
 _ELEMENTWISE = {"_to_copy", "alias", "detach", "expand", "floor_divide", "log_sigmoid_forward"}
 _RESHAPES = {"view", "_unsafe_view", "unsqueeze", "squeeze"}
@@ -30,12 +30,12 @@ _ALONG_DIM = {*_JOINS, "argmax", "_softmax", "_log_softmax", "cumsum", "sort", "
 _ALONG_DIM |= {"cat", "select", "slice", "slice_scatter"}
 
 
-class Value:
+class DeferredTensor:
     """A tensor, or else the operation that gives it, with the labels of each of its operands."""
 
     def __init__(self, shape: Sequence[int], tensor: Tensor | None = None) -> None:
         self.shape, self.rank, self.tensor = shape, len(shape), tensor
-        self.sources: list[tuple[Value, Labels]] = []
+        self.sources: list[tuple[DeferredTensor, Labels]] = []
         self.lengths = dict(enumerate(shape))  # by label
         self.cuttable: set[int | None] = set()  # labels along which a window saves work
         self.join: Callable[[Tensor, Tensor], Tensor] = torch.add
@@ -50,14 +50,16 @@ class Value:
     def free_axes(self) -> list[int]:
         return [a for a in range(self.rank) if a in self.cuttable and self.shape[a] > 1]
 
-    def window_on(self, source: "Value", labels: Labels, window: Window) -> Window:
+    def window_on(self, source: "DeferredTensor", labels: Labels, window: Window) -> Window:
         return {axis: window[x] for axis, x in enumerate(labels) if x is not None and x in window}
 
     def compute(self, window: Window, read: Read) -> Tensor:
         parts = [read(x, self.window_on(x, labels, window)) for x, labels in self.sources]
         return self.apply(parts, window)
 
-    def reads(self, sources: list[tuple["Value", Labels]], cuttable: Sequence[int]) -> None:
+    def reads(
+        self, sources: list[tuple["DeferredTensor", Labels]], cuttable: Sequence[int]
+    ) -> None:
         self.sources, self.cuttable = sources, set(cuttable)
         for source, labels in sources:
             for axis, label in enumerate(labels):
@@ -67,10 +69,10 @@ class Value:
                     self.cuttable.discard(label)
 
 
-class _Reshaped(Value):
+class _Reshaped(DeferredTensor):
     """Axes form groups that hold the same elements before and after. A cut is on a first axis."""
 
-    def __init__(self, shape: Sequence[int], source: Value) -> None:
+    def __init__(self, shape: Sequence[int], source: DeferredTensor) -> None:
         super().__init__(shape)
         ours, theirs = (
             {math.prod(s[:axis]): axis for axis, n in enumerate(s) if n > 1}
@@ -85,7 +87,7 @@ class _Reshaped(Value):
         labels = {axis: label for label, (axis, _, _) in self._groups.items()}
         self.reads([(source, [labels.get(a) for a in range(source.rank)])], list(self._groups))
 
-    def window_on(self, source: Value, labels: Labels, window: Window) -> Window:
+    def window_on(self, source: DeferredTensor, labels: Labels, window: Window) -> Window:
         return {
             axis: (window[x][0] * step // other, -(-window[x][1] * step // other))
             for x, (axis, step, other) in self._groups.items()
@@ -103,15 +105,15 @@ class _Reshaped(Value):
         return read(source, own).reshape(lengths)[tuple(kept)].reshape(self.extents(window))
 
 
-class _Padded(Value):
+class _Padded(DeferredTensor):
     """A value that is filled up at the end of some axes."""
 
-    def __init__(self, shape: Sequence[int], source: Value, fill: float) -> None:
+    def __init__(self, shape: Sequence[int], source: DeferredTensor, fill: float) -> None:
         super().__init__(shape)
         self.reads([(source, range(self.rank))], range(self.rank))
         self._fill = fill
 
-    def window_on(self, source: Value, labels: Labels, window: Window) -> Window:
+    def window_on(self, source: DeferredTensor, labels: Labels, window: Window) -> Window:
         ends = source.shape
         return {a: (min(start, ends[a]), min(stop, ends[a])) for a, (start, stop) in window.items()}
 
@@ -129,8 +131,8 @@ def described(
     result: Tensor,
     index: int,
     device: torch.device,
-) -> Value:
-    """Result number `index` of `op`. `given` has its arguments, with a `Value` for each tensor."""
+) -> DeferredTensor:
+    """Result number `index` of `op`. `given` has its arguments, with a `DeferredTensor` for each tensor."""
     name, shape, every = op.overloadpacket.__name__, result.shape, {**defaults, **given}
     if name in _RESHAPES and result.numel():
         return _Reshaped(shape, given["self"])
@@ -138,7 +140,7 @@ def described(
         return _Padded(shape, given["self"], every["value"])
     if name in ("new_zeros", "new_full"):
         fill = torch.full((), given.get("fill_value", 0), dtype=result.dtype, device=device)
-        return Value(shape, fill.expand(shape))
+        return DeferredTensor(shape, fill.expand(shape))
 
     def apply(parts: list[Tensor], window: Window) -> Tensor:
         rest = iter(parts)
@@ -146,7 +148,7 @@ def described(
         def real(x: Any) -> Any:
             if isinstance(x, list):
                 return [real(item) for item in x]
-            return next(rest) if isinstance(x, Value) else x
+            return next(rest) if isinstance(x, DeferredTensor) else x
 
         arguments = {key: real(x) for key, x in given.items()}
         arguments |= {"size": value.extents(window)} if name == "expand" else {}
@@ -154,11 +156,11 @@ def described(
         return found[index] if isinstance(found, tuple | list) else found
 
     flat = [item for x in given.values() for item in (x if isinstance(x, list) else [x])]
-    operands = [x for x in flat if isinstance(x, Value)]
+    operands = [x for x in flat if isinstance(x, DeferredTensor)]
     is_elementwise = name in _ELEMENTWISE or torch.Tag.pointwise in op.tags
     kind = "elementwise" if is_elementwise else name
     labels = _labels(kind, operands, every, shape) if result.numel() else None
-    value = Value(shape)
+    value = DeferredTensor(shape)
     value.apply, value.join = apply, _JOINS.get(name, torch.add)
     if labels is None:
         value.reads([(x, [None] * x.rank) for x in operands], [])
@@ -172,7 +174,7 @@ def described(
 
 
 def _labels(
-    kind: str, operands: list[Value], arguments: Mapping[str, Any], shape: Sequence[int]
+    kind: str, operands: list[DeferredTensor], arguments: Mapping[str, Any], shape: Sequence[int]
 ) -> list[Labels] | None:
     """The labels of each operand, or None for an operation that needs its operands whole."""
     rank = len(shape)
