@@ -6,7 +6,7 @@ from typing import Any
 
 from dl2c_runtime.network.dense import Layer
 from dl2c_runtime.stages.simd.memory import Buffer
-from dl2c_runtime.stages.simd.symbolic_numbers import FLOAT, LANES, Value
+from dl2c_runtime.stages.simd.symbolic_numbers import FLOAT, LANES, SymbolicNumber
 
 _ERF = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)  # Hastings' fit
 
@@ -55,13 +55,15 @@ class DenseLoops:
                     term = self._term(index, kind, place, [self._values[x] for x in operands])
                     self.add_slope(operand, term)
 
-    def add_slope(self, vector: int, term: Callable[[Value], Value]) -> None:
+    def add_slope(self, vector: int, term: Callable[[SymbolicNumber], SymbolicNumber]) -> None:
         slope = self._slopes[vector]
         for i in self._tl.range(slope.count):
             slope[i] = slope[i] + term(i) if vector in self._sloped else term(i)
         self._sloped.add(vector)
 
-    def _element(self, index: int, kind: str, given: list[Buffer]) -> Callable[[Value], Value]:
+    def _element(
+        self, index: int, kind: str, given: list[Buffer]
+    ) -> Callable[[SymbolicNumber], SymbolicNumber]:
         tl, x = self._tl, given[0]
         if kind == "product":
             sums = self._products[index][0](x)
@@ -78,7 +80,7 @@ class DenseLoops:
 
     def _term(
         self, index: int, kind: str, place: int, given: list[Buffer]
-    ) -> Callable[[Value], Value]:
+    ) -> Callable[[SymbolicNumber], SymbolicNumber]:
         """What a layer adds to the slope of the operand at that place."""
         tl, y, slope = self._tl, self._values[index], self._slopes[index]
         if kind == "product":
@@ -95,7 +97,7 @@ class DenseLoops:
         spread = self._moments(*given)[1]
         return lambda i: (slope[i] - (total + y[i] * along) / y.count) / spread
 
-    def _moments(self, x: Buffer, eps: Buffer) -> tuple[Value, Value]:
+    def _moments(self, x: Buffer, eps: Buffer) -> tuple[SymbolicNumber, SymbolicNumber]:
         mean = self._reduced(x, x.__getitem__) / x.count
         variance = self._reduced(x, lambda i: (x[i] - mean) * (x[i] - mean)) / x.count
         return mean, self._tl.sqrt(variance + eps[0])
@@ -103,10 +105,10 @@ class DenseLoops:
     def _reduced(
         self,
         like: Buffer,
-        term: Callable[[Value], Value],
-        join: Any = Value.__add__,
+        term: Callable[[SymbolicNumber], SymbolicNumber],
+        join: Any = SymbolicNumber.__add__,
         start: float = 0,
-    ) -> Value:
+    ) -> SymbolicNumber:
         total = self._tl.total(self._tl.constant(start, FLOAT), True)
         for i in self._tl.range(like.count):
             total[0] = join(total[0], term(i))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dl2c_runtime.stages.simd.symbolic_numbers import DOUBLE, FLOAT, LANES, Operand, Value
+from dl2c_runtime.stages.simd.symbolic_numbers import DOUBLE, FLOAT, LANES, Operand, SymbolicNumber
 
 
 class _Format(NamedTuple):
@@ -22,15 +22,15 @@ _LOG2_HEAD, _LOG2_TAIL = 355 / 512, -2.1219444005469058277e-4
 _PI_HEAD, _PI_TAIL, LARGEST_ANGLE = 3.141592651605606, 1.9841871593610809e-09, 1e6
 
 
-def exp(x: Value) -> Value:
+def exp(x: SymbolicNumber) -> SymbolicNumber:
     return _exponentials(x)[0]
 
 
-def expm1(x: Value) -> Value:
+def expm1(x: SymbolicNumber) -> SymbolicNumber:
     return _exponentials(x)[1]
 
 
-def log1m_exp(x: Value) -> Value:
+def log1m_exp(x: SymbolicNumber) -> SymbolicNumber:
     """Returns log(1 - exp(x)) with one logarithm."""
     code, (grown, less) = x.code, _exponentials(x)
     is_near, rest = x > -math.log(2), 1 - grown
@@ -38,7 +38,7 @@ def log1m_exp(x: Value) -> Value:
     return log(code.where(is_near, -less, rest)) - code.where(is_near, 0, lost)
 
 
-def _exponentials(x: Value) -> tuple[Value, Value]:
+def _exponentials(x: SymbolicNumber) -> tuple[SymbolicNumber, SymbolicNumber]:
     """Returns exp(x) and exp(x) - 1, as 2^k exp(r), where x = k log 2 + r."""
     code, form = x.code, _FORMATS[x.dtype]
     # Arithmetic that underflows is slow, and masked scores are often minus infinity.
@@ -66,7 +66,7 @@ def _exponentials(x: Value) -> tuple[Value, Value]:
     return code.where(vanishes, 0, value), code.where(vanishes, -1, less)
 
 
-def log(x: Value) -> Value:
+def log(x: SymbolicNumber) -> SymbolicNumber:
     """k log 2 + 2 atanh(s), where x = 2^k (1 + s) / (1 - s)."""
     code, form = x.code, _FORMATS[x.dtype]
     is_subnormal = x < 2.0 ** (1 - form.bias)
@@ -86,7 +86,7 @@ def log(x: Value) -> Value:
     return code.where((x > 0) & (x < math.inf), value, at_an_end)
 
 
-def wave(x: Value, is_cosine: bool) -> Value:
+def wave(x: SymbolicNumber, is_cosine: bool) -> SymbolicNumber:
     """Returns the sine or the cosine of a float32 as ±sin(r), where r is within pi / 2 of 0."""
     code, wide, phase = x.code, x.to(DOUBLE), 0.5 * is_cosine
     # Adding this rounds to an integer, and leaves that integer in the low bits.
@@ -101,11 +101,11 @@ def wave(x: Value, is_cosine: bool) -> Value:
     return code.where(shifted.cast("bitcast", "i64") & 1 != 0, -value, value)
 
 
-def _fused(a: Value, b: Operand, c: Operand) -> Value:
+def _fused(a: SymbolicNumber, b: Operand, c: Operand) -> SymbolicNumber:
     return a.code.intrinsic("fmuladd", a, b, c)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def _polynomial(x: SymbolicNumber, coefficients: Sequence[float]) -> SymbolicNumber:
     value = x.code.constant(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         value = _fused(value, x, coefficient)

@@ -13,7 +13,7 @@ from dl2c_runtime.stages.simd.symbolic_numbers import (
     LANES,
     Code,
     Operand,
-    Value,
+    SymbolicNumber,
 )
 
 # A launch is an array of integers: these fields, then the kernel's own arguments.
@@ -24,8 +24,8 @@ MISMATCH, NO_MEMORY = 1, 2
 class Pointer(NamedTuple):
     """A tensor that the kernel is given."""
 
-    address: Value
-    size: Value  # in bytes
+    address: SymbolicNumber
+    size: SymbolicNumber  # in bytes
 
 
 class Language:
@@ -35,41 +35,41 @@ class Language:
     exp, log = staticmethod(elementary.exp), staticmethod(elementary.log)
     expm1, log1m_exp = staticmethod(elementary.expm1), staticmethod(elementary.log1m_exp)
 
-    def __init__(self, code: Code, launch: Value) -> None:
+    def __init__(self, code: Code, launch: SymbolicNumber) -> None:
         self.where, self.range, self.constant = code.where, code.range, code.constant
         self.fields = Buffer(launch, INT, 0, False)
         self._copies: list[tuple[str, Pointer, Buffer]] = []
         self.helpers: set[str] = set()  # the copying functions that it calls
         self._code, self._batch, self._lanes = code, self.fields[BATCH], code.lanes
-        self._offsets: list[tuple[Buffer, Value]] = []
+        self._offsets: list[tuple[Buffer, SymbolicNumber]] = []
         self._scratch_bytes = code.constant(0, INT)
-        self._memory: Value | None = None
+        self._memory: SymbolicNumber | None = None
         self._fits = code.constant(1, BOOL)  # each tensor has the size that the kernel expects
 
     # Arithmetic
 
-    def full(self, shape: object, number: float, dtype: str) -> Value:
+    def full(self, shape: object, number: float, dtype: str) -> SymbolicNumber:
         return self.constant(number, dtype)
 
-    def zeros_like(self, x: Value) -> Value:
+    def zeros_like(self, x: SymbolicNumber) -> SymbolicNumber:
         return self.constant(0, x.dtype)
 
-    def abs(self, x: Value) -> Value:
+    def abs(self, x: SymbolicNumber) -> SymbolicNumber:
         return self._code.intrinsic("fabs", x) if x.is_real else self.where(x < 0, -x, x)
 
-    def sqrt(self, x: Value) -> Value:
+    def sqrt(self, x: SymbolicNumber) -> SymbolicNumber:
         return self._code.intrinsic("sqrt", x)
 
-    def floor(self, x: Value) -> Value:
+    def floor(self, x: SymbolicNumber) -> SymbolicNumber:
         return self._code.intrinsic("floor", x)
 
-    def sin(self, x: Value) -> Value:
+    def sin(self, x: SymbolicNumber) -> SymbolicNumber:
         return self._wave("sin", x)
 
-    def cos(self, x: Value) -> Value:
+    def cos(self, x: SymbolicNumber) -> SymbolicNumber:
         return self._wave("cos", x)
 
-    def _wave(self, name: str, x: Value) -> Value:
+    def _wave(self, name: str, x: SymbolicNumber) -> SymbolicNumber:
         """Float64 and huge angles go to the C library, which takes one lane at a time."""
         code = self._code
         if x.dtype != FLOAT or not x.varies:
@@ -81,47 +81,47 @@ class Language:
             result[0] = self.where(is_huge, code.intrinsic(name, x), result[0])
         return result[0]
 
-    def below(self, x: Value) -> Value:
+    def below(self, x: SymbolicNumber) -> SymbolicNumber:
         """Returns the next float toward minus infinity."""
         bits = self.where(x == 0, -0.0, x).cast("bitcast", "i32" if x.dtype == FLOAT else INT)
         stepped = self.where(x > 0, bits - 1, bits + 1).cast("bitcast", x.dtype)
         return self.where(x > -float("inf"), stepped, x)
 
-    def divide(self, a: Value, b: Value) -> Value:
+    def divide(self, a: SymbolicNumber, b: SymbolicNumber) -> SymbolicNumber:
         return a / b
 
-    def fmod(self, a: Value, b: Operand) -> Value:
+    def fmod(self, a: SymbolicNumber, b: Operand) -> SymbolicNumber:
         return a % b
 
-    def power(self, a: Value, b: Value) -> Value:
+    def power(self, a: SymbolicNumber, b: SymbolicNumber) -> SymbolicNumber:
         return self._code.intrinsic("pow", a, b)
 
-    def maximum(self, a: Operand, b: Operand) -> Value:
+    def maximum(self, a: Operand, b: Operand) -> SymbolicNumber:
         a, b = self._code.alike(a, b)
         return self._keeping_nan(self.where(b > a, b, a), b)
 
-    def minimum(self, a: Operand, b: Operand) -> Value:
+    def minimum(self, a: Operand, b: Operand) -> SymbolicNumber:
         a, b = self._code.alike(a, b)
         return self._keeping_nan(self.where(b < a, b, a), b)
 
-    def _keeping_nan(self, chosen: Value, b: Value) -> Value:
+    def _keeping_nan(self, chosen: SymbolicNumber, b: SymbolicNumber) -> SymbolicNumber:
         return self.where(b != b, b, chosen) if b.is_real else chosen
 
-    def if_any(self, flag: Value) -> Iterator[Value]:
+    def if_any(self, flag: SymbolicNumber) -> Iterator[SymbolicNumber]:
         return self._code.if_any(flag)
 
     # Memory. All but a total is declared before `allocate` or `blocks`.
 
-    def total(self, start: Value, varies: bool) -> Buffer:
+    def total(self, start: SymbolicNumber, varies: bool) -> Buffer:
         """One element that a loop updates. It ends up in a register."""
-        address = Value(self._code, self._code.fresh("%total"), "ptr", False)
+        address = SymbolicNumber(self._code, self._code.fresh("%total"), "ptr", False)
         self._code.lines.insert(0, f"{address.name} = alloca [{self._lanes} x i64]")
         total = Buffer(address, start.dtype, 1, varies)
         total[0] = start
         return total
 
     def buffer(self, dtype: str, count: Operand, varies: bool) -> Buffer:
-        address = Value(self._code, self._code.fresh("%buffer"), "ptr", False)
+        address = SymbolicNumber(self._code, self._code.fresh("%buffer"), "ptr", False)
         buffer = Buffer(address, dtype, count, varies)
         self._offsets.append((buffer, self._scratch_bytes))
         (elements,) = self._code.alike(count)
@@ -149,7 +149,7 @@ class Language:
         self._copies.append((direction, tensor, self.buffer(dtype, count, True)))
         return self._copies[-1][2]
 
-    def allocate(self) -> Value:
+    def allocate(self) -> SymbolicNumber:
         """Checks the tensors' sizes, and gives the buffers their memory."""
         code = self._code
         self._stop_unless(self._fits, MISMATCH)
@@ -175,7 +175,7 @@ class Language:
         code.lines += ["br label %done", "done:"]
         code.call("@free", [memory], "void")
 
-    def _copy(self, direction: str, first: Value) -> None:
+    def _copy(self, direction: str, first: SymbolicNumber) -> None:
         for own, tensor, buffer in self._copies:
             if own == direction:
                 (count,), width = self._code.alike(buffer.count), BYTES[buffer.dtype]
@@ -187,7 +187,9 @@ class Language:
                     sides = [next(fitting, 1)] * 2
                 names = [f"dl2c.{direction}.{width}.{self._lanes}.{side}" for side in sides]
                 self.helpers.update(names)
-                short, long = (Value(self._code, f"@{name}", "ptr", False) for name in names)
+                short, long = (
+                    SymbolicNumber(self._code, f"@{name}", "ptr", False) for name in names
+                )
                 function = self.where(count < self._lanes, short, long)
                 self._code.lines.append(
                     f"call void {function.name}({', '.join(map(str, arguments))})"
@@ -196,7 +198,7 @@ class Language:
                     f"declare void @{name}(ptr, ptr, i64, i64)": None for name in names
                 }
 
-    def _stop_unless(self, condition: Value, status: int) -> None:
+    def _stop_unless(self, condition: SymbolicNumber, status: int) -> None:
         code, name = self._code, self._code.fresh("check")
         code.lines += [f"br {condition}, label %{name}, label %{name}.failed", f"{name}.failed:"]
         store(code.constant(status, INT), shifted(self.fields.address, INT, STATUS))

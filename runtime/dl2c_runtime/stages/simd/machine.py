@@ -13,7 +13,14 @@ import torch
 from dl2c_runtime.stages import element_math
 from dl2c_runtime.stages.simd import memory
 from dl2c_runtime.stages.simd.language import FIELDS, MISMATCH, STATUS, Language, Pointer
-from dl2c_runtime.stages.simd.symbolic_numbers import DOUBLE, FLOAT, INT, LANES, Code, Value
+from dl2c_runtime.stages.simd.symbolic_numbers import (
+    DOUBLE,
+    FLOAT,
+    INT,
+    LANES,
+    Code,
+    SymbolicNumber,
+)
 from dl2c_runtime.stages.threads import BUILDING, team
 
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -34,7 +41,7 @@ class MachineCode:
         lanes: int = LANES,
     ) -> None:
         code, self._lanes = Code(lanes), lanes
-        launch = Value(code, "%launch", "ptr", False)
+        launch = SymbolicNumber(code, "%launch", "ptr", False)
         language, places = Language(code, launch), iter(range(FIELDS, FIELDS + 2 * len(roles)))
 
         def argument(role: Any) -> Any:
@@ -84,14 +91,14 @@ def _helper(name: str) -> Any:
     width, lanes, side = map(int, numbers)
     code, copy = Code(side), memory.copy_squares if side > 1 else memory.copy_elements
     types = {"%tensor": "ptr", "%buffer": "ptr", "%count": INT, "%samples": INT}
-    parameters = [Value(code, name, dtype, False) for name, dtype in types.items()]
+    parameters = [SymbolicNumber(code, name, dtype, False) for name, dtype in types.items()]
     copy(direction == "in", memory.MOVED[width], lanes, *parameters)
     engine, address = _compiled(code, parameters)
     llvm.add_symbol(name, address)
     return engine
 
 
-def _compiled(code: Code, parameters: Sequence[Value]) -> tuple[Any, int]:
+def _compiled(code: Code, parameters: Sequence[SymbolicNumber]) -> tuple[Any, int]:
     """The function's address, and the engine that keeps it alive."""
     head = f"define void @run({', '.join(map(str, parameters))}) nounwind {{"
     text = "\n".join([*code.declarations, head, *code.lines, "ret void", "}"])

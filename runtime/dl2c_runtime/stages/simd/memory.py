@@ -8,7 +8,7 @@ from dl2c_runtime.stages.simd.symbolic_numbers import (
     FLOAT,
     INT,
     Operand,
-    Value,
+    SymbolicNumber,
 )
 
 BYTES = {BOOL: 1, "i8": 1, FLOAT: 4, DOUBLE: 8, INT: 8}
@@ -19,11 +19,11 @@ MOVED = {1: "i8", 4: FLOAT, 8: DOUBLE}
 class Buffer:
     """The elements of a value. If it `varies`, each is a vector over the samples of a block."""
 
-    def __init__(self, address: Value, dtype: str, count: Operand, varies: bool) -> None:
+    def __init__(self, address: SymbolicNumber, dtype: str, count: Operand, varies: bool) -> None:
         self.address, self.dtype, self.count, self.varies = address, dtype, count, varies
         self._code, self._stored = address.code, "i8" if dtype == BOOL else dtype
 
-    def __getitem__(self, index: Operand) -> Value:
+    def __getitem__(self, index: Operand) -> SymbolicNumber:
         code, (index,) = self._code, self._code.alike(index)
         if not index.varies:
             return load(self._place(index), self._stored, self.varies).to(self.dtype)
@@ -33,7 +33,7 @@ class Buffer:
             value = code.let(f"insertelement {value}, {element}, i32 {lane}", self._stored, True)
         return value.to(self.dtype)
 
-    def __setitem__(self, index: Operand, value: Value) -> None:
+    def __setitem__(self, index: Operand, value: SymbolicNumber) -> None:
         code, (index,), value = self._code, self._code.alike(index), value.to(self._stored)
         value = value.spread() if self.varies else value
         if not index.varies:
@@ -42,7 +42,7 @@ class Buffer:
         for lane, place in enumerate(self._places(index)):
             store(code.let(f"extractelement {value}, i32 {lane}", self._stored), place)
 
-    def add(self, index: Operand, value: Value) -> None:
+    def add(self, index: Operand, value: SymbolicNumber) -> None:
         code, (index,) = self._code, self._code.alike(index)
         if not index.varies:
             self[index] += value
@@ -51,37 +51,43 @@ class Buffer:
         for _ in code.if_any(value != 0):
             self[index] += value
 
-    def within(self, index: Operand) -> Value:
+    def within(self, index: Operand) -> SymbolicNumber:
         """An index that is safe to use, even if it comes from an element that does not count."""
         return self._code.intrinsic("umin", index, self._code.intrinsic("smax", self.count - 1, 0))
 
-    def _place(self, index: Value) -> Value:
+    def _place(self, index: SymbolicNumber) -> SymbolicNumber:
         return shifted(self.address, self._code.type_text(self._stored, self.varies), index)
 
-    def _places(self, index: Value) -> Iterator[Value]:
+    def _places(self, index: SymbolicNumber) -> Iterator[SymbolicNumber]:
         lanes = self._code.lanes
         for lane in range(lanes):
             own = self._code.let(f"extractelement {index}, i32 {lane}", INT)
             yield shifted(self.address, self._stored, own * lanes + lane if self.varies else own)
 
 
-def shifted(address: Value, type: str, elements: Operand) -> Value:
+def shifted(address: SymbolicNumber, type: str, elements: Operand) -> SymbolicNumber:
     (offset,) = address.code.alike(elements)
     return address.code.let(f"getelementptr {type}, {address}, {offset}", "ptr")
 
 
-def load(place: Value, dtype: str, varies: bool = False) -> Value:
+def load(place: SymbolicNumber, dtype: str, varies: bool = False) -> SymbolicNumber:
     return place.code.let(
         f"load {place.code.type_text(dtype, varies)}, {place}, align 1", dtype, varies
     )
 
 
-def store(value: Value, place: Value) -> None:
+def store(value: SymbolicNumber, place: SymbolicNumber) -> None:
     place.code.lines.append(f"store {value}, {place}, align 1")
 
 
 def copy_elements(
-    inward: bool, dtype: str, lanes: int, tensor: Value, buffer: Value, count: Value, samples: Value
+    inward: bool,
+    dtype: str,
+    lanes: int,
+    tensor: SymbolicNumber,
+    buffer: SymbolicNumber,
+    count: SymbolicNumber,
+    samples: SymbolicNumber,
 ) -> None:
     """Copies a block from a tensor to a buffer, or back. Spare lanes repeat the last sample."""
     code = tensor.code
@@ -93,7 +99,13 @@ def copy_elements(
 
 
 def copy_squares(
-    inward: bool, dtype: str, lanes: int, tensor: Value, buffer: Value, count: Value, samples: Value
+    inward: bool,
+    dtype: str,
+    lanes: int,
+    tensor: SymbolicNumber,
+    buffer: SymbolicNumber,
+    count: SymbolicNumber,
+    samples: SymbolicNumber,
 ) -> None:
     """The same, but faster, for samples that are at least as long as the code's vectors."""
     code, side = tensor.code, tensor.code.lanes
@@ -112,11 +124,17 @@ def copy_squares(
                 store(vector, place)
 
 
-def _row(tensor: Value, dtype: str, count: Value, lane: Operand, samples: Value) -> Value:
+def _row(
+    tensor: SymbolicNumber,
+    dtype: str,
+    count: SymbolicNumber,
+    lane: Operand,
+    samples: SymbolicNumber,
+) -> SymbolicNumber:
     return shifted(tensor, dtype, tensor.code.intrinsic("smin", lane, samples - 1) * count)
 
 
-def _transposed(vectors: list[Value]) -> list[Value]:
+def _transposed(vectors: list[SymbolicNumber]) -> list[SymbolicNumber]:
     """Swaps ever larger blocks across the diagonal."""
     code, side, step = vectors[0].code, len(vectors), 1
     while step < side:

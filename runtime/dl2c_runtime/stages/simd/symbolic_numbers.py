@@ -10,7 +10,7 @@ LANES = 8  # samples in a block, unless a program asks for another number
 FLOAT, DOUBLE, INT, BOOL = "float", "double", "i64", "i1"
 _MANGLED = {FLOAT: "f32", DOUBLE: "f64", "i8": "i8", INT: "i64"}
 
-Operand: TypeAlias = "Value | float"
+Operand: TypeAlias = "SymbolicNumber | float"
 
 
 class Code:
@@ -26,41 +26,43 @@ class Code:
         self._count += 1
         return f"{prefix}{self._count}"
 
-    def let(self, instruction: str, dtype: str, varies: bool = False) -> "Value":
+    def let(self, instruction: str, dtype: str, varies: bool = False) -> "SymbolicNumber":
         name = self.fresh("%v")
         self.lines.append(instruction if dtype == "void" else f"{name} = {instruction}")
-        return Value(self, name, dtype, varies)
+        return SymbolicNumber(self, name, dtype, varies)
 
-    def constant(self, number: float, dtype: str) -> "Value":
+    def constant(self, number: float, dtype: str) -> "SymbolicNumber":
         if dtype not in (FLOAT, DOUBLE):
-            return Value(self, str(int(number)), dtype, False)
+            return SymbolicNumber(self, str(int(number)), dtype, False)
         with np.errstate(over="ignore"):
             rounded = float(np.float32(number)) if dtype == FLOAT else float(number)
-        return Value(self, "0x" + struct.pack(">d", rounded).hex(), dtype, False)
+        return SymbolicNumber(self, "0x" + struct.pack(">d", rounded).hex(), dtype, False)
 
-    def alike(self, *operands: Operand) -> list["Value"]:
+    def alike(self, *operands: Operand) -> list["SymbolicNumber"]:
         """Numbers take the dtype of the values beside them, and all vary if one does."""
-        values = [x for x in operands if isinstance(x, Value)]
+        values = [x for x in operands if isinstance(x, SymbolicNumber)]
         dtype, varies = values[0].dtype if values else INT, any(x.varies for x in values)
-        typed = [x if isinstance(x, Value) else self.constant(x, dtype) for x in operands]
+        typed = [x if isinstance(x, SymbolicNumber) else self.constant(x, dtype) for x in operands]
         return [x.spread() for x in typed] if varies else typed
 
-    def intrinsic(self, name: str, *operands: Operand) -> "Value":
+    def intrinsic(self, name: str, *operands: Operand) -> "SymbolicNumber":
         first, *_ = values = self.alike(*operands)
         full = f"@llvm.{name}.{f'v{self.lanes}' * first.varies}{_MANGLED[first.dtype]}"
         return self.call(full, values, first.dtype, first.varies)
 
     def call(
-        self, function: str, values: list["Value"], dtype: str, varies: bool = False
-    ) -> "Value":
+        self, function: str, values: list["SymbolicNumber"], dtype: str, varies: bool = False
+    ) -> "SymbolicNumber":
         head = f"{self.type_text(dtype, varies)} {function}"
         self.declarations[f"declare {head}({', '.join(x.type for x in values)})"] = None
         return self.let(f"call {head}({', '.join(map(str, values))})", dtype, varies)
 
-    def range(self, count: Operand) -> Iterator["Value"]:
+    def range(self, count: Operand) -> Iterator["SymbolicNumber"]:
         """Writes a loop around whatever the caller's `for` writes."""
         (stop,), name = self.alike(count), self.fresh("loop")
-        index, following = (Value(self, f"%{name}.{x}", INT, False) for x in ("index", "next"))
+        index, following = (
+            SymbolicNumber(self, f"%{name}.{x}", INT, False) for x in ("index", "next")
+        )
         self.lines += [f"br label %{name}.before", f"{name}.before:"]
         self.lines += [f"br {stop > 0}, label %{name}, label %{name}.end", f"{name}:"]
         self.lines += [f"{index.name} = phi i64 [0, %{name}.before], [%{name}.next, %{name}.again]"]
@@ -70,7 +72,7 @@ class Code:
         self.lines += [f"{following.name} = add nuw nsw {index}, 1"]
         self.lines += [f"br {following != stop}, label %{name}, label %{name}.end", f"{name}.end:"]
 
-    def if_any(self, flag: "Value") -> Iterator["Value"]:
+    def if_any(self, flag: "SymbolicNumber") -> Iterator["SymbolicNumber"]:
         """Writes a branch around the caller's `for`, which is taken if any lane has the flag."""
         reduction, name = f"@llvm.vector.reduce.or.v{self.lanes}i1", self.fresh("if")
         taken = self.call(reduction, [flag], BOOL) if flag.varies else flag
@@ -78,7 +80,7 @@ class Code:
         yield taken
         self.lines += [f"br label %{name}.end", f"{name}.end:"]
 
-    def where(self, condition: "Value", a: Operand, b: Operand) -> "Value":
+    def where(self, condition: "SymbolicNumber", a: Operand, b: Operand) -> "SymbolicNumber":
         a, b = self.alike(a, b)
         if condition.varies:
             a, b = a.spread(), b.spread()
@@ -90,8 +92,8 @@ class Code:
 
 def _operator(
     of_reals: str, of_integers: str, reflected: bool = False
-) -> Callable[["Value", Operand], "Value"]:
-    def apply(own: "Value", other: Operand) -> "Value":
+) -> Callable[["SymbolicNumber", Operand], "SymbolicNumber"]:
+    def apply(own: "SymbolicNumber", other: Operand) -> "SymbolicNumber":
         a, b = own.code.alike(*((other, own) if reflected else (own, other)))
         name = of_reals if a.is_real else of_integers
         if name in ("sdiv", "srem"):  # the processor would trap
@@ -102,7 +104,7 @@ def _operator(
     return apply
 
 
-class Value:
+class SymbolicNumber:
     """One number for each sample of a block if it `varies`, and otherwise one for them all."""
 
     __slots__ = ("code", "dtype", "name", "varies")
@@ -125,11 +127,11 @@ class Value:
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
-    def spread(self) -> "Value":
+    def spread(self) -> "SymbolicNumber":
         if self.varies:
             return self
         if self.is_constant:
-            return Value(self.code, f"splat ({self})", self.dtype, True)
+            return SymbolicNumber(self.code, f"splat ({self})", self.dtype, True)
         vector = self.code.type_text(self.dtype, True)
         first = self.code.let(f"insertelement {vector} poison, {self}, i32 0", self.dtype, True)
         shuffle = (
@@ -137,7 +139,7 @@ class Value:
         )
         return self.code.let(shuffle, self.dtype, True)
 
-    def to(self, dtype: str) -> "Value":
+    def to(self, dtype: str) -> "SymbolicNumber":
         if dtype == self.dtype:
             return self
         if dtype == BOOL:
@@ -149,11 +151,11 @@ class Value:
         widening = "fpext" if dtype == DOUBLE else "fptrunc"
         return self.cast(widening if self.is_real else "sitofp", dtype)
 
-    def cast(self, instruction: str, dtype: str) -> "Value":
+    def cast(self, instruction: str, dtype: str) -> "SymbolicNumber":
         text = f"{instruction} {self} to {self.code.type_text(dtype, self.varies)}"
         return self.code.let(text, dtype, self.varies)
 
-    def __neg__(self) -> "Value":
+    def __neg__(self) -> "SymbolicNumber":
         return self.code.let(f"fneg {self}", self.dtype, self.varies) if self.is_real else 0 - self
 
     __add__ = __radd__ = _operator("fadd", "add")
