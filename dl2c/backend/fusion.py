@@ -14,8 +14,8 @@ from dl2c.ir.rule import (
     LayerAddend,
     QueryRule,
     Rule,
+    SearchedVariable,
     SearchHeader,
-    Variable,
 )
 from dl2c.ir.types import ANY, BOOL, INT, Type
 
@@ -39,7 +39,7 @@ class SearchPlan:
     margin: list[Step]
     condition: list[Step]
     # For each variable: its domain's keys, and the work of each step if it follows other variables.
-    domains: list[tuple[Variable, dict[str, str], list[Step] | None]]
+    domains: list[tuple[SearchedVariable, dict[str, str], list[Step] | None]]
     ranked: list[Node]  # the outputs of a step whose elements are only compared with each other
     open_key: str | None
     is_divisible: bool  # among its samples

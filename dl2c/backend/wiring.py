@@ -11,7 +11,15 @@ from dl2c.backend.stage_text import Chapter, Module, StageWriter, of_sizes
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.record_types import FieldType, RecordType
-from dl2c.ir.rule import AugmentRule, ConstraintRule, Declaration, QueryRule, Rule, Spec, Variable
+from dl2c.ir.rule import (
+    AugmentRule,
+    ConstraintRule,
+    Declaration,
+    QueryRule,
+    Rule,
+    SearchedVariable,
+    Spec,
+)
 from dl2c.ir.sizes import Shape
 
 
@@ -347,7 +355,7 @@ def _field(field: FieldType) -> Code:
     )
 
 
-def _limits(variable: Variable, keys: dict[str, str]) -> list[Code]:
+def _limits(variable: SearchedVariable, keys: dict[str, str]) -> list[Code]:
     return [
         call(
             "rt.Within",
@@ -361,7 +369,7 @@ def _limits(variable: Variable, keys: dict[str, str]) -> list[Code]:
     ]
 
 
-def _anchor(variable: Variable, condition: Node | None) -> Code | None:
+def _anchor(variable: SearchedVariable, condition: Node | None) -> Code | None:
     """The one input of the variable's type that its region is built from, or is measured from."""
     differences = [x for x in graph.walk(filter(None, [condition])) if x.op is ops.sub]
     origins = [

@@ -49,7 +49,7 @@ class Limit(_Holder):
 
 
 @dataclass(frozen=True)
-class Variable(_Holder):
+class SearchedVariable(_Holder):
     """A searched variable. Its region may depend on the variables before it."""
 
     name: str
@@ -107,7 +107,7 @@ class FixedVariable(_Holder):
 class SearchHeader(_Holder):
     """Variables that are searched together for a point that violates `goal`."""
 
-    variables: tuple[Variable, ...]
+    variables: tuple[SearchedVariable, ...]
     definitions: tuple[FixedVariable, ...]
     goal: Node  # a formula; after lowering, its margin, which is positive where it is violated
     open: Node | None = None  # false for samples on which the goal holds at every point

@@ -12,7 +12,7 @@ from functools import reduce
 from dl2c.diagnostics import Fault
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node, located
-from dl2c.ir.rule import CheckedRule, FixedVariable, Part, QueryRule, SearchHeader, Variable
+from dl2c.ir.rule import CheckedRule, FixedVariable, Part, QueryRule, SearchedVariable, SearchHeader
 from dl2c.ir.types import BOOL, Type
 from dl2c.logics import Logic
 from dl2c.passes.nnf import negations, nnf
@@ -34,7 +34,7 @@ class _Header:
     """What one search has taken out of the formula so far."""
 
     is_query: bool
-    variables: list[Variable] = field(default_factory=list)
+    variables: list[SearchedVariable] = field(default_factory=list)
     definitions: list[FixedVariable] = field(default_factory=list)
     loosened: dict[Node, Node] = field(default_factory=dict)  # assumptions, and their checks
 
@@ -107,7 +107,7 @@ def _extract(quantifier: Node, header: _Header) -> tuple[Node, list[Node]]:
     clause = _clause(quantifier)
     is_implication = bool(clause.given)
     _substitute_equalities(clause, header.definitions)
-    found = {node: Variable(_name(node), node) for node in clause.variables}
+    found = {node: SearchedVariable(_name(node), node) for node in clause.variables}
     clause.given = [rest for part in clause.given for rest in _assume_box(part, found)]
     implied: dict[Node, Node] = {}  # the negations of conclusions, which a counterexample meets too
     for part, assumption in zip(list(clause.concluded), negations(clause.concluded), strict=True):
@@ -154,7 +154,7 @@ def _extract(quantifier: Node, header: _Header) -> tuple[Node, list[Node]]:
 def _assume_limits(
     given: list[Node],
     implied: Iterable[Node],
-    found: dict[Node, Variable],
+    found: dict[Node, SearchedVariable],
     is_implication: bool,
     header: _Header,
 ) -> dict[Node, Node]:
@@ -178,7 +178,7 @@ def _assume_limits(
     return expressed
 
 
-def _narrow_earlier_variables(assumption: Node, found: dict[Node, Variable]) -> None:
+def _narrow_earlier_variables(assumption: Node, found: dict[Node, SearchedVariable]) -> None:
     """In `a = 0 and b = 1 or a = 1 and b = 0`, which restricts b, a too has only two values."""
     present = set(graph.walk([assumption]))
     nodes = [node for node in found if node in present]
@@ -189,9 +189,9 @@ def _narrow_earlier_variables(assumption: Node, found: dict[Node, Variable]) -> 
             found[node] = own.variable
 
 
-def _started(variable: Variable, starts: Sequence[Node]) -> Variable:
+def _started(variable: SearchedVariable, starts: Sequence[Node]) -> SearchedVariable:
     """A start is an equality on some elements, so it is solved as a box of width 0."""
-    pinned = Variable(variable.name, variable.node)
+    pinned = SearchedVariable(variable.name, variable.node)
     for start in starts:
         present = [node for node in graph.walk([start]) if node.op is ops.variable]
         if variable.node in present or not present:
@@ -276,13 +276,13 @@ def _is_interval(node: Node) -> bool:
     return low.op is high.op is ops.compare and low.args[1] is high.args[0]
 
 
-def _last_variable(assumption: Node, found: dict[Node, Variable]) -> Node | None:
+def _last_variable(assumption: Node, found: dict[Node, SearchedVariable]) -> Node | None:
     """An assumption that relates two variables restricts the later one."""
     present = set(graph.walk([assumption]))
     return next((node for node in reversed(found) if node in present), None)
 
 
-def _assume_box(assumption: Node, found: dict[Node, Variable]) -> list[Node]:
+def _assume_box(assumption: Node, found: dict[Node, SearchedVariable]) -> list[Node]:
     """Narrows a box by what it can, and returns the rest."""
     node = _last_variable(assumption, found)
     if node and (narrower := match_box.restricted(found[node], as_reals(assumption))):

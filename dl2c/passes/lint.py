@@ -9,7 +9,7 @@ import numpy as np
 from dl2c.diagnostics import Diagnostic
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
-from dl2c.ir.rule import AugmentRule, CheckedRule, ConstraintRule, QueryRule, Rule, Variable
+from dl2c.ir.rule import AugmentRule, CheckedRule, ConstraintRule, QueryRule, Rule, SearchedVariable
 from dl2c.ir.types import BOOL, REAL, TRUTH
 from dl2c.logics import Logic
 from dl2c.passes.lower_labels import labelled
@@ -78,7 +78,7 @@ def _conjuncts(formula: Node) -> list[Node]:
     return found
 
 
-def _is_empty(variable: Variable) -> bool:
+def _is_empty(variable: SearchedVariable) -> bool:
     parts = {name: _constant(node) for name, node in variable.domain.items()}
     lower, upper, radius = (parts.get(name) for name in ("lower", "upper", "ball.radius"))
     crossed = lower is not None and upper is not None and bool(np.any(lower > upper))

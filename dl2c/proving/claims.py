@@ -11,7 +11,7 @@ from dl2c.diagnostics import Source
 from dl2c.frontend.vnnlib import is_vnnlib
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
-from dl2c.ir.rule import CheckedRule, Spec, Variable
+from dl2c.ir.rule import CheckedRule, SearchedVariable, Spec
 from dl2c.ir.types import BOOL
 from dl2c.logics import BOOLEAN
 from dl2c.passes.degrees import lower_nested, verdict
@@ -32,7 +32,7 @@ class Results:
 class OuterRegion:
     """Where a variable may lie. `parts` names its results, as `Variable.domain` does."""
 
-    variable: Variable
+    variable: SearchedVariable
     parts: Sequence[str]
     results: Results
     strict_ends: Sequence[bool]  # whether reals may lie beyond its last floats, on each side
@@ -54,7 +54,9 @@ class _Builder(PlanBuilder):
 class Claim:
     """One or more conjuncts of a rule. No other claim has any of its variables."""
 
-    def __init__(self, spec: Spec, rule: CheckedRule, formula: Node, variables: Sequence[Variable]):
+    def __init__(
+        self, spec: Spec, rule: CheckedRule, formula: Node, variables: Sequence[SearchedVariable]
+    ):
         self._spec, self._rule = spec, rule
         self.formula, self.variables = formula, variables
 

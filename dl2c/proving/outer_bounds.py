@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dl2c.ir.rule import Variable
+from dl2c.ir.rule import SearchedVariable
 from dl2c.proving.bounding.exact_values import Level
 from dl2c.proving.bounding.quantities import SearchedElements
 from dl2c.proving.bounding.relaxation import Computation, Relaxation
@@ -130,7 +130,7 @@ class DomainBuilder:
         within = Within(limit.kind, {name: name for name in values}, settings)
         return within.build(box, self._tracer.env.holding(values))
 
-    def _part(self, variable: Variable, parts: Parts, name: str) -> Tensor | None:
+    def _part(self, variable: SearchedVariable, parts: Parts, name: str) -> Tensor | None:
         """One part of a region as the runtime takes it. An end is rounded outward."""
         if name not in parts:
             return None

@@ -7,7 +7,7 @@ the same name in the runtime's `regions/`.
 from collections.abc import Callable
 
 from dl2c.ir.node import Node
-from dl2c.ir.rule import Variable
+from dl2c.ir.rule import SearchedVariable
 from dl2c.regions import (
     match_ball,
     match_ellipsoid,
@@ -21,7 +21,7 @@ from dl2c.regions import (
 from dl2c.regions.comparisons import Match
 
 # In the order in which they are matched, and in which the runtime projects on them.
-KINDS: list[Callable[[Variable, Node], Match | None]] = [
+KINDS: list[Callable[[SearchedVariable, Node], Match | None]] = [
     kind.match
     for kind in (
         match_total,

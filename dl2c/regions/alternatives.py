@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
-from dl2c.ir.rule import Variable
+from dl2c.ir.rule import SearchedVariable
 from dl2c.ir.sizes import Shape
 from dl2c.ir.types import REAL
 from dl2c.regions import match_box
@@ -31,7 +31,7 @@ class BoxTable(NamedTuple):
     comparisons: list[Comparison]
 
 
-def table_of(variable: Variable, formula: Node, outer: Shape) -> BoxTable | None:
+def table_of(variable: SearchedVariable, formula: Node, outer: Shape) -> BoxTable | None:
     """`outer` lists the axes of the `forall`s around the formula."""
     formula = _respelled(formula, moving_with(variable, formula))
     if formula.op is ops.any_ and len(formula["over"]) == 1:
@@ -45,7 +45,7 @@ def table_of(variable: Variable, formula: Node, outer: Shape) -> BoxTable | None
         return None
     boxes, is_whole, comparisons = [], True, []
     for option in options:
-        own, moving = Variable(variable.name, variable.node), moving_with(variable, option)
+        own, moving = SearchedVariable(variable.name, variable.node), moving_with(variable, option)
         for part in option.args if option.op is ops.and_ else [option]:
             narrower = match_box.restricted(own, part, outer)
             own, is_whole = narrower or own, is_whole and bool(narrower)
@@ -65,7 +65,7 @@ def table_of(variable: Variable, formula: Node, outer: Shape) -> BoxTable | None
     return BoxTable(lowers, uppers, is_whole, comparisons)
 
 
-def _quantified(variable: Variable, formula: Node, outer: Shape) -> BoxTable | None:
+def _quantified(variable: SearchedVariable, formula: Node, outer: Shape) -> BoxTable | None:
     """For `exists`, whose alternatives stay one tensor. Its terms may only pick elements."""
     (body, *guard), (count,), axis = formula.args, formula["over"], len(outer)
     moving, size = moving_with(variable, formula), sizes.count(variable.node.shape)
@@ -111,7 +111,7 @@ def _quantified(variable: Variable, formula: Node, outer: Shape) -> BoxTable | N
     return BoxTable(lowers, uppers, is_whole, used)
 
 
-def _is_larger(count: sizes.Size, variable: Variable, most: int) -> bool:
+def _is_larger(count: sizes.Size, variable: SearchedVariable, most: int) -> bool:
     known = [size for size in (count, *variable.node.shape) if sizes.is_static(size)]
     return math.prod(known) > most
 

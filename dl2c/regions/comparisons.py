@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
-from dl2c.ir.rule import Limit, Variable
+from dl2c.ir.rule import Limit, SearchedVariable
 from dl2c.ir.sizes import Shape
 from dl2c.ir.types import REAL
 from dl2c.regions import bounds
@@ -16,20 +16,20 @@ _MOST_COMPARISONS = 1000
 
 
 class Match(NamedTuple):
-    variable: Variable  # with its narrower region
+    variable: SearchedVariable  # with its narrower region
     # Whether the region says all that the assumption does. If not, the assumption stays as it is.
     is_whole: bool = True
     check: Node | None = None  # what a point must pass, if that is not the assumption itself
 
 
 def limited(
-    variable: Variable, kind: str, settings: dict[str, int] | None = None, **parts: Node
-) -> Variable:
+    variable: SearchedVariable, kind: str, settings: dict[str, int] | None = None, **parts: Node
+) -> SearchedVariable:
     limit = Limit(kind, tuple(parts), tuple(parts.values()), tuple((settings or {}).items()))
     return replace(variable, limits=(*variable.limits, limit))
 
 
-def has_limit(variable: Variable, *kinds: str) -> bool:
+def has_limit(variable: SearchedVariable, *kinds: str) -> bool:
     return any(limit.kind in kinds for limit in variable.limits)
 
 
@@ -73,7 +73,7 @@ def spread(flag: Node, shape: Shape) -> Node:
     return ops.restore_axes(flag, range(flag.rank, len(shape)))
 
 
-def moving_with(variable: Variable, assumption: Node) -> set[Node]:
+def moving_with(variable: SearchedVariable, assumption: Node) -> set[Node]:
     return graph.dependents([assumption], lambda node: node is variable.node)
 
 
@@ -110,7 +110,7 @@ def comparisons_of(
     return _rejoined(found)
 
 
-def only_comparison(variable: Variable, assumption: Node) -> Comparison | None:
+def only_comparison(variable: SearchedVariable, assumption: Node) -> Comparison | None:
     """The assumption as one comparison with no guard, if it is that."""
     found = comparisons_of(assumption, moving_with(variable, assumption)) or []
     return found[0] if len(found) == 1 and found[0].is_plain else None
@@ -138,7 +138,7 @@ def under_all(assumption: Node) -> tuple[Node, Shape, list[Node]]:
     return assumption, shape, guards
 
 
-def places_of(term: Node, variable: Variable) -> Node | None:
+def places_of(term: Node, variable: SearchedVariable) -> Node | None:
     """Where each element of the term is in the flattened variable, if it only picks elements."""
     source = term
     while source.op in ops.MOVES and not any(x.batched for x in source.args[1:]):

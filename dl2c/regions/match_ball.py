@@ -2,7 +2,7 @@
 
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
-from dl2c.ir.rule import Variable
+from dl2c.ir.rule import SearchedVariable
 from dl2c.ir.types import REAL
 from dl2c.regions import bounds
 from dl2c.regions.comparisons import (
@@ -16,7 +16,7 @@ from dl2c.regions.comparisons import (
 )
 
 
-def match(variable: Variable, assumption: Node) -> Match | None:
+def match(variable: SearchedVariable, assumption: Node) -> Match | None:
     found = measured(variable, assumption)
     if not found or any(limit.kind != "total" for limit in variable.limits):
         return None
@@ -27,7 +27,7 @@ def match(variable: Variable, assumption: Node) -> Match | None:
     return Match(limited(variable, "ball", {"norm": norm}, centre=centre, radius=radius))
 
 
-def measured(variable: Variable, assumption: Node) -> tuple[int, Node, Node] | None:
+def measured(variable: SearchedVariable, assumption: Node) -> tuple[int, Node, Node] | None:
     """The norm, the term that it is taken of, and the radius, if the assumption bounds a norm."""
     comparison = only_comparison(variable, assumption)
     if not comparison or comparison.low or sizes.count(comparison.shape) != 1:
@@ -44,7 +44,7 @@ def measured(variable: Variable, assumption: Node) -> tuple[int, Node, Node] | N
     )
 
 
-def _centre_of(offset: Node, variable: Variable) -> Node | None:
+def _centre_of(offset: Node, variable: SearchedVariable) -> Node | None:
     """The flattened x, if the offset is the whole variable minus x, or the reverse."""
     shape = variable.node.shape
     if offset is variable.node:

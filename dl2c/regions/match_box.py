@@ -5,13 +5,15 @@ from functools import reduce
 
 from dl2c.ir import ops
 from dl2c.ir.node import Node
-from dl2c.ir.rule import Variable
+from dl2c.ir.rule import SearchedVariable
 from dl2c.ir.sizes import Shape
 from dl2c.regions import bounds
 from dl2c.regions.comparisons import comparisons_of, moving_with
 
 
-def restricted(variable: Variable, assumption: Node, outer: Shape = ()) -> Variable | None:
+def restricted(
+    variable: SearchedVariable, assumption: Node, outer: Shape = ()
+) -> SearchedVariable | None:
     """The variable with `assumption` added to its box, if a box can express all of it.
 
     `outer` lists the axes of quantifiers around the assumption.

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from dl2c.ir import ops, sizes
 from dl2c.ir.node import Node
-from dl2c.ir.rule import Variable
+from dl2c.ir.rule import SearchedVariable
 from dl2c.ir.types import REAL
 from dl2c.regions.comparisons import Match, flat, has_limit, is_number, limited, moving_with
 from dl2c.regions.match_ball import measured
@@ -18,7 +18,7 @@ class _Offsets(NamedTuple):
     units: Node
 
 
-def match(variable: Variable, assumption: Node) -> Match | None:
+def match(variable: SearchedVariable, assumption: Node) -> Match | None:
     found = measured(variable, assumption)
     if not found or has_limit(variable, "ball"):
         return None

@@ -2,19 +2,19 @@
 
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
-from dl2c.ir.rule import Limit, Variable
+from dl2c.ir.rule import Limit, SearchedVariable
 from dl2c.ir.types import BOOL, INT
 from dl2c.regions.comparisons import Match, flat, is_number, limited, only_comparison, places_of
 from dl2c.regions.match_total import groups_of
 
 
-def declared(variable: Variable) -> Variable:
+def declared(variable: SearchedVariable) -> SearchedVariable:
     """With the limit that its type sets, if any."""
     is_whole = variable.node.attrs.get("whole")
     return limited(variable, "integers", whole=ops.constant(True, BOOL)) if is_whole else variable
 
 
-def match(variable: Variable, assumption: Node) -> Match | None:
+def match(variable: SearchedVariable, assumption: Node) -> Match | None:
     comparison = only_comparison(variable, assumption)
     if not (comparison and comparison.is_equality and comparison.low):
         return None
@@ -42,7 +42,7 @@ def _sums_to_one(limit: Limit, places: Node) -> bool:
     return limit["least"] is limit["most"] and is_number(total, 1)
 
 
-def _marked(places: Node, variable: Variable) -> Node:
+def _marked(places: Node, variable: SearchedVariable) -> Node:
     """For each element of the flattened variable, whether it is at one of the places."""
     places, count = ops.flatten(places), sizes.count(variable.node.shape)
     ones = ops.broadcast_to(ops.constant(1, INT), places.shape)  # which a proof sums exactly

@@ -2,14 +2,14 @@
 
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
-from dl2c.ir.rule import Variable
+from dl2c.ir.rule import SearchedVariable
 from dl2c.regions.alternatives import table_of
 from dl2c.regions.comparisons import Match, limited, moving_with, places_of, under_all
 
 _ELEMENTWISE = (ops.neg, ops.add, ops.sub, ops.mul, ops.div, ops.abs_)
 
 
-def match(variable: Variable, assumption: Node) -> Match | None:
+def match(variable: SearchedVariable, assumption: Node) -> Match | None:
     formula, outer, guards = under_all(assumption)
     table = None if guards else table_of(variable, formula, outer)
     if not table:
@@ -26,7 +26,7 @@ def match(variable: Variable, assumption: Node) -> Match | None:
     )
 
 
-def _source(term: Node, variable: Variable) -> Node:
+def _source(term: Node, variable: SearchedVariable) -> Node:
     moving = moving_with(variable, term)
     while term.op in _ELEMENTWISE:
         term = next(arg for arg in term.args if arg in moving)

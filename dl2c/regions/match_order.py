@@ -5,12 +5,12 @@ from functools import reduce
 
 from dl2c.ir import ops
 from dl2c.ir.node import Node
-from dl2c.ir.rule import Variable
+from dl2c.ir.rule import SearchedVariable
 from dl2c.ir.types import BOOL
 from dl2c.regions.comparisons import Match, flat, has_limit, limited, places_of, spread, under_all
 
 
-def match(variable: Variable, assumption: Node) -> Match | None:
+def match(variable: SearchedVariable, assumption: Node) -> Match | None:
     atom, shape, guards = under_all(assumption)
     if atom.op is ops.known:  # an index past the end, which a guard must then exclude
         atom, guards = atom.args[0], [*guards, atom.args[1]]

@@ -2,7 +2,7 @@
 
 from dl2c.ir import ops
 from dl2c.ir.node import Node
-from dl2c.ir.rule import Variable
+from dl2c.ir.rule import SearchedVariable
 from dl2c.ir.types import REAL
 from dl2c.regions.comparisons import (
     Match,
@@ -15,7 +15,7 @@ from dl2c.regions.comparisons import (
 )
 
 
-def match(variable: Variable, assumption: Node) -> Match | None:
+def match(variable: SearchedVariable, assumption: Node) -> Match | None:
     atom = assumption.args[0] if assumption.op is ops.known else assumption
     if atom.op is not ops.compare or "<" not in atom["relation"]:
         return None

@@ -4,7 +4,7 @@ import math
 
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
-from dl2c.ir.rule import Variable
+from dl2c.ir.rule import SearchedVariable
 from dl2c.ir.types import REAL
 from dl2c.regions.comparisons import (
     Match,
@@ -19,7 +19,7 @@ from dl2c.regions.comparisons import (
 _ROUNDING = 1e-6
 
 
-def match(variable: Variable, assumption: Node) -> Match | None:
+def match(variable: SearchedVariable, assumption: Node) -> Match | None:
     comparison = only_comparison(variable, assumption)
     places = comparison and groups_of(comparison.term, ops.sum_, variable)
     if not (comparison and places):
@@ -46,7 +46,7 @@ def match(variable: Variable, assumption: Node) -> Match | None:
     return Match(narrower, check=ops.all_(near, over=shape) if shape else near)
 
 
-def groups_of(term: Node, reduction: object, variable: Variable) -> Node | None:
+def groups_of(term: Node, reduction: object, variable: SearchedVariable) -> Node | None:
     """The places of the elements that each result of the reduction takes, as rows."""
     term = without_new_axes(term)
     places = places_of(term.args[0], variable) if term.op is reduction else None

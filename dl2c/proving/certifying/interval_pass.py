@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dl2c.ir.rule import Variable
+from dl2c.ir.rule import SearchedVariable
 from dl2c.proving.bounding.activations import Activation, Curved, Relu
 from dl2c.proving.bounding.exact_values import Exact, Level, Recipes, operands_first
 from dl2c.proving.bounding.linear_maps import Convolution
@@ -44,7 +44,7 @@ class _TrainingArithmetic(Arithmetic):
 class _Searched(SearchedElements):
     """One variable. Its operands are the parts of its region, unless that is a plain box."""
 
-    def __init__(self, variable: Variable, like: Tensor) -> None:
+    def __init__(self, variable: SearchedVariable, like: Tensor) -> None:
         super().__init__(like.shape[1:].numel())
         self.variable, key = variable, variable.node["key"]
         self.member = Member(key, slice(self.size), tuple(like.shape[1:]), like.dtype)

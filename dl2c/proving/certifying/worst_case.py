@@ -10,7 +10,7 @@ from dl2c import compiler
 from dl2c.diagnostics import Source
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
-from dl2c.ir.rule import ConstraintRule, Part, Variable
+from dl2c.ir.rule import ConstraintRule, Part, SearchedVariable
 from dl2c.ir.types import BOOL, INT, REAL, TRUTH, DType, Type
 from dl2c.logics import BOOLEAN
 from dl2c.passes.degrees import lower_nested
@@ -196,14 +196,14 @@ class _Rewriter:
         return self.gaps[gap]
 
 
-def _is_plain_box(variable: Variable) -> bool:
+def _is_plain_box(variable: SearchedVariable) -> bool:
     if variable.limits or not (variable.lower and variable.upper):
         return False
     nodes = graph.walk([variable.lower, variable.upper])
     return not any(_is_source(x) or (x.dtype.is_float and x.op not in _DIRECTED) for x in nodes)
 
 
-def _ends(variable: Variable) -> dict[str, Node]:
+def _ends(variable: SearchedVariable) -> dict[str, Node]:
     assert variable.lower and variable.upper
     key, shape = variable.node["key"], variable.node.shape
     ends = graph.merged(
