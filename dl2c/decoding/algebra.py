@@ -22,12 +22,12 @@ from dl2c.decoding.terms import (
     Expression,
     Junction,
     LabelComparison,
+    LabelVariable,
     NeedsData,
     Reading,
     Sum,
     Term,
     ValueTable,
-    Variable,
     addends,
     bounds,
     step_of,
@@ -51,7 +51,7 @@ class Algebra:
     def __init__(self) -> None:
         self._made: dict[Hashable, Any] = {}
         self._negations: dict[Term, Expression] = {}
-        self._branches: dict[tuple[Term, Variable], tuple[Expression, ...]] = {}
+        self._branches: dict[tuple[Term, LabelVariable], tuple[Expression, ...]] = {}
         self._bodies: dict[Term, Term] = {}
         self.work = 0  # roughly, the parts of terms that it has handled
 
@@ -64,7 +64,7 @@ class Algebra:
 
     # Formulas
 
-    def among(self, variable: Variable, mask: int) -> Expression:
+    def among(self, variable: LabelVariable, mask: int) -> Expression:
         if mask in (0, (1 << variable.size) - 1):
             return bool(mask)
         return self.made(Among, variable, mask)
@@ -79,7 +79,7 @@ class Algebra:
             elif part != is_and:
                 return not is_and
         self.work += len(kept) + 4
-        tests: dict[Variable, Any] = {}
+        tests: dict[LabelVariable, Any] = {}
         for part in [x for x in kept if type(x) is Among]:
             if other := tests.get(part.variable):
                 kept -= {part, other}
@@ -143,14 +143,14 @@ class Algebra:
 
     # Numbers
 
-    def lookup(self, variable: Variable, values: Iterable[float]) -> Expression:
+    def lookup(self, variable: LabelVariable, values: Iterable[float]) -> Expression:
         table = tuple(values)
         self.work += len(table) // 4
         return table[0] if len(set(table)) == 1 else self.made(ValueTable, variable, table)
 
     def total(self, weighted: Iterable[tuple[Expression, float]]) -> Expression:
         constant: float = 0
-        tables: dict[Variable, Any] = {}
+        tables: dict[LabelVariable, Any] = {}
         others: dict[Term, float] = {}
         for x, factor in weighted:
             parts, own = addends(x)
@@ -234,9 +234,9 @@ class Algebra:
     # Data
 
     def read(
-        self, reading: Reading, position: tuple[int, ...], anchor: Variable | None = None
-    ) -> Variable:
-        return self.made(Variable, reading.size, position, (), reading, anchor)
+        self, reading: Reading, position: tuple[int, ...], anchor: LabelVariable | None = None
+    ) -> LabelVariable:
+        return self.made(LabelVariable, reading.size, position, (), reading, anchor)
 
     def _without_data(self, x: Expression) -> Expression:
         """For a sum that is compared with 0: its integer of the data, as digits.
@@ -253,7 +253,7 @@ class Algebra:
         low, high = sorted(-sign * end for end in bounds(rest))
         if len(data) > 1 or abs(sign) != 1 or not max(-low, high) < 2**61:
             raise NeedsData(*(part.operand for part, _ in data))
-        anchors: dict[int, Variable | None] = {1: None}
+        anchors: dict[int, LabelVariable | None] = {1: None}
         for part in sorted((p for p, _ in parts if isinstance(p, ValueTable)), key=_step_and_age):
             if step_of(part) % max(anchors) == 0 and not part.variable.reading:
                 anchors[step_of(part)] = part.variable
@@ -272,7 +272,7 @@ class Algebra:
 
     # Splitting
 
-    def branches(self, x: Expression, variable: Variable) -> tuple[Expression, ...]:
+    def branches(self, x: Expression, variable: LabelVariable) -> tuple[Expression, ...]:
         """What remains of `x` for each value of the variable."""
         if not isinstance(x, Term) or variable not in x.support:
             return (x,) * variable.size
@@ -308,11 +308,11 @@ class Algebra:
             self.product(*parts) if x.function is np.multiply else self.applied(x.function, *parts)
         )
 
-    def moved(self, x: Among | ValueTable, variable: Variable) -> Expression:
+    def moved(self, x: Among | ValueTable, variable: LabelVariable) -> Expression:
         """The same test or table, of another variable."""
         return self.made(type(x), variable, x.mask if isinstance(x, Among) else x.values)
 
-    def given(self, x: Expression, values: dict[Variable, int]) -> Expression:
+    def given(self, x: Expression, values: dict[LabelVariable, int]) -> Expression:
         """What remains of `x` once these variables have these values."""
         known = x.support & values.keys() if isinstance(x, Term) else ()
         return reduce(lambda rest, v: self.branches(rest, v)[values[v]], known, x)
@@ -322,7 +322,7 @@ def _step_and_age(x: ValueTable) -> tuple[int, int]:
     return step_of(x), x.variable.serial
 
 
-def _only_variable(terms: Sequence[Term]) -> Variable | None:
+def _only_variable(terms: Sequence[Term]) -> LabelVariable | None:
     if all(isinstance(x, ValueTable | Among) and x.support == terms[0].support for x in terms):
         return next(iter(terms[0].support))
     return None

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dl2c.decoding.diagram import Diagram
-from dl2c.decoding.terms import Reading, Variable
+from dl2c.decoding.terms import LabelVariable, Reading
 
 NO_COLUMN = -1  # the score is 0
 # In decoding, no label costs more than this, so that one with no probability can still be chosen.
@@ -38,10 +38,13 @@ class CircuitTables(NamedTuple):
 
 class Circuit:
     def __init__(
-        self, diagram: Diagram, labels: Sequence[Variable], columns: Mapping[Variable, list[int]]
+        self,
+        diagram: Diagram,
+        labels: Sequence[LabelVariable],
+        columns: Mapping[LabelVariable, list[int]],
     ) -> None:
         self.readings: list[Reading] = sorted({v.reading for v, _ in diagram.nodes if v.reading})
-        slotted: list[Variable | Reading] = [*labels, *self.readings]
+        slotted: list[LabelVariable | Reading] = [*labels, *self.readings]
         starts = list(accumulate((x.size for x in slotted), initial=0))
         first = dict(zip(slotted, starts, strict=False))
         places = {variable: place for place, variable in enumerate(labels)}

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 
 from dl2c.decoding.algebra import Algebra
-from dl2c.decoding.terms import Among, Bundle, Expression, Reading, Term, ValueTable, Variable
+from dl2c.decoding.terms import Among, Bundle, Expression, LabelVariable, Reading, Term, ValueTable
 from dl2c.decoding.variable_order import labels_in, subterms
 
 _LEAST_BUNDLE = 4  # conjuncts, and labels in each
@@ -18,7 +18,7 @@ class Components:
     def __init__(self, algebra: Algebra) -> None:
         self._algebra = algebra
 
-    def of(self, formula: Term) -> Iterator[tuple[Expression, dict[Variable, Variable]]]:
+    def of(self, formula: Term) -> Iterator[tuple[Expression, dict[LabelVariable, LabelVariable]]]:
         """Yields each part over stand-in variables, and the variable that each stands for."""
         for conjuncts in _connected(formula):
             names = self._stand_ins(conjuncts)
@@ -26,29 +26,31 @@ class Components:
             renamed = [self._renamed(x, names, done) for x in conjuncts]
             yield self._bundled(renamed), {new: old for old, new in names.items()}
 
-    def _stand_ins(self, conjuncts: list[Term]) -> dict[Variable, Variable]:
+    def _stand_ins(self, conjuncts: list[Term]) -> dict[LabelVariable, LabelVariable]:
         variables = frozenset().union(*(x.support for x in conjuncts))
-        names: dict[Variable, Variable] = {}
+        names: dict[LabelVariable, LabelVariable] = {}
         origins: dict[int, tuple[int, ...]] = {}
         for rank, label in enumerate(
             sorted((v for v in variables if not v.reading), key=lambda v: v.serial)
         ):
             origin = origins.setdefault(len(label.position), label.position)
             position = tuple(a - b for a, b in zip(label.position, origin, strict=True))
-            names[label] = self._algebra.made(Variable, label.size, position, (), None, None, rank)
-        counts, switches = Counter[Variable | None](), _switches(conjuncts, variables)
+            names[label] = self._algebra.made(
+                LabelVariable, label.size, position, (), None, None, rank
+            )
+        counts, switches = Counter[LabelVariable | None](), _switches(conjuncts, variables)
         for old in sorted((v for v in variables if v.reading), key=lambda v: v.reading or ()):
             is_switch = old.reading in switches
             anchor = names.get(old.anchor) if old.anchor and not is_switch else None
             counts[anchor] += 1
             serial = -switches.index(old.reading) if is_switch else counts[anchor]
             names[old] = self._algebra.made(
-                Variable, old.size, (), (), Reading(0, 0), anchor, serial
+                LabelVariable, old.size, (), (), Reading(0, 0), anchor, serial
             )
         return names
 
     def _renamed(
-        self, x: Term, names: dict[Variable, Variable], done: dict[Term, Expression]
+        self, x: Term, names: dict[LabelVariable, LabelVariable], done: dict[Term, Expression]
     ) -> Expression:
         if x not in done:
             if isinstance(x, Among | ValueTable):
@@ -81,7 +83,7 @@ class Components:
         return self._algebra.junction(True, parts)
 
 
-def _switches(conjuncts: list[Term], variables: frozenset[Variable]) -> list[Reading | None]:
+def _switches(conjuncts: list[Term], variables: frozenset[LabelVariable]) -> list[Reading | None]:
     """The few flags that guard every conjunct, which are best looked at once, before any label."""
     copies = Counter(v.reading for v in variables if v.reading and v.size == 2)
     found = {reading for reading, count in copies.items() if count > 2}
@@ -92,9 +94,9 @@ def _switches(conjuncts: list[Term], variables: frozenset[Variable]) -> list[Rea
 
 def _connected(formula: Term) -> list[list[Term]]:
     """Groups the conjuncts. A reading is known, so it ties nothing together."""
-    leaders: dict[Variable, Variable] = {}
+    leaders: dict[LabelVariable, LabelVariable] = {}
 
-    def leader(variable: Variable) -> Variable:
+    def leader(variable: LabelVariable) -> LabelVariable:
         while (above := leaders.get(variable, variable)) is not variable:
             leaders[variable] = variable = leaders.get(above, above)
         return variable

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from dl2c.decoding.algebra import Algebra
 from dl2c.decoding.components import Components
-from dl2c.decoding.terms import Expression, Term, TooMuchWork, Variable
+from dl2c.decoding.terms import Expression, LabelVariable, Term, TooMuchWork
 from dl2c.decoding.variable_order import Anchors, orders
 
 FALSE, TRUE = 0, 1
@@ -28,7 +28,7 @@ Edges = tuple[tuple[int, int], ...]  # each child, with the values that lead to 
 class Diagram(NamedTuple):
     """Nodes count from 2, and each comes after its children. No edge leads to `FALSE`."""
 
-    nodes: list[tuple[Variable, Edges]]
+    nodes: list[tuple[LabelVariable, Edges]]
     root: int
 
     @property
@@ -56,7 +56,7 @@ class Compiler:
             formula = self._algebra.junction(True, parts)
         if not isinstance(formula, Term):
             return Diagram([], int(formula))
-        nodes: list[tuple[Variable, Edges]] = []
+        nodes: list[tuple[LabelVariable, Edges]] = []
         root = TRUE
         for component, variables in self._components.of(formula):
             if component not in self._diagrams:
@@ -81,7 +81,7 @@ class Compiler:
             return Diagram([], int(formula))
         labels = sum(not variable.reading for variable in formula.support)
         best: Diagram | None = None
-        reached: list[tuple[int, list[Variable]]] = []
+        reached: list[tuple[int, list[LabelVariable]]] = []
         for order in orders(formula):
             try:
                 found = self._in_order(formula, order, work // _FIRST_TRY)
@@ -94,7 +94,7 @@ class Compiler:
         # Only the order that got furthest is given the whole allowance.
         return best or self._in_order(formula, max(reached, key=lambda pair: pair[0])[1], work)
 
-    def _in_order(self, formula: Term, order: list[Variable], allowance: int) -> Diagram:
+    def _in_order(self, formula: Term, order: list[LabelVariable], allowance: int) -> Diagram:
         algebra = self._algebra
         rank = {variable: place for place, variable in enumerate(order)}
         entering = defaultdict(list)
@@ -117,7 +117,7 @@ class Compiler:
         return _reduced(order, layers, len(states))
 
     def _layer(
-        self, states: tuple[State, ...], variable: Variable, entering: Expression, limit: int
+        self, states: tuple[State, ...], variable: LabelVariable, entering: Expression, limit: int
     ) -> tuple[tuple[State, ...], list[Edges]]:
         """The states after the variable, and the edges from each state before it."""
         algebra = self._algebra
@@ -161,8 +161,8 @@ class Compiler:
         return [(frozenset() if x is True else x.conjuncts, mask) for x, mask in remainders if x]
 
 
-def _reduced(order: list[Variable], layers: list[list[Edges]], ends: int) -> Diagram:
-    numbers: dict[tuple[Variable, Edges], int] = {}
+def _reduced(order: list[LabelVariable], layers: list[list[Edges]], ends: int) -> Diagram:
+    numbers: dict[tuple[LabelVariable, Edges], int] = {}
     below = [TRUE] * ends
     for variable, rows in zip(order[::-1], layers[::-1], strict=True):
         everything, here = (1 << variable.size) - 1, []

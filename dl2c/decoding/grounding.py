@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dl2c.decoding.algebra import RELATIONS, Algebra
-from dl2c.decoding.terms import Datum, Expression, NeedsData, Reading, Term, Variable
+from dl2c.decoding.terms import Datum, Expression, LabelVariable, NeedsData, Reading, Term
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.types import BOOL, INT, TRUTH
@@ -29,8 +29,8 @@ class Draws:
 
     def __init__(self, algebra: Algebra, shapes: Sequence[Index]) -> None:
         self.algebra, self.shapes = algebra, shapes  # of the sources
-        self.owners: dict[int, tuple[Variable, int]] = {}
-        self.variables: dict[tuple[int, ...], Variable] = {}  # by row
+        self.owners: dict[int, tuple[LabelVariable, int]] = {}
+        self.variables: dict[tuple[int, ...], LabelVariable] = {}  # by row
         self.of_node: dict[Node, tuple[Any, Any]] = {}  # arrays of variables, and of their values
 
     def elements(self, source: int) -> np.ndarray:
@@ -42,7 +42,7 @@ class Draws:
         place, source = divmod(max(element, ~element), len(self.shapes))
         return source, place
 
-    def draw(self, row: tuple[int, ...]) -> Variable:
+    def draw(self, row: tuple[int, ...]) -> LabelVariable:
         if row not in self.variables:
             if len(set(row)) < len(row) or not self.owners.keys().isdisjoint(row):
                 raise ValueError(
@@ -52,11 +52,13 @@ class Draws:
             source, place = self.located(row[-1])
             position = tuple(map(int, np.unravel_index(place, self.shapes[source])))
             position = position if row[0] < 0 else position[:-1]
-            variable = self.variables[row] = self.algebra.made(Variable, len(row), position, row)
+            variable = self.variables[row] = self.algebra.made(
+                LabelVariable, len(row), position, row
+            )
             self.owners |= {element: (variable, value) for value, element in enumerate(row)}
         return self.variables[row]
 
-    def coin(self, element: int) -> tuple[Variable, int]:
+    def coin(self, element: int) -> tuple[LabelVariable, int]:
         """An element of a row under `class` is true if it is the one that is drawn."""
         return self.owners.get(element) or (self.draw((~element, element)), 1)
 
@@ -70,7 +72,7 @@ class Grounder:
         draws: Draws,
         lengths: Mapping[str, int],
         operands: Mapping[int, np.ndarray],
-        labels: Mapping[Variable, int] | None = None,
+        labels: Mapping[LabelVariable, int] | None = None,
     ) -> None:
         self._algebra, self._draws, self._lengths = algebra, draws, dict(lengths)
         self._operands, self._labels = operands, labels

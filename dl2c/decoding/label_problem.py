@@ -20,7 +20,7 @@ from dl2c.decoding.circuit import NO_COLUMN, Circuit
 from dl2c.decoding.diagram import TRUE, Compiler, Diagram
 from dl2c.decoding.grounding import Draws, Grounder
 from dl2c.decoding.sweeps import Sweeps
-from dl2c.decoding.terms import Expression, NeedsData, Reading, TooMuchWork, Variable
+from dl2c.decoding.terms import Expression, LabelVariable, NeedsData, Reading, TooMuchWork
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.types import BOOL, TRUTH
@@ -125,7 +125,7 @@ class LabelProblem:
                 for element in elements.ravel().tolist():
                     draws.coin(element)
 
-    def _columns(self) -> dict[Variable, list[int]]:
+    def _columns(self) -> dict[LabelVariable, list[int]]:
         """Where each value of each label is scored, with the scores' operands side by side."""
         owner, sources = self.owner, self.owner.formula.sources
         widths = [math.prod(self.draws.shapes[source]) for source in owner.scored.values()]

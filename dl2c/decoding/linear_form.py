@@ -9,10 +9,10 @@ from dl2c.decoding.terms import (
     Expression,
     Junction,
     LabelComparison,
+    LabelVariable,
     Term,
     TooMuchWork,
     ValueTable,
-    Variable,
     addends,
     is_whole,
     step_of,
@@ -28,7 +28,7 @@ _MOST_HELPERS = 100_000
 class LinearForm:
     """Columns past those of the labels are helpers, each of which can be 1 only if a term holds."""
 
-    def __init__(self, algebra: Algebra, starts: Mapping[Variable, int]) -> None:
+    def __init__(self, algebra: Algebra, starts: Mapping[LabelVariable, int]) -> None:
         self._algebra, self._starts = algebra, starts
         self.first_helper = self.columns = sum(variable.size for variable in starts)
         self._helpers: dict[Term, int] = {}

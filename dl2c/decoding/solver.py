@@ -19,7 +19,7 @@ from torch import Tensor
 from dl2c.decoding.grounding import Grounder
 from dl2c.decoding.label_problem import Digits, LabelProblem, as_array
 from dl2c.decoding.linear_form import ONE, LinearForm, Row
-from dl2c.decoding.terms import Expression, Term, TooMuchWork, Variable
+from dl2c.decoding.terms import Expression, LabelVariable, Term, TooMuchWork
 
 _MOST_MENTIONS = 10_000  # of variables, in the conjuncts that are handed over at once
 _NEW_IN_A_ROUND = 500
@@ -79,7 +79,7 @@ class Solver:
         costs: np.ndarray,
         labels: np.ndarray,
         operands: dict[int, np.ndarray],
-        known: dict[Variable, int],
+        known: dict[LabelVariable, int],
         deadline: float,
     ) -> np.ndarray | None:
         algebra, nodes, root = problem.algebra, problem.owner.nodes, problem.owner.formula.root

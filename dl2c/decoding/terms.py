@@ -36,14 +36,14 @@ class Reading(NamedTuple):
 
 
 @dataclass(eq=False)
-class Variable:
+class LabelVariable:
     """A label, or else a reading, which is known for each sample."""
 
     size: int
     position: tuple[int, ...]  # in its tensor
     row: tuple[int, ...] = ()  # of a label: the element that scores each value
     reading: Reading | None = None
-    anchor: "Variable | None" = None  # of a reading: the label after which it is looked at
+    anchor: "LabelVariable | None" = None  # of a reading: the label after which it is looked at
     serial: int = field(default_factory=_serials.__next__)
 
 
@@ -54,7 +54,7 @@ class Term:
     parts: tuple["Expression", ...] = ()
 
     @cached_property
-    def support(self) -> frozenset[Variable]:
+    def support(self) -> frozenset[LabelVariable]:
         return frozenset().union(*[x.support for x in self.parts if isinstance(x, Term)])
 
     @cached_property
@@ -72,7 +72,7 @@ class Formula(Term):
 class Among(Formula):
     """The variable's value is one of the bits of `mask`."""
 
-    def __init__(self, variable: Variable, mask: int) -> None:
+    def __init__(self, variable: LabelVariable, mask: int) -> None:
         self.variable, self.mask, self.support = variable, mask, frozenset([variable])
 
     @cached_property
@@ -103,7 +103,7 @@ class LabelComparison(Formula):
 class ValueTable(Term):
     """A number for each value of one variable."""
 
-    def __init__(self, variable: Variable, values: tuple[float, ...]) -> None:
+    def __init__(self, variable: LabelVariable, values: tuple[float, ...]) -> None:
         self.variable, self.values, self.support = variable, values, frozenset([variable])
         self.low, self.high = min(values), max(values)
 

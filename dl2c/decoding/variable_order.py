@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 
 from dl2c.decoding.algebra import Algebra
-from dl2c.decoding.terms import Among, Expression, Sum, Term, ValueTable, Variable, step_of
+from dl2c.decoding.terms import Among, Expression, LabelVariable, Sum, Term, ValueTable, step_of
 
 _WIDEST_GROUP = 64  # a term with more labels says little about which belong together
 
 
-def labels_in(term: Term) -> list[Variable]:
+def labels_in(term: Term) -> list[LabelVariable]:
     return [variable for variable in term.support if not variable.reading]
 
 
@@ -34,14 +34,14 @@ class Anchors:
 
     def __init__(self, algebra: Algebra) -> None:
         self._algebra = algebra
-        self._done: dict[tuple[Term, Variable | None], Expression] = {}
+        self._done: dict[tuple[Term, LabelVariable | None], Expression] = {}
 
-    def anchored(self, x: Term, anchor: Variable | None = None) -> Expression:
+    def anchored(self, x: Term, anchor: LabelVariable | None = None) -> Expression:
         if (x, anchor) not in self._done:
             self._done[x, anchor] = self._anchored(x, anchor)
         return self._done[x, anchor]
 
-    def _anchored(self, x: Term, anchor: Variable | None) -> Expression:
+    def _anchored(self, x: Term, anchor: LabelVariable | None) -> Expression:
         algebra = self._algebra
         if all(variable.anchor or not variable.reading for variable in x.support):
             return x
@@ -64,7 +64,7 @@ class Anchors:
         return algebra.rebuilt(x, changes)
 
 
-def orders(formula: Term) -> Iterator[list[Variable]]:
+def orders(formula: Term) -> Iterator[list[LabelVariable]]:
     """Yields different orders of its variables, the most promising first."""
     terms = subterms(formula.conjuncts)
     # Long addition goes from the highest place, where the bounds of the rest prune all but a carry.
@@ -85,7 +85,7 @@ def orders(formula: Term) -> Iterator[list[Variable]]:
                 variable
             )
 
-    def candidates() -> Iterator[list[Variable]]:
+    def candidates() -> Iterator[list[LabelVariable]]:
         yield natural
         yield _by_neighbours(natural, groups)
         yield sorted(natural, key=lambda v: v.position)
@@ -99,14 +99,16 @@ def orders(formula: Term) -> Iterator[list[Variable]]:
             yield [*followers[None], *(x for label in order for x in (label, *followers[label]))]
 
 
-def _by_neighbours(natural: list[Variable], groups: set[frozenset[Variable]]) -> list[Variable]:
+def _by_neighbours(
+    natural: list[LabelVariable], groups: set[frozenset[LabelVariable]]
+) -> list[LabelVariable]:
     """Walks depth first, toward the label that shares most with those placed. It suits trees."""
     rank = {variable: place for place, variable in enumerate(natural)}
     around = defaultdict(list)
     for group in sorted(groups, key=lambda group: sorted(map(rank.__getitem__, group))):
         for variable in group:
             around[variable].append(group)
-    pull, placed, clock = dict.fromkeys(natural, 0.0), dict[Variable, None](), count(1)
+    pull, placed, clock = dict.fromkeys(natural, 0.0), dict[LabelVariable, None](), count(1)
     heap = [(0.0, 0, place) for place in range(len(natural))]
     while heap:
         variable = natural[heapq.heappop(heap)[2]]
