@@ -30,7 +30,7 @@ class _Clause:
 
 
 @dataclass
-class _Header:
+class _Extracted:
     """What one search has taken out of the formula so far."""
 
     is_query: bool
@@ -45,7 +45,7 @@ def extract_domains(rule: CheckedRule, logic: Logic) -> CheckedRule:
     searches, replacements = [], dict[Node, Node]()
     truths = {node.args[0] for node in graph.walk(rule.roots) if node.op is ops.ne}
     for quantifier in _outermost_searches(rule.body):
-        header = _Header(isinstance(rule, QueryRule))
+        header = _Extracted(isinstance(rule, QueryRule))
         with located(quantifier.span):
             goal, conditions = _extract(quantifier, header)
             condition = ops.and_(*conditions) if conditions and not header.is_query else None
@@ -102,7 +102,7 @@ def _outermost_searches(root: Node) -> list[Node]:
     return [n for n in graph.walk([root], lambda n: n.op is ops.forall) if n.op is ops.forall]
 
 
-def _extract(quantifier: Node, header: _Header) -> tuple[Node, list[Node]]:
+def _extract(quantifier: Node, header: _Extracted) -> tuple[Node, list[Node]]:
     """The formula that remains, and what a counterexample must meet besides the boxes."""
     clause = _clause(quantifier)
     is_implication = bool(clause.given)
@@ -156,7 +156,7 @@ def _assume_limits(
     implied: Iterable[Node],
     found: dict[Node, SearchedVariable],
     is_implication: bool,
-    header: _Header,
+    header: _Extracted,
 ) -> dict[Node, Node]:
     """Adds the other kinds of region. Returns each assumption that can go, with its variable."""
     expressed: dict[Node, Node] = {}
