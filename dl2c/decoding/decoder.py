@@ -71,7 +71,7 @@ class Decoder:
         self._steps = steps[:end]
         self.problems = Problems(counted, _WORK, decodes=True)
         self._solvers: WeakKeyDictionary[LabelProblem, Any] = WeakKeyDictionary()
-        self._layouts: WeakKeyDictionary[LabelProblem, list[_Layout]] = WeakKeyDictionary()
+        self._layouts: WeakKeyDictionary[LabelProblem, list[_LabelLayout]] = WeakKeyDictionary()
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -111,12 +111,14 @@ class Decoder:
                     self._solvers[problem] = Solver(problem)
                 values, satisfied = self._solvers[problem].best(problem, operands, scores, deadline)
         if problem not in self._layouts:
-            self._layouts[problem] = [_Layout(problem, index) for index in range(len(self._keys))]
+            self._layouts[problem] = [
+                _LabelLayout(problem, index) for index in range(len(self._keys))
+            ]
         layouts = zip(self._keys, self._layouts[problem], strict=True)
         return Decoded({key: layout(values) for key, layout in layouts}, satisfied)
 
 
-class _Layout:
+class _LabelLayout:
     """How the values of the variables make up the labels of one tensor of scores."""
 
     def __init__(self, problem: LabelProblem, index: int) -> None:
