@@ -67,7 +67,7 @@ class Computation:
         return max(1, elements // max(1, *(x.size for x in self.path(target))))
 
 
-class SplitWeight(NamedTuple):
+class WeightRange(NamedTuple):
     centre: Tensor | None = None
     size: Tensor | None = None
     radius: Tensor | None = None  # None if it is exact
@@ -116,7 +116,7 @@ class Relaxation:
         self.shape: Shape | None = None
         self.bounds: dict[Quantity, Box] = {}
         self._notes: dict[Any, Any] = {}
-        self._weights: dict[Quantity | None, SplitWeight] = parent._weights if parent else {}
+        self._weights: dict[Quantity | None, WeightRange] = parent._weights if parent else {}
 
     def child(self, owners: Tensor | None = None) -> "Relaxation":
         return Relaxation(self.computation, self.arithmetic, self._exacts, self, owners)
@@ -138,15 +138,15 @@ class Relaxation:
         values = self._exacts[recipe]
         return values if self._owners is None or len(values) == 1 else taken(values, self._owners)
 
-    def weight(self, quantity: Quantity | None) -> SplitWeight:
+    def weight(self, quantity: Quantity | None) -> WeightRange:
         if quantity not in self._weights:
             box = self[quantity] if quantity else None
             if not box:
-                self._weights[quantity] = SplitWeight()
+                self._weights[quantity] = WeightRange()
             elif box.lower is box.upper:
-                self._weights[quantity] = SplitWeight(box.lower, box.lower.abs())
+                self._weights[quantity] = WeightRange(box.lower, box.lower.abs())
             else:
-                self._weights[quantity] = SplitWeight(
+                self._weights[quantity] = WeightRange(
                     halves(box)[0], magnitude(box), halves(box)[1]
                 )
         return self._weights[quantity]

@@ -1,0 +1,1 @@
+"""Turns formulas into tensors under a logic. The lowering passes, proofs and `project` share it."""
