@@ -105,7 +105,7 @@ class Layer:
         return found, negated
 
 
-class Differences:
+class OutputDifferences:
     """Upper bounds on differences of a dense layer's outputs, from differences of its weights."""
 
     def __init__(self, layer: Layer, a: Bounded, b: Bounded, arithmetic: Arithmetic) -> None:

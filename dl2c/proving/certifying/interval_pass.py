@@ -15,7 +15,12 @@ from dl2c.proving.bounding.quantities import Affine, Enclosed, Quantity, Searche
 from dl2c.proving.bounding.relaxation import Computation, Relaxation
 from dl2c.proving.bounding.rounding_errors import Arithmetic, shortening, unit
 from dl2c.proving.bounding.tensors import Bounded, bounded, difference
-from dl2c.proving.certifying.interval_layers import Differences, Layer, Reach, unless_overflowing
+from dl2c.proving.certifying.interval_layers import (
+    Layer,
+    OutputDifferences,
+    Reach,
+    unless_overflowing,
+)
 from dl2c.proving.certifying.worst_case import WorstCase, sides_of
 from dl2c.proving.claims import OuterRegion
 from dl2c.proving.domain import Member
@@ -58,7 +63,7 @@ class _Bound:
 
     sides: tuple[Bounded, Bounded]
     quantity: Quantity
-    differences: Differences | None = None
+    differences: OutputDifferences | None = None
     folds: bool = False
 
 
@@ -107,8 +112,12 @@ class IntervalPass:
         folded: set[Quantity] = set()
         for bound in self.bounds.values():
             layer = layers.get(bound.sides[0].base)
-            if layer and Differences.suits(layer, *bound.sides) and not _has_limits(layer.operand):
-                bound.differences = Differences(layer, *bound.sides, self._arithmetic)
+            if (
+                layer
+                and OutputDifferences.suits(layer, *bound.sides)
+                and not _has_limits(layer.operand)
+            ):
+                bound.differences = OutputDifferences(layer, *bound.sides, self._arithmetic)
                 roots.append(layer.operand)
                 continue
             path = _linear_tail(bound.quantity)
