@@ -84,7 +84,7 @@ def test_a_layer_has_the_bounds_that_the_prover_gives_it(monkeypatch):
     data = batch(model)
     exact = model.double()(data["x"].double())[:, 0]
     quick = rule.__wrapped__(body, "qll")(N=model.float(), **data).loss - exact
-    monkeypatch.setattr(interval_layers.Layer, "of", lambda *_: None)
+    monkeypatch.setattr(interval_layers.IntervalLayer, "of", lambda *_: None)
     general = rule.__wrapped__(body, "qll")(N=model, **data).loss - exact
     assert (general > 0).all()
     torch.testing.assert_close(quick, general, rtol=0.2, atol=0)

@@ -32,7 +32,7 @@ class Reach(NamedTuple):
     norm: int
 
 
-class Layer:
+class IntervalLayer:
     """Its boxes have any shape that holds the lanes' elements in order."""
 
     def __init__(self, affine: Affine, weight: Exact, bias: Exact | None, at: Relaxation) -> None:
@@ -47,7 +47,7 @@ class Layer:
         self.is_dense = isinstance(self.linear, Dense)
 
     @classmethod
-    def of(cls, quantity: Quantity, at: Relaxation) -> "Layer | None":
+    def of(cls, quantity: Quantity, at: Relaxation) -> "IntervalLayer | None":
         if not (isinstance(quantity, Affine) and quantity.level and len(quantity.addends) <= 2):
             return None
         (_, linear, is_negated), *others = quantity.addends
@@ -108,14 +108,16 @@ class Layer:
 class OutputDifferences:
     """Upper bounds on differences of a dense layer's outputs, from differences of its weights."""
 
-    def __init__(self, layer: Layer, a: Bounded, b: Bounded, arithmetic: Arithmetic) -> None:
+    def __init__(
+        self, layer: IntervalLayer, a: Bounded, b: Bounded, arithmetic: Arithmetic
+    ) -> None:
         self.layer, self._error = layer, layer.error + 2 * arithmetic.error(1)
         first, second = (functional.one_hot(x.all_places.flatten(), layer.size) for x in (a, b))
         self._signs = (first - second).T.to(arithmetic.device, arithmetic.dtype).contiguous()
         self._halves, self._terms = self._signs / 2, -self._signs.abs()
 
     @staticmethod
-    def suits(layer: Layer | None, a: Bounded, b: Bounded) -> bool:
+    def suits(layer: IntervalLayer | None, a: Bounded, b: Bounded) -> bool:
         if not (layer and layer.is_dense and a.base is b.base):
             return False
         is_small = a.size * max(layer.size, layer.operand.size) <= _MOST_FOLDED

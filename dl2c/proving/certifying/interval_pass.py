@@ -16,7 +16,7 @@ from dl2c.proving.bounding.relaxation import Computation, Relaxation
 from dl2c.proving.bounding.rounding_errors import Arithmetic, shortening, unit
 from dl2c.proving.bounding.tensors import Bounded, bounded, difference
 from dl2c.proving.certifying.interval_layers import (
-    Layer,
+    IntervalLayer,
     OutputDifferences,
     Reach,
     unless_overflowing,
@@ -107,7 +107,7 @@ class IntervalPass:
 
     def _arrange(self, at: Relaxation) -> None:
         """Chooses how to bound each gap and each layer, and lists the quantities that they need."""
-        layers = {x: own for x in self._computation.order if (own := Layer.of(x, at))}
+        layers = {x: own for x in self._computation.order if (own := IntervalLayer.of(x, at))}
         roots: list[Quantity] = [*self._variables.values()]
         folded: set[Quantity] = set()
         for bound in self.bounds.values():
