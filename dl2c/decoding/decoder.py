@@ -18,7 +18,7 @@ from dl2c.diagnostics import Diagnostic, Source, SpecError
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
 from dl2c.ir.rule import ConstraintRule
-from dl2c.passes.label_sources import LABELLED_KINDS
+from dl2c.lowering.label_sources import LABELLED_KINDS
 from dl2c_runtime import Constraint, Count
 from dl2c_runtime.summaries import shapes, summary, tally
 

@@ -11,7 +11,7 @@ from dl2c.diagnostics import Fault
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node, located
 from dl2c.ir.types import BOOL, INT, REAL, TRUTH
-from dl2c.passes.label_sources import LABELLED_KINDS, Sources, is_elementwise, origin
+from dl2c.lowering.label_sources import LABELLED_KINDS, Sources, is_elementwise, origin
 
 _REDUCTIONS = (ops.sum_, ops.max_, ops.min_, ops.every, ops.some)
 _LAYOUTS = (*ops.MOVES, ops.concat)
