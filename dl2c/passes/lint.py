@@ -12,7 +12,7 @@ from dl2c.ir.node import Node
 from dl2c.ir.rule import AugmentRule, CheckedRule, ConstraintRule, QueryRule, Rule, SearchedVariable
 from dl2c.ir.types import BOOL, REAL, TRUTH
 from dl2c.logics import Logic
-from dl2c.passes.lower_labels import labelled
+from dl2c.lowering.lower_labels import labelled
 
 _ANYTHING = (-math.inf, math.inf)
 _RANGES = {
