@@ -16,7 +16,7 @@ from dl2c.ir.rule import AugmentRule, LayerAddend
 from dl2c.ir.sizes import Shape
 from dl2c.ir.types import REAL
 from dl2c.logics import Logic
-from dl2c.passes.degrees import Degrees, lower_nested
+from dl2c.lowering.degrees import Degrees, lower_nested
 
 _NEURONS = (
     "conclude `class(v) = c`, `v.p[c]`, `sigmoid(v[k])` or `v[k] > 0`, where v is a model's "

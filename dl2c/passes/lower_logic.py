@@ -10,8 +10,8 @@ from dl2c.ir.types import BOOL, TRUTH, broadcast
 from dl2c.logics import AIM, MARGIN, Logic
 from dl2c.logics.margin import after_condition
 from dl2c.logics.record import guarded
+from dl2c.lowering.degrees import Degrees, lower_nested, verdict
 from dl2c.lowering.lower_labels import counted
-from dl2c.passes.degrees import Degrees, lower_nested, verdict
 from dl2c.regions.whole_numbers import with_slopes
 
 

@@ -8,7 +8,7 @@ from dl2c.ir import graph, ops
 from dl2c.ir.node import Node, located
 from dl2c.ir.sizes import Shape
 from dl2c.ir.types import BOOL, REAL, TRUTH, Type, broadcast
-from dl2c.passes.degrees import verdict
+from dl2c.lowering.degrees import verdict
 
 _FORMS = (
     "`project` takes linear comparisons, upper bounds on `abs`, `max` and norms of linear terms, "

@@ -15,7 +15,7 @@ from dl2c.ir.output_keys import output_keys
 from dl2c.ir.rule import ConstraintRule, Part, Spec
 from dl2c.ir.types import REAL, Type
 from dl2c.logics import BOOLEAN
-from dl2c.passes.degrees import lower_nested, verdict
+from dl2c.lowering.degrees import lower_nested, verdict
 from dl2c.plan_builder import PlanBuilder
 from dl2c.projection.affine import AffineTerms
 from dl2c.projection.convex import ConvexForm, operands, with_tolerance

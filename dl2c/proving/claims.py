@@ -14,7 +14,7 @@ from dl2c.ir.node import Node
 from dl2c.ir.rule import CheckedRule, SearchedVariable, Spec
 from dl2c.ir.types import BOOL
 from dl2c.logics import BOOLEAN
-from dl2c.passes.degrees import lower_nested, verdict
+from dl2c.lowering.degrees import lower_nested, verdict
 from dl2c.plan_builder import PlanBuilder
 from dl2c.proving.outward import is_strict, outward
 

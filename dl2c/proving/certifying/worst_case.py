@@ -13,7 +13,7 @@ from dl2c.ir.node import Node
 from dl2c.ir.rule import ConstraintRule, Part, SearchedVariable
 from dl2c.ir.types import BOOL, INT, REAL, TRUTH, DType, Type
 from dl2c.logics import BOOLEAN
-from dl2c.passes.degrees import lower_nested
+from dl2c.lowering.degrees import lower_nested
 from dl2c.passes.desugar import desugar
 from dl2c.passes.lower_logic import lower_logic
 from dl2c.plan_builder import PlanBuilder
