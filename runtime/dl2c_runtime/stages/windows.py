@@ -132,7 +132,7 @@ def described(
     index: int,
     device: torch.device,
 ) -> DeferredTensor:
-    """Result number `index` of `op`. `given` has its arguments, with a `DeferredTensor` for each tensor."""
+    """Returns result number `index` of `op`. The tensors among `given` are deferred too."""
     name, shape, every = op.overloadpacket.__name__, result.shape, {**defaults, **given}
     if name in _RESHAPES and result.numel():
         return _Reshaped(shape, given["self"])
