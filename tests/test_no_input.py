@@ -107,3 +107,8 @@ def test_the_command_needs_no_data(tmp_path):
         done = CliRunner().invoke(app, f"{arguments} --rule {name} --min-satisfied 1 --json")
         assert done.exit_code == code, done.output
         assert json.loads(done.stdout)["constraints"][name]["satisfied"] == 1 - code
+
+
+def test_rare_violations_keep_a_loss_near_that_of_the_worst_point():
+    c, model = rule(MODEL, "forall z[2] in [0, 1]: N(z) <= 1.8"), trainable(lambda z: z.sum(1))
+    assert 0.1 < c.options(seed=0)(N=model).loss <= 0.2001  # the mean over the square is 0.0013

@@ -33,7 +33,13 @@ class Result:
 
     @classmethod
     def of_points(cls, points: "Result") -> "Result":
-        """Returns the one sample of a rule with no input: the mean loss, and the worst point."""
+        """Returns the one sample of a rule with no input, whose witness is the worst point.
+
+        Its loss is the mean over the points that break the rule, so it is no smaller where they are
+        rare. If none does, it is the mean over all of them.
+        """
+        holds = points.satisfied.all(0, keepdim=True)
+        counts = points.satisfied == holds
         severity = points.loss.detach().nan_to_num(0.0).masked_fill_(points.satisfied, -torch.inf)
         worst = severity.argmax(0, keepdim=True)
 
@@ -42,8 +48,8 @@ class Result:
             return Verdicts(satisfied.all(0, keepdim=True), fired.any(0, keepdim=True))
 
         return cls(
-            points.loss.mean(0, keepdim=True),
-            points.satisfied.all(0, keepdim=True),
+            points.loss.where(counts, 0).sum(0, keepdim=True) / counts.sum(),
+            holds,
             {name: x[worst] for name, x in points.witness.items()},
             points.empty[:1],  # they share one domain
             verdicts,

@@ -1,7 +1,7 @@
 """The batch of a rule that reads no input, such as a boundary condition: points of its domain.
 
 A loss at the worst points alone trains badly, and a search for them costs many evaluations. So the
-points are spread evenly, and in training some of them are searched only when none breaks the rule.
+points are spread evenly, and in training some of them are searched only when few break the rule.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -26,6 +26,7 @@ from dl2c_runtime.strategies.conditions import meet
 _SPREAD_POINTS, _SEARCHED_POINTS = 1024, 32
 # By default, a batch has fewer points if its points or its models would take more than these.
 _MOST_ELEMENTS, _MOST_WEIGHT_USES = 2**15, 2**28
+_RARE_FAILURE = 7 / 8  # the share of satisfied points from which the others stand for too little
 _IS_SPREAD = "#spread"
 
 
@@ -55,10 +56,10 @@ def add_points(env: Env, searches: Sequence[Search], signature: Signature, budge
 def search_further(
     env: Env, searches: Sequence[Search], signature: Signature, budget: Budget
 ) -> bool:
-    """Searches, unless the spread points gave a loss to train on. Returns whether it did."""
+    """Searches, unless enough of the spread points give a loss. Returns whether it did."""
     if _IS_SPREAD not in env or env["#loss"].is_meta:
         return False
-    if env["#loss"].requires_grad and not env["#satisfied"].all():
+    if env["#loss"].requires_grad and int(env["#satisfied"].sum()) < _RARE_FAILURE * env.batch:
         return False
     _search_some(env, searches, signature, budget)
     return True
