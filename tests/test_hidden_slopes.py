@@ -134,8 +134,8 @@ def test_a_few_free_elements_among_many_are_sampled_whatever_a_point_costs():
 
 @pytest.mark.parametrize("width", [100, 400, 1000])
 def test_a_query_with_few_elements_runs_on_a_model_of_any_size(width):
-    net = nn.Sequential(
-        nn.Linear(4, width), nn.ReLU(), nn.Linear(width, width), nn.Linear(width, 2)
-    )
+    """The last layer has no bounds, so that no proof ends the search early."""
+    layers = nn.Linear(4, width), nn.ReLU(), nn.Linear(width, width), nn.Linear(width, 2)
+    net = nn.Sequential(*layers, nn.Softshrink(1e-3))
     answer = dl2c.query("find z[4] in [0, 1] where N(z)[0] >= 50", {"N": net}, timeout=0.3, seed=0)
     assert answer.status == "not_found" and answer.evaluations > 3
