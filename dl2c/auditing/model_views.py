@@ -30,7 +30,7 @@ def views_of(
     witness: Mapping[str, Tensor],
 ) -> list[ModelView]:
     """The bindings and the witness are a batch of one sample."""
-    env = constraint.signature.bind(constraint.name, dict(bindings))
+    env = constraint.bound(bindings)
     env.backend = "torch"
     like = next((x for x in env.values() if isinstance(x, Tensor) and x.is_floating_point()), None)
     for own in constraint.variables:  # a search holds whole numbers as reals

@@ -40,7 +40,7 @@ class ModelProbe:
 
     def __call__(self, bindings: Mapping[str, Any], witness: Mapping[str, Tensor]) -> Observation:
         constraint, reads = self.constraint, self.lineage.reads
-        env = constraint.signature.bind(constraint.name, dict(bindings))
+        env = constraint.bound(bindings)
         env.backend = "torch"  # no kernel is worth building for one run a batch
         for variable in constraint.variables:
             if variable.key in reads:

@@ -21,6 +21,7 @@ from dl2c_runtime.result import LazyVerdicts, Result
 from dl2c_runtime.searching.free_points import add_points, search_further
 from dl2c_runtime.searching.refuting import add_witnesses
 from dl2c_runtime.searching.search import Search, search_device
+from dl2c_runtime.searching.widening import widen
 from dl2c_runtime.shortcut import Shortcuts
 from dl2c_runtime.signature import Signature
 from dl2c_runtime.stages.tiers import Tier
@@ -56,6 +57,7 @@ class Constraint(Exported, Generic[Keywords]):
         self.signature, self.plan, self.searches = signature, loss, searches
         self.__signature__ = inspect.signature(keywords).replace(return_annotation=Result)
         self.variables = [variable for search in searches for variable in search.variables]
+        self._needs_full_precision = any(x.needs_full_precision for x in self.variables)
         self.records = records_of([*signature.bindings, *self.variables])
         self._witness_names = [*(variable.name for variable in self.variables), *defined]
         self._witnesses, self._verdicts = witnesses, verdicts
@@ -119,7 +121,9 @@ class Constraint(Exported, Generic[Keywords]):
         gradients = self.plan.value_and_grad(env, names)
         if search_further(env, self.searches, self.signature, self.budget):
             gradients = self.plan.value_and_grad(env, names)
-        return self.result(env), dict(zip(names, gradients, strict=True))
+        found = dict(zip(names, gradients, strict=True))
+        found |= {key: found[key].to(x) for key, x in env.model_dtypes.items() if key in found}
+        return self.result(env), found
 
     def _certified_value_and_grad(
         self, env: Env, names: Sequence[str]
@@ -214,6 +218,9 @@ class Constraint(Exported, Generic[Keywords]):
         env.backend = self.backend
         if self.searches and not env.is_placed:
             env.place(search_device(env, self.signature))
+        if self._needs_full_precision:
+            dtypes = [x for own in self.searches for x in own.model_precisions(env, self.signature)]
+            widen(env, self.variables, dtypes, self.signature)
         return env
 
     def witness(self, env: Env) -> dict[str, Tensor]:

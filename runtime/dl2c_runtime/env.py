@@ -1,6 +1,7 @@
 """The values of one call, and how that call runs."""
 
 from collections.abc import Callable, Mapping, Sequence, Sized
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 import torch
@@ -29,6 +30,9 @@ class Env(dict[str, Any]):
     backend = "torch"
     device = CPU
     dtype: torch.dtype | None = None  # of a search, for the stages that read no real
+    # The type in which models get each value that is held in a wider one, by key.
+    model_dtypes: Mapping[str, torch.dtype] = MappingProxyType({})
+    widest = torch.float32  # the type in which those values are held
     opaque: Sequence[Any] = ()  # the inputs that are not checked
     wants_slopes = True  # of models; a search gives them up where they have none
     # A search may set this, to run something else for a model: (call, model, arguments) -> outputs.

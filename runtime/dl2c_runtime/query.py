@@ -22,6 +22,7 @@ from dl2c_runtime.models.probe import Probe, as_binding
 from dl2c_runtime.plan import Plan
 from dl2c_runtime.records import Record, records_of
 from dl2c_runtime.searching.search import Search, detached
+from dl2c_runtime.searching.widening import widen
 from dl2c_runtime.signature import Signature
 from dl2c_runtime.summaries import brief, summary
 
@@ -247,6 +248,10 @@ class Query(_Runnable):
 
         assert env.dtype
         dtypes = [variable.precision(env.dtype, env) for variable in self._search.variables]
+        if any(x.needs_full_precision for x in self._search.variables):
+            widen(env, self._search.variables, dtypes, self._signature)
+            pairs = zip(self._search.variables, dtypes, strict=True)
+            dtypes = [env.widest if x.needs_full_precision else dtype for x, dtype in pairs]
         generator = seeded(options.seed, env.device)
         models = {name: env[name] for name in self._signature.models}
         problem, _ = self._search.problem(env, models, dtypes, generator, folds=False)

@@ -85,6 +85,9 @@ class Call:
                 _in_precision_of(model, value) if key.startswith("%") else value
                 for key, value in zip(self.arguments, arguments, strict=True)
             ]
+        if narrow := env.model_dtypes:
+            pairs = zip(self.arguments, arguments, strict=True)
+            arguments = [x.to(narrow[key]) if key in narrow else x for key, x in pairs]
         lead = arguments[0].shape[: 1 + self.lead] if self.lead else ()
         if lead:
             arguments = [argument.flatten(0, self.lead) for argument in arguments]

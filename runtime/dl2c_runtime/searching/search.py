@@ -85,14 +85,23 @@ class Search:
         return Replays(self.history, env.backend, is_query) if is_wanted else None
 
     def precisions(self, env: Env, signature: Signature) -> list[torch.dtype]:
+        """Returns the type in which each variable is held."""
+        pairs = zip(self.variables, self.model_precisions(env, signature), strict=True)
+        return [env.widest if x.key in env.model_dtypes else dtype for x, dtype in pairs]
+
+    def model_precisions(self, env: Env, signature: Signature) -> list[torch.dtype]:
         """For each variable, what its models say, or that of an input of its shape, or any."""
-        inputs = (env[name] for name in signature.inputs)
-        reals = [x for x in inputs if isinstance(x, Tensor) and x.is_floating_point()]
+        inputs = ((name, env[name]) for name in signature.inputs)
+        reals = [
+            (env.model_dtypes.get(name, x.dtype), list(x.shape[1:]))
+            for name, x in inputs
+            if isinstance(x, Tensor) and x.is_floating_point()
+        ]
 
         def precision(variable: Variable) -> torch.dtype:
-            alike = [x for x in reals if list(x.shape[1:]) == variable.sample_shape(env)]
-            dtype = alike[0].dtype if alike else placement(env[x] for x in signature.models)[1]
-            return dtype or (reals[0].dtype if reals else torch.float32)
+            alike = [dtype for dtype, shape in reals if shape == variable.sample_shape(env)]
+            dtype = alike[0] if alike else placement(env[x] for x in signature.models)[1]
+            return dtype or (reals[0][0] if reals else torch.float32)
 
         return [variable.precision(precision(variable), env) for variable in self.variables]
 
