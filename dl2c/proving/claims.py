@@ -99,7 +99,7 @@ class Claim:
 
 @compiler.deep_recursion()
 def claims_of(source: Source, name: str, options: Mapping[str, Any]) -> list[Claim]:
-    settings = replace(compiler.Settings(**options), logic="dl2", overrides=True, only=name)
+    settings = replace(compiler.Settings(**options), logic=None, overrides=True, only=name)
     spec = compiler.optimise(source, settings, until="expand-linf")
     rule = spec.rules[0].transform(graph.merged)
     assert isinstance(rule, CheckedRule)

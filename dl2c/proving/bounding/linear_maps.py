@@ -64,8 +64,8 @@ class Dense(LinearMap):
 
 
 def _suits_onednn(*operands: Tensor) -> bool:
-    is_plain = all(x.is_cpu and x.dtype is torch.float32 and not x.requires_grad for x in operands)
-    return is_plain and torch.backends.mkldnn.is_available()
+    is_plain = all(x.is_cpu and x.dtype is torch.float32 for x in operands)
+    return is_plain and not torch.is_grad_enabled() and torch.backends.mkldnn.is_available()
 
 
 def _matrix_product(rows: Tensor, matrix: Tensor) -> Tensor:
