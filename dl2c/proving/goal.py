@@ -24,7 +24,7 @@ from dl2c_runtime.regions.box import Box
 
 # A computation that costs less than this is no faster in float32. One with a larger tensor would
 # lose too much to the prover's own rounding there.
-_LEAST_COST_IN_FLOAT32, _MOST_ELEMENTS_IN_FLOAT32 = 15_000, 2**15
+_LEAST_COST_IN_FLOAT32, _MOST_ELEMENTS_IN_FLOAT32 = 20_000, 2**15
 _CHECKED_POINTS = 8
 
 

@@ -15,7 +15,7 @@ from dl2c.proving.narrowing import plainly
 TOO_CLOSE = "the rule comes within rounding error of failing, or a value might not be finite"
 FAILS = "the rule fails at a point of the domain's outer bounds"
 _FINEST = 2.0**-20  # of a side's first width, below which it is not cut
-_GAP_WEIGHT = 0.3
+_GAP_WEIGHT = 0.05
 _DEEP = 2.0**-30  # a share of the tree at which the rounding of float32 bounds may be in the way
 _FEWEST = 48  # branches, below which a step costs no less
 

@@ -68,6 +68,16 @@ def _suits_onednn(*operands: Tensor) -> bool:
     return is_plain and not torch.is_grad_enabled() and torch.backends.mkldnn.is_available()
 
 
+def _in_usual_count(rows: Tensor, least_step: int) -> Tensor:
+    """With rows of zeros added, so that oneDNN meets few shapes."""
+    step = max(least_step, 1 << max(0, len(rows).bit_length() - 3))
+    return (
+        functional.pad(rows, (0, 0, 0, -len(rows) % step))
+        if len(rows) % step
+        else rows.contiguous()
+    )
+
+
 def _matrix_product(rows: Tensor, matrix: Tensor) -> Tensor:
     """oneDNN can be twice as fast as torch's default, but compiles anew for each shape."""
     count = len(rows)
@@ -77,8 +87,7 @@ def _matrix_product(rows: Tensor, matrix: Tensor) -> Tensor:
         or not _suits_onednn(rows, matrix)
     ):
         return rows @ matrix
-    step = max(_ROWS_A_SHAPE, 1 << (count.bit_length() - 3))
-    padded = functional.pad(rows, (0, 0, 0, -count % step)) if count % step else rows.contiguous()
+    padded = _in_usual_count(rows, _ROWS_A_SHAPE)
     return torch.ops.mkldnn._linear_pointwise(padded, matrix.T, None, "none", [], "")[:count]
 
 
@@ -94,15 +103,19 @@ class Convolution(LinearMap):
         self.fan_in, self.fan_out = fans[::-1] if is_transposed else fans
 
     def apply(self, rows: Tensor, weight: Tensor) -> Tensor:
-        images, kernel = rows.reshape(-1, *self._input[1:]), weight.view(self._kernel)
-        return torch.convolution(images, kernel, None, *self._settings).reshape(len(rows), -1)
+        own = _in_usual_count(rows, 1) if _suits_onednn(rows) else rows
+        images, kernel = own.reshape(-1, *self._input[1:]), weight.view(self._kernel)
+        found = torch.convolution(images, kernel, None, *self._settings)
+        return found.reshape(len(own), -1)[: len(rows)]
 
     def transposed(self, rows: Tensor, weight: Tensor) -> Tensor:
         images = rows.reshape(-1, *self._result[1:])
         _, _, dilation, is_transposed, _, groups = self._settings
         is_plain = images.ndim == 4 and {*dilation, groups} == {1} and not is_transposed
         if is_plain and _suits_onednn(images, weight):
-            return self._by_phases(images, weight.view(self._kernel)).reshape(len(rows), -1)
+            own = _in_usual_count(rows, 1)
+            found = self._by_phases(own.view(-1, *self._result[1:]), weight.view(self._kernel))
+            return found.reshape(len(own), -1)[: len(rows)]
         like = images.new_empty(len(images), *self._input[1:])
         wanted = [True, False, False]
         return torch.ops.aten.convolution_backward(

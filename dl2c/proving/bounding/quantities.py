@@ -32,7 +32,7 @@ class Quantity:
     def __init__(self, size: int, *operands: "Quantity", mixing: int = 0) -> None:
         self.size, self.operands = size, operands
         self.level: Level = max((x.level for x in operands), default=Level.CONSTANT)
-        self.cost = 8 * size  # of one row, in multiplications or their equivalent
+        self.cost = 24 * size  # of one row, in multiplications or their equivalent
         # How often elements have been combined on the way here. From 2, intervals are loose.
         self.mixing: int = mixing + max((x.mixing for x in operands), default=0)
 
@@ -91,6 +91,8 @@ class Selection(Quantity):
         super().__init__(torch.Size(places.shape).numel(), operand)
         self.exact, self._repeats = places, repeats
         self.level = max(self.level, places.level)
+        self.is_opaque = operand.level < self.level
+        self.cost += 0 if self.is_opaque else 2 * operand.size
 
     def bounds(self, at: "Relaxation") -> Box:
         (lower, upper), places = at[self.operands[0]], at.exact(self.exact)
@@ -125,6 +127,8 @@ class Lookup(Quantity):
     def __init__(self, table: Quantity, index: Quantity, first: Exact, stride: int, count: int):
         super().__init__(index.size, table, index)
         self.exact, self._stride, self._count = first, stride, count
+        self.is_opaque = table.level < self.level
+        self.cost *= 8
 
     def _places(self, at: "Relaxation", index: Tensor) -> Tensor:
         whole = index.nan_to_num(0.0).clamp(0, self._count - 1).long()
