@@ -38,9 +38,10 @@ class Attention(nn.Module):
 
 
 class Slope(nn.Module):
-    def __init__(self, activation):
+    def __init__(self, *layers, width=6):
         super().__init__()
-        self.net = nn.Sequential(nn.Linear(SIZE, 6), activation, nn.Linear(6, 1))
+        self.net = nn.Sequential(nn.Linear(SIZE, width), *layers, nn.LazyLinear(1))
+        self.net.eval()(torch.zeros(1, SIZE))
 
     def forward(self, x):
         with torch.enable_grad():
@@ -127,6 +128,25 @@ CASES |= {
 CASES |= {
     f"slope of {kind.__name__}": Slope(kind())
     for kind in (nn.Tanh, nn.Sigmoid, nn.ReLU, nn.LeakyReLU, nn.Softplus, nn.SiLU, nn.GELU)
+}
+CASES |= {
+    "slope of ELU": Slope(nn.ELU()),
+    "slope of SELU": Slope(nn.SELU()),
+    "slope of ELU in place": Slope(nn.ELU(0.5, inplace=True)),
+    "slope of CELU": Slope(nn.CELU(2.0)),
+    "slope of Hardtanh": Slope(nn.Hardtanh(-0.5, 2)),
+    "slope of Softmax": Slope(nn.Softmax(1)),
+    "slope of LogSoftmax": Slope(nn.LogSoftmax(1)),
+    "slope of BatchNorm": Slope(nn.BatchNorm1d(6), nn.Tanh(), nn.BatchNorm1d(6, affine=False)),
+    "slope of convolutions": Slope(
+        Image(nn.Conv2d(1, 4, 3, 2, 1), nn.BatchNorm2d(4), nn.Tanh()),
+        *(nn.ConvTranspose2d(4, 2, 2, 2, groups=2), nn.Tanh(), nn.Flatten()),
+        width=SIZE,
+    ),
+    "slope of pooling": Slope(
+        Image(nn.AvgPool2d(2, 1, 1), nn.Tanh(), nn.AdaptiveAvgPool2d(2), nn.Tanh(), nn.Flatten()),
+        width=SIZE,
+    ),
 }
 
 

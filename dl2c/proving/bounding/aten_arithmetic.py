@@ -19,12 +19,12 @@ from dl2c.proving.bounding.aten_table import (
     kept_whole,
 )
 from dl2c.proving.bounding.linear_maps import Averaging
-from dl2c.proving.bounding.rounding_errors import Unbounded, magnitude, unit
+from dl2c.proving.bounding.rounding_errors import magnitude, unit
 from dl2c.proving.bounding.tensors import SQUARE, Bounded, aligned, bounded, enclosed, rising
 from dl2c_runtime.regions.box import Box
 
 
-def _absolute(size: Tensor, height: Tensor) -> float:
+def absolute_error(size: Tensor, height: Tensor) -> float:
     return 1.0
 
 
@@ -40,41 +40,41 @@ def _softplus(x: Tensor) -> Tensor:
     return -functional.logsigmoid(-x)
 
 
-def _with_mirror(*knots: float) -> list[float]:
+def with_mirror(*knots: float) -> list[float]:
     return [*knots, *(-x for x in knots)]
 
 
 # Besides turning and inflection points, knots stand where a curve flattens out.
-_FLATTENING = [0.0, *_with_mirror(1, 2, 3.5, 6, 12)]
+FLATTENING = [0.0, *with_mirror(1, 2, 3.5, 6, 12)]
 RECIPROCAL = Curve(torch.reciprocal, has_pole=True)
 EXP = Curve(torch.exp, least=0, error_scale=_of_exponent)
-SIGMOID = Curve(torch.sigmoid, _FLATTENING, 0, 1, _absolute)
-SOFTPLUS = Curve(_softplus, _FLATTENING, least=0, error_scale=_absolute)
+SIGMOID = Curve(torch.sigmoid, FLATTENING, 0, 1, absolute_error)
+SOFTPLUS = Curve(_softplus, FLATTENING, least=0, error_scale=absolute_error)
 CURVES = {
     "exp": EXP,
     "expm1": Curve(torch.expm1, least=-1, error_scale=lambda x, y: 1 + _of_exponent(x, y)),
-    "log": Curve(torch.log, error_scale=_absolute),
-    "log1p": Curve(torch.log1p, error_scale=_absolute),
-    "log2": Curve(torch.log2, error_scale=_absolute),
-    "log10": Curve(torch.log10, error_scale=_absolute),
+    "log": Curve(torch.log, error_scale=absolute_error),
+    "log1p": Curve(torch.log1p, error_scale=absolute_error),
+    "log2": Curve(torch.log2, error_scale=absolute_error),
+    "log10": Curve(torch.log10, error_scale=absolute_error),
     "sqrt": Curve(torch.sqrt, least=0),
     "rsqrt": Curve(torch.rsqrt, least=0),
     "reciprocal": RECIPROCAL,
     "square": SQUARE,
     "sigmoid": SIGMOID,
-    "tanh": Curve(torch.tanh, [0.0, *_with_mirror(0.5, 1, 2, 3, 6)], -1, 1, _absolute),
-    "erf": Curve(torch.erf, [0.0, *_with_mirror(0.5, 1, 2, 3)], -1, 1, _absolute),
-    "atan": Curve(torch.atan, _FLATTENING, error_scale=_absolute),
+    "tanh": Curve(torch.tanh, [0.0, *with_mirror(0.5, 1, 2, 3, 6)], -1, 1, absolute_error),
+    "erf": Curve(torch.erf, [0.0, *with_mirror(0.5, 1, 2, 3)], -1, 1, absolute_error),
+    "atan": Curve(torch.atan, FLATTENING, error_scale=absolute_error),
     "sin": Curve(torch.sin, (), -1, 1, lambda x, y: 1 + x, period=2 * math.pi),
     "cos": Curve(torch.cos, (), -1, 1, lambda x, y: 1 + x, period=2 * math.pi),
     "silu": Curve(
         functional.silu,
-        [-1.278464542761074, *_with_mirror(2.399357280515468), *_FLATTENING],
+        [-1.278464542761074, *with_mirror(2.399357280515468), *FLATTENING],
         error_scale=_of_operand,
     ),
     "mish": Curve(
         functional.mish,
-        [-1.1924312145154952, -2.2563763963607935, 1.4905711794854284, *_FLATTENING],
+        [-1.1924312145154952, -2.2563763963607935, 1.4905711794854284, *FLATTENING],
         error_scale=_of_operand,
     ),
     "hardswish": Curve(functional.hardswish, [-3, -1.5, 0, 3], error_scale=_of_operand),
@@ -82,7 +82,7 @@ CURVES = {
 _GELUS = {
     kind: Curve(
         partial(functional.gelu, approximate=kind),
-        [turn, 0, *_with_mirror(bend, 3, 6)],
+        [turn, 0, *with_mirror(bend, 3, 6)],
         error_scale=_of_operand,
     )
     for kind, turn, bend in [
@@ -104,7 +104,7 @@ def elu(x: Bounded, alpha: float = 1, scale: float = 1, input_scale: float = 1) 
     def function(own: Tensor) -> Tensor:
         return scale * own.where(own > 0, alpha * torch.expm1(input_scale * own.clamp(max=0)))
 
-    return x.curved(Curve(function, _FLATTENING, error_scale=lambda x, y: abs(alpha * scale)))
+    return x.curved(Curve(function, FLATTENING, error_scale=lambda x, y: abs(alpha * scale)))
 
 
 @elementwise("celu")
@@ -117,7 +117,7 @@ def softplus(x: Bounded, beta: float = 1, threshold: float = 20) -> Bounded:
     # Past the threshold, torch returns x itself.
     scale = (1 + math.exp(-threshold) / (ULPS * unit(x.dtype))) / abs(beta)
     least = 0 if beta > 0 else -math.inf
-    knots = [knot / beta for knot in _FLATTENING]
+    knots = [knot / beta for knot in FLATTENING]
     return x.curved(
         Curve(lambda own: _softplus(own * beta) / beta, knots, least, math.inf, lambda x, y: scale)
     )
@@ -228,37 +228,3 @@ def cumsum(use: Use, x: Any, dim: int, dtype: Any = None) -> Bounded:
     by_row = Averaging(lambda own: own.cumsum(1), [rows.size // max(1, count), count], count)
     running = rows.linear(by_row, rows.shape)
     return back_to(kept_whole(running), dim)
-
-
-@elementwise("tanh_backward", 2)
-def tanh_backward(seed: Bounded, result: Bounded) -> Bounded:
-    return seed * (bounded(1, seed.dtype) - result * result)
-
-
-@elementwise("sigmoid_backward", 2)
-def sigmoid_backward(seed: Bounded, result: Bounded) -> Bounded:
-    return seed * result.curved(Curve(lambda y: y * (1 - y), [0.5], error_scale=_absolute))
-
-
-@elementwise("softplus_backward", 2)
-def softplus_backward(seed: Bounded, x: Bounded, beta: float, threshold: float) -> Bounded:
-    scale = 1 + math.exp(-threshold) / (ULPS * unit(x.dtype))
-    return seed * (x * beta).curved(Curve(torch.sigmoid, _FLATTENING, 0, 1, lambda x, y: scale))
-
-
-@elementwise("silu_backward", 2)
-def silu_backward(seed: Bounded, x: Bounded) -> Bounded:
-    gate = x.curved(SIGMOID)
-    return seed * (gate + sigmoid_backward(x, gate))
-
-
-@elementwise("gelu_backward", 2)
-def gelu_backward(seed: Bounded, x: Bounded, approximate: str = "none") -> Bounded:
-    if approximate != "none":
-        raise Unbounded("there are no bounds for the slope of GELU's approximation by tanh")
-
-    def slope(own: Tensor) -> Tensor:
-        return torch.special.ndtr(own) + own * (-own * own / 2).exp() / math.sqrt(2 * math.pi)
-
-    knots = [0, *_with_mirror(math.sqrt(2), 2, 3, 6)]
-    return seed * x.curved(Curve(slope, knots, error_scale=lambda x, y: 1 + x))

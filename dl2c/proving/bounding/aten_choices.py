@@ -112,7 +112,7 @@ def nan_to_num(x: Bounded, *_: Any, **__: Any) -> Bounded:
     return enclosed([x], lambda own: Box(*(end + end * 0 for end in own)), x)
 
 
-def _truth(
+def truth(
     inputs: list[Bounded], surely: Callable[..., Tensor], never: Callable[..., Tensor]
 ) -> Bounded:
     """Both functions must be false at NaN."""
@@ -136,14 +136,14 @@ def compare(use: Use, a: Any, b: Any) -> Bounded:
         return equal if use.name == "eq" else negation(equal)
     gap = difference(a, b) if use.name in ("lt", "le") else difference(b, a)
     if use.name in ("lt", "gt"):
-        return _truth([gap], lambda own: own.upper < 0, lambda own: own.lower >= 0)
-    return _truth([gap], lambda own: own.upper <= 0, lambda own: own.lower > 0)
+        return truth([gap], lambda own: own.upper < 0, lambda own: own.lower >= 0)
+    return truth([gap], lambda own: own.upper <= 0, lambda own: own.lower > 0)
 
 
 def _is_equal(a: Bounded, b: Bounded) -> Bounded:
     if a.is_same(b):
-        return _truth([a], lambda own: own.lower <= own.upper, lambda own: own.lower > torch.inf)
-    return _truth(
+        return truth([a], lambda own: own.lower <= own.upper, lambda own: own.lower > torch.inf)
+    return truth(
         [difference(a, b)],
         lambda own: (own.lower == 0) & (own.upper == 0),
         lambda own: (own.lower > 0) | (own.upper < 0),
@@ -191,14 +191,6 @@ def where(use: Use, condition: Any, a: Any, b: Any) -> Bounded:
 @bounds("masked_fill", is_exact=True)
 def masked_fill(use: Use, x: Any, mask: Any, value: Any) -> Bounded:
     return where(use, mask, value, x)
-
-
-@bounds("threshold_backward leaky_relu_backward")
-def kink_backward(use: Use, seed: Any, x: Any, setting: float, is_result: bool = False) -> Bounded:
-    is_leaky, seed = use.name.startswith("leaky"), cast(seed, use.dtype)
-    gap = difference(*aligned(bounded(x), 0 if is_leaky else setting))
-    is_above = _truth([gap], lambda own: own.lower > 0, lambda own: own.upper <= 0)
-    return where(use, is_above, seed, seed * setting if is_leaky else 0)
 
 
 def tournament(rows: Bounded, join: Callable[[Bounded, Bounded], Bounded]) -> Bounded:

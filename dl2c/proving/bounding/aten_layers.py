@@ -23,7 +23,7 @@ Sizes = list[int] | tuple[int, ...]
 _MOST_CELLS = 2  # that a sampled point may cross before only the image's extremes bound it
 
 
-def _shortening(use: Use, operation: str, x: Bounded) -> float:
+def shortening_of(use: Use, operation: str, x: Bounded) -> float:
     return shortening(operation, use.device) if x.dtype is torch.float32 else 0.0
 
 
@@ -33,7 +33,7 @@ def _transposed(x: Bounded) -> Bounded:
 
 def _matrix_product(use: Use, a: Bounded, b: Bounded) -> Bounded:
     """Both have the axes stack, row and column."""
-    shape, extra = (*a.shape[:2], b.shape[2]), _shortening(use, "matmul", a)
+    shape, extra = (*a.shape[:2], b.shape[2]), shortening_of(use, "matmul", a)
     if not a.shape[2]:
         return bounded(0, a.dtype).expanded(shape)
     if b.level is Level.CONSTANT:
@@ -71,23 +71,27 @@ def convolution(use: Use, x: Any, weight: Any, bias: Any, *settings: Any) -> Bou
     if weight.level is not Level.CONSTANT:
         raise Unbounded("the weight of a convolution changes with the input")
     linear = Convolution(weight.quantity, [x.shape, weight.shape, use.shape], settings)
-    result = x.linear(linear, use.shape, _shortening(use, "conv", x))
-    return result if bias is None else result + _by_channel(bias, result)
+    result = x.linear(linear, use.shape, shortening_of(use, "conv", x))
+    return result if bias is None else result + by_channel(bias, result)
 
 
-def _by_channel(values: Any, like: Bounded) -> Bounded:
+def by_channel(values: Any, like: Bounded) -> Bounded:
     return cast(values, like.dtype).reshaped([like.shape[1], *[1] * (len(like.shape) - 2)])
+
+
+def averaging(name: str, shape: Sizes, result: Sizes, settings: Sequence[Any]) -> Averaging:
+    """Returns the map of the pooling or resizing operator of that name."""
+    if name.startswith("avg"):
+        fan = math.prod(settings[0]) ** (int(name[-2]) // len(settings[0]))
+    else:
+        fan = max(math.prod(shape[-2:]), math.prod(result[-2:]))
+    return Averaging(lambda own: getattr(torch.ops.aten, name)(own, *settings), shape, fan)
 
 
 @bounds("avg_pool2d avg_pool3d _adaptive_avg_pool2d upsample_bilinear2d upsample_linear1d")
 def averaged(use: Use, x: Any, *settings: Any) -> Bounded:
     x = bounded(x)
-    if use.name.startswith("avg"):
-        axes = int(use.name[-2])
-        fan = math.prod(settings[0]) ** (axes // len(settings[0]))
-    else:
-        fan = max(math.prod(x.shape[-2:]), math.prod(use.shape[-2:]))
-    result = x.linear(Averaging(lambda own: use.operator(own, *settings), x.shape, fan), use.shape)
+    result = x.linear(averaging(use.name, x.shape, use.shape, settings), use.shape)
     if not use.name.startswith("upsample"):
         return result
     # Its weights are rounded too, even those that should be 0.
@@ -130,6 +134,12 @@ def adaptive_max_pool(use: Use, x: Bounded, counts: Sequence[int]) -> list[Bound
     return max_pool(use, x, [size // n for size, n in zip(x.shape[-2:], counts, strict=True)])
 
 
+def norm_scale(weight: Any, variance: Any, eps: float, dtype: torch.dtype) -> Bounded:
+    """Returns the factor of each channel of a BatchNorm in eval mode."""
+    scale = (cast(variance, dtype) + eps).curved(CURVES["rsqrt"])
+    return scale if weight is None else scale * cast(weight, dtype)
+
+
 @bounds("native_batch_norm cudnn_batch_norm _native_batch_norm_legit_no_training")
 def batch_norm(
     use: Use, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any
@@ -139,11 +149,10 @@ def batch_norm(
         if x.shape[0] != 1:
             raise Unbounded("a BatchNorm takes its statistics from the batch")
         return group_norm(use, x, weight, bias, 1, x.shape[1], 0, x.shape[1], eps)
-    scale = (cast(variance, x.dtype) + eps).curved(CURVES["rsqrt"])
-    scale = scale if weight is None else scale * cast(weight, x.dtype)
+    scale = norm_scale(weight, variance, eps, x.dtype)
     shift = -(scale * cast(mean, x.dtype))
     shift = shift if bias is None else shift + cast(bias, x.dtype)
-    return [x * _by_channel(scale, x) + _by_channel(shift, x), None, None, None]
+    return [x * by_channel(scale, x) + by_channel(shift, x), None, None, None]
 
 
 @bounds("_weight_norm_interface")
@@ -180,8 +189,8 @@ def group_norm(use: Use, x: Any, weight: Any, bias: Any, batch: int, *rest: Any)
     x, (groups, eps) = bounded(x), rest[-2:]
     rows = x.reshaped([batch * groups, x.size // (batch * groups)])
     result = _standardised(rows, eps).reshaped(x.shape)
-    result = result if weight is None else result * _by_channel(weight, x)
-    return [result if bias is None else result + _by_channel(bias, x), None, None]
+    result = result if weight is None else result * by_channel(weight, x)
+    return [result if bias is None else result + by_channel(bias, x), None, None]
 
 
 def _noisy(

@@ -81,12 +81,6 @@ def padded(use: Use, x: Bounded, widths: Sequence[int], value: float = 0) -> Bou
     return whole.at(use.operator(places, widths, int(filler)))
 
 
-@bounds("slice_backward select_backward", is_exact=True)
-def placed_among_zeros(use: Use, x: Bounded, *settings: Any) -> Bounded:
-    whole, (_, places) = over_one_base([bounded(0, x.dtype), x])
-    return whole.at(use.operator(places, *settings))
-
-
 def _selected(whole: Bounded, places: Exact, repeats: int) -> Bounded:
     return Bounded(Selection(whole.base, places, repeats), places.shape, whole.dtype)
 

@@ -182,3 +182,17 @@ class Averaging(LinearMap):
             zeros = rows.new_zeros(len(rows), math.prod(self._shape), requires_grad=True)
             result = self.apply(zeros, None)
             return torch.autograd.grad(result, zeros, rows, create_graph=is_trained)[0]
+
+
+class Transposed(LinearMap):
+    """The transpose of another map, as a layer's backward pass applies it."""
+
+    def __init__(self, forward: LinearMap) -> None:
+        self._forward, self.weight = forward, forward.weight
+        self.fan_in, self.fan_out = forward.fan_out, forward.fan_in
+
+    def apply(self, rows: Tensor, weight: Any) -> Tensor:
+        return self._forward.transposed(rows, weight)
+
+    def transposed(self, rows: Tensor, weight: Any) -> Tensor:
+        return self._forward.apply(rows, weight)

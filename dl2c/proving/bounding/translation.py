@@ -18,7 +18,7 @@ from dl2c.proving.bounding.tensors import Bounded
 from dl2c_runtime.network.fx_graphs import graph_of, is_functional
 from dl2c_runtime.network.recording import Recording
 
-for _name in ("arithmetic", "choices", "layers"):  # each adds its rules to the table
+for _name in ("arithmetic", "backward", "choices", "layers"):  # each adds its rules to the table
     importlib.import_module(f"dl2c.proving.bounding.aten_{_name}")
 
 Operand = Exact | Bounded
@@ -45,7 +45,7 @@ def translated(
             return list(own[0]), coarsest
         if node.target is operator.getitem:
             values[node] = own[0][own[1]]
-            if values[node] is None:
+            if values[node] is None and not _is_ignored(node):
                 raise Unbounded(f"there are no bounds for an extra result of {node.args[0]}")
             continue
         use = Use(node.target, node.meta["shape"], node.meta["dtype"], device)
@@ -55,6 +55,12 @@ def translated(
             if isinstance(result, Bounded) and unit(result.dtype) > unit(coarsest):
                 coarsest = result.dtype
     raise AssertionError("a graph ends in its output")
+
+
+def _is_ignored(node: fx.Node) -> bool:
+    """Whether it is only a saved statistic, which a BatchNorm in eval mode leaves unread."""
+    backward = torch.ops.aten.native_batch_norm_backward.default
+    return all(user.target is backward and node not in user.args[:5] for user in node.users)
 
 
 def _applied(use: Use, arguments: list[Any], keywords: dict[str, Any]) -> Any:
