@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 import dl2c
+import proof_cases
+from proof_cases import bounds_alone
 
 ROBUST = """model N -> logits[3]  input x: real[{size}]  input y: int  param eps = 0.1
     constraint c: forall z[{size}]: {norm}(z - x) <= eps and z in [0, 1] -> class(N(z)) = y"""
@@ -15,26 +17,6 @@ ROBUST = """model N -> logits[3]  input x: real[{size}]  input y: int  param eps
 
 def proof(text, timeout=20, **bindings):
     return dl2c.compile(text).c.options(timeout=timeout, seed=0).prove(**bindings)
-
-
-def bounds_alone(text, work=0.3, **bindings):
-    """What the prover itself concludes, even for samples that a search would refute first."""
-    from dl2c.proving.attempt import Attempt
-
-    rule = dl2c.compile(text).c
-    env = rule.bound(bindings)
-    env["#batch"] = env.batch
-    dtypes = [x for search in rule.searches for x in search.precisions(env, rule.signature)]
-    likes = {
-        x.key: torch.zeros(env.batch, *x.sample_shape(env), dtype=dtype)
-        for x, dtype in zip(rule.variables, dtypes, strict=True)
-    }
-    attempt = Attempt(rule.extension("proving").claims, env, likes)
-    for seconds in attempt.work():
-        if (work := work - seconds) < 0:
-            break
-    assert not any("raised" in reason for reason in attempt.reasons), attempt.reasons
-    return attempt.proved
 
 
 def network(size, activation=nn.ReLU, outputs=3, seed=0):
@@ -286,3 +268,21 @@ def test_a_query_with_no_answer_is_unsatisfiable():
     assert answer.status == "unsatisfiable" and answer.proved
     assert dl2c.query(text.format(top - 1e-3), {"N": model}, seed=0, timeout=20).found
     assert dl2c.query("find int k[2] where k in [0, 9], k[0] * k[1] = 11").status == "unsatisfiable"
+
+
+@pytest.mark.parametrize("draw", [proof_cases.of_a_formula, proof_cases.of_an_audit_case])
+def test_random_rules_are_proved_only_where_a_grid_finds_nothing(draw):
+    proved, fails = map(torch.cat, zip(*(draw(seed)[1:] for seed in range(16)), strict=True))
+    assert not (proved & fails).any() and proved.sum() >= 0.25 * (~fails).sum() > 0
+
+
+@pytest.mark.parametrize("size", [2, 24])
+def test_every_tensor_is_made_on_the_device_of_the_call(size):
+    model, x = network(size), torch.rand(4, size)
+    given = {"N": model, "x": x, "y": model(x).argmax(1), "eps": 0.02}
+    rule = dl2c.compile(ROBUST.format(size=size, norm="norm2")).c
+    attempt = proof_cases.Attempt(rule.extension("proving").claims, rule.bound(given), {"z*": x})
+    with torch.device("meta"):
+        for _ in attempt.work():
+            pass
+    assert attempt.proved.any() and not attempt.reasons

@@ -64,8 +64,12 @@ class Goal:
         self.arithmetic = self._arithmetic()
 
         def for_each_gap(flags: list[bool]) -> Tensor:
-            counts = torch.tensor([a.size for a, _ in pairs], dtype=torch.int64)
-            return torch.tensor(flags, dtype=torch.bool).repeat_interleave(counts).to(env.device)
+            counts = torch.tensor([a.size for a, _ in pairs], dtype=torch.int64, device="cpu")
+            return (
+                torch.tensor(flags, dtype=torch.bool, device="cpu")
+                .repeat_interleave(counts)
+                .to(env.device)
+            )
 
         self.moves = for_each_gap([max(a.level, b.level) is Level.SEARCHED for a, b in pairs])
         is_strict = for_each_gap([gap.is_strict for gap in self.gates.gaps])
@@ -89,7 +93,9 @@ class Goal:
         env, generator = self.env, torch.Generator().manual_seed(0)
         lanes = torch.arange(_CHECKED_POINTS, device=env.device) % samples.lanes
         lower, upper = (end[lanes].nan_to_num(0.0, 0.0, 0.0) for end in self.domain.box)
-        shares = torch.rand(lower.shape, generator=generator, dtype=lower.dtype).to(env.device)
+        shares = torch.rand(lower.shape, generator=generator, dtype=lower.dtype, device="cpu").to(
+            env.device
+        )
         points = torch.lerp(lower, upper, shares)
         for member in self.domain.members:
             points[:, member.places] = points[:, member.places].to(member.dtype)

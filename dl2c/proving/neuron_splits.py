@@ -1,5 +1,6 @@
 """Branch and bound on the inputs of activations, for domains with many elements."""
 
+import itertools
 from dataclasses import replace
 
 import torch
@@ -31,13 +32,15 @@ class NeuronSplits:
         self._narrowers: list[RowBounder] = [plainly, _tuned] if is_thorough else [plainly]
         path = self._goal.computation.path(self._goal.gaps)
         self._activations = [x for x in reversed(path) if isinstance(x, Activation)]
-        starts = torch.tensor([0, *(x.size for x in bounder.narrowed)]).cumsum(0).tolist()
+        starts = itertools.accumulate((x.size for x in bounder.narrowed), initial=0)
         first, device = dict(zip(bounder.narrowed, starts, strict=False)), self._goal.env.device
         # For each element of an activation: where its operand's bounds are, and its kind.
-        places = [torch.arange(x.size) + first[x.operands[0]] for x in self._activations]
-        is_relu = [torch.full([x.size], isinstance(x, Relu)) for x in self._activations]
-        self._operands = torch.cat([torch.arange(0), *places]).to(device)
-        self._is_relu = torch.cat([torch.arange(0) > 0, *is_relu]).to(device)
+        none = torch.arange(0, device=device)
+        places = [
+            torch.arange(x.size, device=device) + first[x.operands[0]] for x in self._activations
+        ]
+        kinds = [none.new_full([x.size], isinstance(x, Relu)) for x in self._activations]
+        self._operands, self._is_relu = torch.cat([none, *places]), torch.cat([none, *kinds]).bool()
 
     def roots(self, samples: Tensor) -> Work[Outcome]:
         """Narrows the neurons once, for all the branches that follow."""

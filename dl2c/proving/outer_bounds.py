@@ -59,7 +59,7 @@ class DomainBuilder:
         first, size = sum(x.lower.shape[1] for x in self._boxes), like.shape[1:].numel()
         member = Member(key, slice(first, first + size), tuple(like.shape[1:]), like.dtype)
         whole = Bounded(self.source, (self.source.size,), like.dtype)
-        own = whole.at(torch.arange(first, first + size).view(1, *member.shape))
+        own = whole.at(torch.arange(first, first + size, device="cpu").view(1, *member.shape))
         env.dtype = like.dtype
         env[ROOM] = like.new_full((), _ROUNDINGS_OF_ROOM * unit(like.dtype))
         parts = dict(zip(outer.parts, map(bounded, tracer.results(outer.results)), strict=True))

@@ -184,7 +184,7 @@ def where(use: Use, condition: Any, a: Any, b: Any) -> Bounded:
         return chosen(condition, a, b)
 
     flag = condition.expanded(use.shape)
-    first = Exact.holding(torch.arange(a.size))
+    first = Exact.holding(torch.arange(a.size, device="cpu"))
     return a.like(Lookup(Joined(b.quantity, a.quantity), flag.quantity, first, a.size, 2))
 
 

@@ -117,8 +117,10 @@ def max_pool(
 
     def windows(axis: int) -> Tensor:
         """An element that is outside the image is replaced by one of the same window."""
-        starts = torch.arange(counts[axis])[:, None] * stride[axis % len(stride)]
-        steps = torch.arange(kernel[axis % len(kernel)]) * dilation[axis % len(dilation)]
+        starts = torch.arange(counts[axis], device="cpu")[:, None] * stride[axis % len(stride)]
+        steps = (
+            torch.arange(kernel[axis % len(kernel)], device="cpu") * dilation[axis % len(dilation)]
+        )
         own = starts + steps - padding[axis % len(padding)]
         is_inside = (own >= 0) & (own < x.shape[axis - 2])
         return own.where(is_inside, own.where(is_inside, 0).amax(1, keepdim=True))

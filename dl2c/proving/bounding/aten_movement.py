@@ -115,7 +115,9 @@ def _looked_up(use: Use, table: Bounded, settings: Sequence[Any], index: Bounded
         last = [*settings[0][:-1], own] if use.name == "index" else own
         return use.operator(values, *settings[:-1], last)
 
-    first = run(torch.arange(table.size).view(table.shape), torch.zeros_like(index.all_places))
+    first = run(
+        torch.arange(table.size, device="cpu").view(table.shape), torch.zeros_like(index.all_places)
+    )
     if use.name == "gather":
         spread = index
     else:

@@ -88,7 +88,7 @@ class Recipes:
 
     def __call__(self, supplied: dict[Exact, Tensor], device: torch.device) -> dict[Exact, Tensor]:
         """A supplied tensor of the samples has an extra first axis for them."""
-        values = _computed(self._shared, dict(supplied), device)
+        values = _computed(self._shared, {x: own.to(device) for x, own in supplied.items()}, device)
         if self._own:
             given = [x for x in supplied if x.level is Level.SAMPLE]
             results = [x for x in self._wanted if x.function and x.level is Level.SAMPLE]
