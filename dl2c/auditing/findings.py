@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dl2c.auditing.counterexample import Counterexample
-from dl2c.auditing.documents import without_nan
+from dl2c.auditing.documents import percent, without_nan
 from dl2c.auditing.exhibits import Exhibit, Glossary
 from dl2c.auditing.predictions import Predictions
 from dl2c_runtime.violations import Rates, Report, report
@@ -325,10 +325,3 @@ def _row(rates: Rates, proved: float, accuracy: float | None, label: str) -> str
         f"{percent(rates.global_violation):>8}{percent(rates.conditional_violation):>13}"
         f"{percent(accuracy):>10}  {label}"
     )
-
-
-def percent(share: float | None) -> str:
-    """Rounding never hides the last few samples."""
-    if share is None or math.isnan(share):
-        return "-"
-    return "<0.1%" if 0 < share < 0.001 else ">99.9%" if 0.999 < share < 1 else f"{share:.1%}"

@@ -2,13 +2,15 @@
 
 import base64
 import importlib.util
+from collections.abc import Mapping
 from functools import cache
+from typing import Any, Protocol
 
 import jinja2
 from torch import Tensor
 
 from dl2c import images
-from dl2c.auditing import findings
+from dl2c.auditing.documents import percent
 
 _DOCUMENT = """<!DOCTYPE html>
 <html lang="en">
@@ -27,13 +29,20 @@ _DOCUMENT = """<!DOCTYPE html>
 _LONGEST_SIDE = 512  # in pixels, beyond which an image is thinned
 
 
-def fragment(report: findings.Audit) -> str:
+class Reportable(Protocol):
+    """An `Audit`. The template, `page.html`, reads the rest of it."""
+
+    @property
+    def provenance(self) -> Mapping[str, Any] | None: ...
+
+
+def fragment(report: Reportable) -> str:
     """Its styles apply only inside it, so it can stand in a notebook."""
     can_draw = importlib.util.find_spec("PIL") is not None
     return _template().render(report=report, about=report.provenance or {}, can_draw=can_draw)
 
 
-def document(report: findings.Audit) -> str:
+def document(report: Reportable) -> str:
     return _DOCUMENT.format(fragment(report))
 
 
@@ -45,7 +54,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"percent": findings.percent, "png": _png}
+    environment.filters |= {"percent": percent, "png": _png}
     return environment.get_template("page.html")
 
 

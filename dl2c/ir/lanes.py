@@ -1,10 +1,11 @@
 """What an op's Triton rules may ask of the kernel that is being written."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
-from dl2c.ir.node import Node
 from dl2c.ir.sizes import Shape, Size
+
+_Node = TypeVar("_Node", contravariant=True)  # always `Node`, whose own file imports this one
 
 
 class Lane(NamedTuple):
@@ -18,8 +19,8 @@ Coordinate: TypeAlias = Lane | int
 Position: TypeAlias = tuple[Coordinate, ...]
 
 
-class Lanes(Protocol):
-    def read(self, node: Node, position: Position) -> Lane:
+class Lanes(Protocol[_Node]):
+    def read(self, node: _Node, position: Position) -> Lane:
         """The elements of `node` at `position`."""
 
     def let(self, template: str, *operands: Coordinate) -> Lane:
@@ -37,7 +38,7 @@ class Lanes(Protocol):
     def unflatten(self, flat: Coordinate, shape: Shape) -> Position: ...
 
 
-ReadRule: TypeAlias = Callable[[Lanes, Node, Position], Lane]
+ReadRule: TypeAlias = Callable[[Lanes[_Node], _Node, Position], Lane]
 
 
 class Combine(NamedTuple):

@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dl2c.diagnostics import Span
+from dl2c.ir.lanes import Combine, ReadRule
 from dl2c.ir.sizes import Shape
 from dl2c.ir.types import DType, Type
-
-if TYPE_CHECKING:
-    from dl2c.ir.lanes import Combine, ReadRule
 
 _span: ContextVar[Span | None] = ContextVar("span", default=None)
 
@@ -90,7 +88,7 @@ class Op:
     infer: Callable[..., Type]  # (*args, **attrs)
     torch: str | Callable[[Node], str] | None = None
     triton: str | Callable[[Node], str] | None = None  # of one element
-    read: ReadRule | None = None  # Triton, for an op that moves elements
+    read: ReadRule[Node] | None = None  # Triton, for an op that moves elements
     combine: Combine | None = None  # Triton, for a reduction
     derivative: Callable[..., Sequence[Node | None]] | None = None  # (cotangent, node, *args)
     expand: Callable[..., Node] | None = None  # (*args, **attrs), in simpler ops

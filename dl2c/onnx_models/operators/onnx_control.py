@@ -2,34 +2,55 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from dl2c.onnx_models.evaluation import Scope
-    from dl2c.onnx_models.program import Program
-
 MAX_ITERATIONS = 100_000
+
+
+class Subgraph(Protocol):
+    """A branch, or the body of a loop. It is a `Program`."""
+
+    @property
+    def inputs(self) -> tuple[str, ...]: ...
+
+    @property
+    def outputs(self) -> tuple[str, ...]: ...
+
+    @property
+    def steps(self) -> Sequence[Any]: ...
+
+
+class Evaluator(Protocol):
+    """What these operators ask of the `Scope` that runs them."""
+
+    def call(self, body: Subgraph, inputs: Sequence[Any], is_mapped: bool = False) -> list[Any]: ...
+
+    def tensor(self, value: Any) -> Any: ...
+
+    def numbers(self, value: Any) -> Any: ...
+
+    def constant(self, number: int) -> Any: ...
 
 
 class DataDecides(Exception):
     """A sample's elements decide a shape or a branch, so `vmap` cannot run this graph."""
 
 
-def _number(scope: "Scope", value: Any) -> Any:
+def _number(scope: Evaluator, value: Any) -> Any:
     return np.asarray(scope.numbers(value)).item()
 
 
 def _if(
-    condition: Tensor, *, then_branch: "Program", else_branch: "Program", scope: "Scope"
+    condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph, scope: Evaluator
 ) -> list[Any]:
     return scope.call(then_branch if _number(scope, condition) else else_branch, [])
 
 
-def _loop(*inputs: Tensor, body: "Program", scope: "Scope") -> list[Any]:
+def _loop(*inputs: Tensor, body: Subgraph, scope: Evaluator) -> list[Any]:
     limit, condition, *state = [*inputs, None][: max(2, len(inputs))]
     count = np.inf if limit is None else _number(scope, limit)
     going = scope.constant(True) if condition is None else condition
@@ -43,7 +64,7 @@ def _loop(*inputs: Tensor, body: "Program", scope: "Scope") -> list[Any]:
     return [*state, *_stacked(scope, rows, len(body.outputs) - 1 - len(state))]
 
 
-def _stacked(scope: "Scope", rows: Sequence[Sequence[Any]], count: int) -> list[Tensor]:
+def _stacked(scope: Evaluator, rows: Sequence[Sequence[Any]], count: int) -> list[Tensor]:
     if count and not rows:
         raise NotImplementedError("no iterations to collect results from")
     return [torch.stack([scope.tensor(row[i]) for row in rows]) for i in range(count)]
@@ -51,14 +72,14 @@ def _stacked(scope: "Scope", rows: Sequence[Sequence[Any]], count: int) -> list[
 
 def _scan(
     *inputs: Tensor,
-    body: "Program",
+    body: Subgraph,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] = (),
     scan_input_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
     opset: int,
-    scope: "Scope",
+    scope: Evaluator,
 ) -> list[Any]:
     if opset < 9:
         raise NotImplementedError("the batch axis of opset 8")

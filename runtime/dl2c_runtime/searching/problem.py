@@ -1,8 +1,8 @@
 """What every strategy works on: a margin for each point, which is positive at a counterexample."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,6 @@ from dl2c_runtime.network.runners import Networks
 from dl2c_runtime.plan import Plan
 from dl2c_runtime.searching.history import TIERS, History
 from dl2c_runtime.searching.space import Space, joined
-
-if TYPE_CHECKING:
-    from dl2c_runtime.replaying.replays import Replays
 
 MARGIN = "#margin"
 # A margin beyond FIXED comes from a part that is plainly true or false. One below UNMET says
@@ -35,6 +32,22 @@ class Estimator(Protocol):
     def renewed(self) -> "Estimator": ...
 
 
+class Replayer(Protocol):
+    """Runs a search's steps as CUDA graphs. `Replays` documents each method."""
+
+    def padded(self, problem: "Problem") -> "Problem": ...
+
+    def run(
+        self, step: Any, problem: "Problem", points: Tensor, state: Any, fixed: Any, times: int = 1
+    ) -> tuple[Any, Sequence[Tensor]] | None: ...
+
+    def evaluated(self, problem: "Problem", points: Tensor, has_slopes: bool) -> Any: ...
+
+    def confirms(
+        self, problem: "Problem", points: Tensor, replayed: Tensor, own: Tensor | None = None
+    ) -> bool: ...
+
+
 @dataclass
 class SearchState:
     """What all the lanes of one search share."""
@@ -46,7 +59,7 @@ class SearchState:
     samples: int
     is_divisible: bool  # so that lanes can be left out and repeated
     history: History
-    replays: "Replays | None"  # on a GPU
+    replays: Replayer | None  # on a GPU
     # Where slopes come from: the models, their smoothed graphs, or nowhere.
     slopes: Literal["untested", "own", "smoothed", "none"] = "untested"
     # Called after each evaluation, with the problem, its points and the values.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from importlib.util import find_spec
 from itertools import compress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,10 +16,8 @@ from torch import Tensor
 from dl2c_runtime.env import CPU, FIXED_DTYPES
 from dl2c_runtime.fast_path import FastPath
 from dl2c_runtime.stages.constants import Tables
+from dl2c_runtime.stages.run_facts import RunFacts
 from dl2c_runtime.stages.threads import BUILDING
-
-if TYPE_CHECKING:
-    from dl2c_runtime.stages.run import Run
 
 # Fused multiply-adds would round a term differently at each of its uses.
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
@@ -101,7 +99,7 @@ class Kernel:
             do_not_specialize_on_alignment=names[:first],
         )
 
-    def layout(self, run: "Run") -> Layout:
+    def layout(self, run: RunFacts) -> Layout:
         stage = run.stage
         sizes = run.sizes[: stage.kernel_sizes]
         return self._layouts(run.device == CPU, len(stage.outputs), run.batch, *sizes)
@@ -126,14 +124,14 @@ class Kernel:
             kernel, rows, programs, samples, trips, fits, trips <= 4 * max(even, FEW_TRIPS)
         )
 
-    def variant(self, run: "Run", wanted: Sequence[bool]) -> tuple[Any, ...]:
+    def variant(self, run: RunFacts, wanted: Sequence[bool]) -> tuple[Any, ...]:
         """What the machine code is built for."""
         layout, dtypes = self.layout(run), [x.dtype for x in run.operands]
         return layout.kernel is self, layout.rows, run.device, run.dtype, *wanted, *dtypes
 
     def __call__(
         self,
-        run: "Run",
+        run: RunFacts,
         variant: tuple[Any, ...],
         seeds: Sequence[Tensor | None],
         wanted: Sequence[Tensor | None],

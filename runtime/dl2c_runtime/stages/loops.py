@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,10 +16,8 @@ from dl2c_runtime.env import CPU, FIXED_DTYPES, HALVES, widened
 from dl2c_runtime.fast_path import FastPath
 from dl2c_runtime.pages import on_huge_pages
 from dl2c_runtime.stages.constants import Tables
+from dl2c_runtime.stages.run_facts import RunFacts
 from dl2c_runtime.stages.threads import BUILDING
-
-if TYPE_CHECKING:
-    from dl2c_runtime.stages.run import Run
 
 _PARALLEL = 2**14  # elements in the largest value, from which threads pay
 # Wide blocks need twice the memory, and leave threads idle on a small batch of large samples.
@@ -50,18 +48,18 @@ class Loops:
         self.constants = Tables(self.tables)
         self._programs: dict[tuple[Any, ...], Any] = {}
 
-    def variant(self, run: "Run", wanted: Sequence[bool]) -> tuple[Any, ...]:
+    def variant(self, run: RunFacts, wanted: Sequence[bool]) -> tuple[Any, ...]:
         """What the machine code is built for."""
         most = _MOST_FOR_WIDE_BLOCKS if run.batch >= _TWO_WIDE_BLOCKS else _SMALL_MEMORY
         return run.dtype, self.elements(run) <= most, *wanted
 
-    def elements(self, run: "Run") -> int:
+    def elements(self, run: RunFacts) -> int:
         """Returns how many elements one sample of this run needs in the kernel's buffers."""
         return self.memory(*run.sizes[: run.stage.kernel_sizes])[0]
 
     def __call__(
         self,
-        run: "Run",
+        run: RunFacts,
         variant: tuple[Any, ...],
         seeds: Sequence[Tensor | None],
         wanted: Sequence[Tensor | None],
@@ -97,7 +95,7 @@ class Launch:
     def __init__(
         self,
         loops: Loops,
-        run: "Run",
+        run: RunFacts,
         variant: tuple[Any, ...],
         seeds: Sequence[Tensor | None],
         wanted: Sequence[Tensor | None],

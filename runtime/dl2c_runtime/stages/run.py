@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,11 +13,7 @@ from dl2c_runtime.stages import tiers
 from dl2c_runtime.stages.agreement import disagreement
 from dl2c_runtime.stages.constants import is_capturing, scalar, shared_scalar
 from dl2c_runtime.stages.loops import Launch, is_all_ones
-
-if TYPE_CHECKING:
-    from dl2c_runtime.stages.stage import Stage
-
-Gradients = list[Tensor | None]
+from dl2c_runtime.stages.stage_parts import Gradients, StageParts
 
 
 class Run:
@@ -35,7 +31,7 @@ class Run:
         "stage",
     )
 
-    def __init__(self, stage: "Stage", env: Env) -> None:
+    def __init__(self, stage: StageParts, env: Env) -> None:
         self.stage, self.backend, self.batch = stage, env.backend, env.batch
         operands = self.operands = [env[key] for key in stage.inputs]
         device = operands[0].device if operands else env.device
@@ -52,7 +48,9 @@ class Run:
         self.footprint = stage.fixed_footprint
         if stage.sizes:
             self._measure(env)
-        self.kernel, stage.tier = tiers.choose(self, is_observed, is_double and len(dtypes) > 1)
+        self.kernel, stage.tier = tiers.choose(
+            stage, self, is_observed, is_double and len(dtypes) > 1
+        )
 
     def params(self, env: Env, is_observed: bool) -> list[Tensor]:
         """Returns the stage's params as tensors, on the device and in the precision of the run."""
@@ -191,7 +189,7 @@ class Run:
         return found[:count], found[count:]
 
 
-def _fallback_dtypes(stage: "Stage", env: Env) -> list[Any]:
+def _fallback_dtypes(stage: StageParts, env: Env) -> list[Any]:
     """With no real input, the precision is that of the search, or of a param given as a tensor."""
     return (
         [env.dtype] if env.dtype else [getattr(env[key], "dtype", None) for key, _ in stage.params]

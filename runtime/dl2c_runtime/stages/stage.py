@@ -1,20 +1,18 @@
 """A stage: all the arithmetic between two model calls, as one differentiable operation."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dl2c_runtime import torch_internals
-from dl2c_runtime.env import BATCH, CPU, Env
+from dl2c_runtime.env import CPU, Env
 from dl2c_runtime.stages import tiers
-from dl2c_runtime.stages.constants import Tables
-from dl2c_runtime.stages.kernel import Kernel
-from dl2c_runtime.stages.loops import Loops
-from dl2c_runtime.stages.run import Gradients, Run
-from dl2c_runtime.stages.torch_code import TorchFunction
+from dl2c_runtime.stages.run import Run
+from dl2c_runtime.stages.stage_parts import StageParts
 from dl2c_runtime.stages.transformed import Transformed
 
 Form = tuple[Any, ...]
@@ -22,50 +20,17 @@ Repeat = tuple[Run, Sequence[bool], tiers.Tier]  # a run, the gradients it wante
 _MOST_FORMS = 64  # that a stage remembers
 
 
-class Stage:
-    """Its operands are its inputs, then its params. `differentiable` and `shared` index them.
+class Stage(StageParts):
+    """Runs its parts on the values of an `Env`, and remembers how it ran each form of call."""
 
-    A shared operand has no batch axis. `footprint` gives the sizes of a sample's largest values.
-    `tier` says what ran the last call, and why.
-    """
+    @cached_property
+    def _repeats(self) -> dict[Form, Repeat]:
+        """The last run of each form that has run as a CPU kernel."""
+        return {}
 
-    def __init__(
-        self,
-        function: Callable[..., tuple[Tensor, ...]],
-        *,
-        outputs: Sequence[str],
-        gradient: Callable[..., tuple[Tensor | None, ...]] | None = None,
-        kernel: Kernel | None = None,
-        loops: Loops | None = None,
-        inputs: Sequence[str] = (),
-        params: Sequence[tuple[str, str]] = (),
-        sizes: Sequence[str] = (),
-        tables: Sequence[Tensor] = (),
-        differentiable: Sequence[int] = (),
-        shared: Sequence[int] = (),
-        footprint: Callable[..., list[int]] | None = None,
-        is_loss: bool = False,
-        no_kernel: str = "no kernel was written for this backend and device",
-        is_too_long: bool = False,
-    ) -> None:
-        self.name, self.function = function.__name__, TorchFunction(function)
-        self.gradient = gradient and TorchFunction(gradient)
-        self.kernel, self.loops, self.outputs, self.is_loss = kernel, loops, outputs, is_loss
-        self.inputs, self.params, self.sizes, self.tables = inputs, params, sizes, Tables(tables)
-        self.differentiable, self.shared, self.footprint = differentiable, shared, footprint
-        self.shared_slots = [slot for slot, index in enumerate(differentiable) if index in shared]
-        self.own_slots = [slot for slot, index in enumerate(differentiable) if index not in shared]
-        self.kernel_sizes = len([size for size in sizes if size != BATCH])
-        fused = kernel or loops
-        reals = fused.dtypes[: len(outputs)].count("real") if fused else 0
-        self.no_seeds = [None] * (reals if self.own_slots and not is_loss else 0)
-        self.fixed_footprint = max(footprint()) if footprint and not sizes else 0
-        self.no_kernel = tiers.TOO_LONG if is_too_long else tiers.Tier("torch", no_kernel)
-        self.tier = tiers.NOT_RUN if fused else self.no_kernel
-        self.owes_warning = is_too_long  # until a call has had to do without the kernel
-        self.work = 0.0  # that torch code has done while `auto` waits to build a kernel
-        self._repeats: dict[Form, Repeat] = {}  # of each form that has run as a CPU kernel
-        self._keys = [*inputs, *(key for key, _ in params)]
+    @cached_property
+    def _keys(self) -> list[str]:
+        return [*self.inputs, *(key for key, _ in self.params)]
 
     def __call__(self, env: Env) -> None:
         if torch.compiler.is_compiling():
@@ -108,12 +73,6 @@ class Stage:
         return (
             self._repeats.get(self._form(env, torch.is_grad_enabled())) if self._repeats else None
         )
-
-    def with_shared_slots(self, gradients: Gradients) -> Gradients:
-        """Adds None for each shared operand to the gradients that a kernel gave."""
-        for slot in self.shared_slots:
-            gradients.insert(slot, None)
-        return gradients
 
     def _form(self, env: Env, purpose: object) -> Form:
         """All that decides how a CPU kernel is launched. It is empty if there can be none."""

@@ -6,7 +6,7 @@ quick build is made at once, so that a resumed run also repeats one that was nev
 """
 
 import warnings
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -15,9 +15,7 @@ from dl2c_runtime.env import CPU
 from dl2c_runtime.fast_path import FallbackWarning
 from dl2c_runtime.stages.kernel import Kernel, check_triton_runs, has_triton
 from dl2c_runtime.stages.loops import Loops, has_llvm
-
-if TYPE_CHECKING:
-    from dl2c_runtime.stages.run import Run
+from dl2c_runtime.stages.run_facts import RunFacts
 
 
 class Tier(NamedTuple):
@@ -57,7 +55,18 @@ _DETERMINISTIC = Tier("torch", "a deterministic run never changes over to a kern
 Choice = tuple[Kernel | Loops | None, Tier]
 
 
-def choose(run: "Run", is_observed: bool, is_mixed: bool) -> Choice:
+class Candidates(Protocol):
+    """The kernels of a stage, and what the choice among them remembers between calls."""
+
+    name: str
+    kernel: Kernel | None
+    loops: Loops | None
+    no_kernel: Tier
+    owes_warning: bool
+    work: float
+
+
+def choose(stage: Candidates, run: RunFacts, is_observed: bool, is_mixed: bool) -> Choice:
     backend, device = run.backend, run.device
     if backend == "triton":
         check_triton_runs(device)
@@ -69,9 +78,9 @@ def choose(run: "Run", is_observed: bool, is_mixed: bool) -> Choice:
         return None, _MIXED
     choice: Choice = None, _NO_KERNEL
     if backend != "triton" and device == CPU:
-        choice = _on_cpu(run)
+        choice = _on_cpu(stage, run)
     elif backend == "triton" or (backend == "auto" and device.type == "cuda"):
-        choice = _in_triton(run)
+        choice = _in_triton(stage, run)
     if kernel := choice[0]:
         if kernel.path.failure and backend == "auto":
             return None, Tier("torch", kernel.path.failure)
@@ -80,10 +89,10 @@ def choose(run: "Run", is_observed: bool, is_mixed: bool) -> Choice:
     return choice
 
 
-def _on_cpu(run: "Run") -> Choice:
-    loops, is_auto = run.stage.loops, run.backend == "auto"
+def _on_cpu(stage: Candidates, run: RunFacts) -> Choice:
+    loops, is_auto = stage.loops, run.backend == "auto"
     if not loops:
-        return _without_kernel(run)
+        return _without_kernel(stage)
     if run.footprint > _SMALL_SAMPLE:
         if loops.elements(run) > _LARGEST_SAMPLE:
             return None, _TOO_LARGE
@@ -91,15 +100,19 @@ def _on_cpu(run: "Run") -> Choice:
             return None, _TOO_FEW
     if is_auto and not has_llvm():
         return None, Tier("torch", "llvmlite is not installed")
-    if is_auto and loops.length > QUICK_BUILD and (wait := _wait(run, LOOPS_PRICE, _CPU_CALL)):
+    if (
+        is_auto
+        and loops.length > QUICK_BUILD
+        and (wait := _wait(stage, run, LOOPS_PRICE, _CPU_CALL))
+    ):
         return None, wait
     return loops, _SIMD
 
 
-def _in_triton(run: "Run") -> Choice:
-    kernel, is_auto = run.stage.kernel, run.backend == "auto"
+def _in_triton(stage: Candidates, run: RunFacts) -> Choice:
+    kernel, is_auto = stage.kernel, run.backend == "auto"
     if not kernel:
-        return _without_kernel(run)
+        return _without_kernel(stage)
     layout = kernel.layout(run)
     if not layout.fits:
         return None, _TOO_LARGE
@@ -107,13 +120,12 @@ def _in_triton(run: "Run") -> Choice:
         return None, _TOO_FEW
     if is_auto and not has_triton():
         return None, Tier("torch", "Triton is not installed")
-    if is_auto and (wait := _wait(run, TRITON_PRICE, _DEVICE_CALL)):
+    if is_auto and (wait := _wait(stage, run, TRITON_PRICE, _DEVICE_CALL)):
         return None, wait
     return kernel, _TRITON
 
 
-def _without_kernel(run: "Run") -> Choice:
-    stage = run.stage
+def _without_kernel(stage: Candidates) -> Choice:
     if stage.owes_warning:
         stage.owes_warning = False
         hint = "Parts that differ only in indices and numbers count once."
@@ -122,11 +134,11 @@ def _without_kernel(run: "Run") -> Choice:
     return None, stage.no_kernel
 
 
-def _wait(run: "Run", price: float, elements: int) -> Tier | None:
+def _wait(stage: Candidates, run: RunFacts, price: float, elements: int) -> Tier | None:
     """Counts this call's work, and says why it still runs as torch code."""
     if torch.are_deterministic_algorithms_enabled():
         return _DETERMINISTIC  # a kernel rounds otherwise than torch
-    if run.stage.work >= price:
+    if stage.work >= price:
         return None
-    run.stage.work += 1 + run.batch * run.footprint / elements
+    stage.work += 1 + run.batch * run.footprint / elements
     return UNPAID

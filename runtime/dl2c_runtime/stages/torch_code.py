@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dl2c_runtime.env import widened
 from dl2c_runtime.stages.precision import WithoutFloat64, has_float64
-
-if TYPE_CHECKING:
-    from dl2c_runtime.stages.run import Run
+from dl2c_runtime.stages.run_facts import RunFacts
 
 # A batch is taken in slices whose largest value has about this many elements.
 CPU_SLICE, DEVICE_SLICE = 2**21, 2**26
@@ -26,7 +24,7 @@ class TorchFunction:
         self._uses_float64 = "float64" in eager.__code__.co_names
 
     def __call__(
-        self, run: "Run", seeds: Sequence[Tensor], wanted: Sequence[bool], needs_graph: bool
+        self, run: RunFacts, seeds: Sequence[Tensor], wanted: Sequence[bool], needs_graph: bool
     ) -> Any:
         kind = run.device.type
         if kind != "meta" and torch.is_autocast_enabled(kind):
@@ -49,7 +47,7 @@ class TorchFunction:
         )
 
     def _for_large_samples(
-        self, run: "Run", function: Callable[..., Any], budget: int
+        self, run: RunFacts, function: Callable[..., Any], budget: int
     ) -> Callable[..., Any]:
         from dl2c_runtime.stages.pieces import in_pieces
 
@@ -75,7 +73,7 @@ class TorchFunction:
 
 
 def _in_slices(
-    run: "Run", most: int, function: Callable[..., Any], seeds: Sequence[Tensor]
+    run: RunFacts, most: int, function: Callable[..., Any], seeds: Sequence[Tensor]
 ) -> list[Any]:
     stage = run.stage
     shared = [False] * len(stage.outputs) + [i in stage.shared for i in stage.differentiable]
