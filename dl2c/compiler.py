@@ -3,10 +3,7 @@
 spec text  --frontend-->  formulas as SSA  --passes-->  losses as SSA  --backend-->  Python
 """
 
-import gc
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from dl2c import logics
@@ -73,6 +70,9 @@ class Settings:
 
 
 DEFAULTS = Settings()
+_TOO_DEEP = Diagnostic(
+    "this is nested too deeply to compile", None, "use a quantifier or a tensor in place of a chain"
+)
 
 
 def _on_graph(rewrite: Callable[[list[Node], Logic], list[Node]]) -> Pass:
@@ -106,21 +106,6 @@ PASSES: dict[str, Pass] = {
 }
 
 
-@contextmanager
-def deep_recursion() -> Iterator[None]:
-    """For the deepest nesting that the frontend accepts, and with no pauses to collect cycles."""
-    limit, was_collecting = sys.getrecursionlimit(), gc.isenabled()
-    sys.setrecursionlimit(max(limit, 10_000))
-    gc.disable()
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(limit)
-        if was_collecting:
-            gc.enable()
-
-
-@deep_recursion()
 def optimise(
     source: Source,
     settings: Settings = DEFAULTS,
@@ -156,6 +141,8 @@ def optimise(
             rules.append(rule)
         except Fault as fault:
             faults.append(replace(fault.diagnostic, span=fault.span or rule.span))
+        except RecursionError:
+            faults.append(replace(_TOO_DEEP, span=rule.span))
     if faults:
         raise SpecError(source, faults)
     return replace(spec, rules=tuple(rules))
@@ -172,14 +159,12 @@ def to_ir(source: Source, settings: Settings = DEFAULTS, until: str = "cse") -> 
     return "\n".join(show(rule) for rule in optimise(source, settings, until).rules)
 
 
-@deep_recursion()
 def to_python(
     source: Source, settings: Settings = DEFAULTS, warnings: list[Diagnostic] | None = None
 ) -> str:
     return module_text(optimise(source, settings, warnings=warnings), settings)
 
 
-@deep_recursion()
 def module_text(spec: Spec, settings: Settings) -> str:
     stored: dict[str, str | int | None] = {
         "backend": settings.backend,
@@ -193,6 +178,8 @@ def module_text(spec: Spec, settings: Settings) -> str:
         return write_module(spec, stored, is_read=not settings.bindings)
     except Fault as fault:  # derivatives can pass a limit that the rule itself keeps
         raise SpecError(spec.source, [fault.diagnostic]) from None
+    except RecursionError:
+        raise SpecError(spec.source, [_TOO_DEEP]) from None
 
 
 def query_outline(source: Source) -> Outline:

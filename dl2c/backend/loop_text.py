@@ -18,6 +18,7 @@ from dl2c.ir.lanes import Coordinate, Lane, Position
 from dl2c.ir.node import Node
 from dl2c.ir.sizes import Size
 from dl2c.ir.types import INT, REAL, WIDE, DType
+from dl2c.recursion import recursive
 
 _SHORT_SUM = 32  # longer ones are added up in float64
 _FROM_DATA = frozenset({"data"})  # as a mask, it has the index kept within its buffer
@@ -88,6 +89,7 @@ class LoopWriter(ScopedElements):
     def tile(self, coordinate: Coordinate) -> Lane:
         return coordinate if isinstance(coordinate, Lane) else self.literal(coordinate, INT)
 
+    @recursive
     def read(self, node: Node, position: Position) -> Lane:
         if lane := self._variables.get(node) or self.recall((node, position)):
             return lane

@@ -18,6 +18,7 @@ from dl2c.ir.lanes import Coordinate, Lane, Position
 from dl2c.ir.node import Node, Op
 from dl2c.ir.sizes import Size
 from dl2c.ir.types import BOOL, INT, REAL, DType
+from dl2c.recursion import recursive
 
 TILE = 1024  # elements of one sample that a program holds at once
 _ASSUMED_LENGTH = 128  # of an axis whose size changes between calls
@@ -91,6 +92,7 @@ class KernelWriter(TritonLines):
             )
         return Lane(self.hoisted(f"tl.full((1, 1, 1), {coordinate}, tl.int32)", "c"))
 
+    @recursive
     def read(self, node: Node, position: Position) -> Lane:
         if (node, position) not in self.memo:
             self.memo[node, position] = self._read(node, position)

@@ -32,6 +32,7 @@ from dl2c.decoding.terms import (
     bounds,
     step_of,
 )
+from dl2c.recursion import recursive
 
 RELATIONS = {
     "<": operator.lt,
@@ -101,6 +102,7 @@ class Algebra:
     def either(self, *parts: Expression) -> Expression:
         return self.junction(False, parts)
 
+    @recursive
     def negation(self, x: Expression) -> Expression:
         if not isinstance(x, Term):
             return not x
@@ -122,6 +124,7 @@ class Algebra:
             a, b = self._without_data(self.total([(a, 1), (b, -1)])), 0
         return self._compared(relation, a, b)
 
+    @recursive
     def _compared(self, relation: str, x: Expression, limit: float) -> Expression:
         holds = RELATIONS[relation]
         if not isinstance(x, Term):
@@ -206,6 +209,7 @@ class Algebra:
         term.low, term.high = _range_of(function, [bounds(x) for x in parts])
         return term
 
+    @recursive
     def choice(
         self, index: Expression, options: Sequence[Expression], of_flags: bool = False
     ) -> Expression:
@@ -272,6 +276,7 @@ class Algebra:
 
     # Splitting
 
+    @recursive
     def branches(self, x: Expression, variable: LabelVariable) -> tuple[Expression, ...]:
         """What remains of `x` for each value of the variable."""
         if not isinstance(x, Term) or variable not in x.support:

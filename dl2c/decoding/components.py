@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator
 from dl2c.decoding.algebra import Algebra
 from dl2c.decoding.terms import Among, Bundle, Expression, LabelVariable, Reading, Term, ValueTable
 from dl2c.decoding.variable_order import labels_in, subterms
+from dl2c.recursion import recursive
 
 _LEAST_BUNDLE = 4  # conjuncts, and labels in each
 _MOST_SWITCHES = 2
@@ -49,6 +50,7 @@ class Components:
             )
         return names
 
+    @recursive
     def _renamed(
         self, x: Term, names: dict[LabelVariable, LabelVariable], done: dict[Term, Expression]
     ) -> Expression:

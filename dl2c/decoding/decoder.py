@@ -106,7 +106,7 @@ class Decoder:
         else:
             from dl2c.decoding.solver import Solver  # scipy's optimisers are slow to import
 
-            with self.problems.lock, compiler.deep_recursion():
+            with self.problems.lock:
                 if problem not in self._solvers:
                     self._solvers[problem] = Solver(problem)
                 values, satisfied = self._solvers[problem].best(problem, operands, scores, deadline)

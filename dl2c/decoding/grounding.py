@@ -15,6 +15,7 @@ from dl2c.decoding.terms import Datum, Expression, LabelVariable, NeedsData, Rea
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.types import BOOL, INT, TRUTH
+from dl2c.recursion import recursive
 
 Index = tuple[int, ...]
 
@@ -121,6 +122,7 @@ class Grounder:
             self._truths[node, rank, at] = self._truth(node, rank, at)
         return self._truths[node, rank, at]
 
+    @recursive
     def _truth(self, node: Node, rank: int, at: Index) -> np.ndarray:
         if node.dtype is not TRUTH:
             value: Any = self.value(node)
@@ -185,6 +187,7 @@ class Grounder:
             self._values[node] = value if value.shape == shape else np.broadcast_to(value, shape)
         return self._values[node]
 
+    @recursive
     def _value(self, node: Node) -> Any:
         match node.op:
             case ops.const:

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from dl2c.backend.function import size_names
-from dl2c.compiler import deep_recursion
 from dl2c.decoding import kernels
 from dl2c.decoding.algebra import Algebra
 from dl2c.decoding.circuit import NO_COLUMN, Circuit
@@ -256,7 +255,7 @@ class Problems:
                 self._forget_terms()
             while len(self._problems) > _MOST_PROBLEMS or self._entries > _MOST_ENTRIES:
                 self._entries -= self._problems.popitem(last=False)[1].entries
-            with deep_recursion(), torch.inference_mode(False):
+            with torch.inference_mode(False):
                 self._problems[key] = LabelProblem(self, lengths, fixed)
             self._entries += self._problems[key].entries
         self._problems.move_to_end(key)

@@ -17,6 +17,7 @@ from dl2c.decoding.terms import (
     is_whole,
     step_of,
 )
+from dl2c.recursion import recursive
 
 ONE = -1  # the column of a constant
 Row = dict[int, float]  # a weight for each column; as an inequality, their sum is at least 0
@@ -50,6 +51,7 @@ class LinearForm:
         else:
             yield from self._implied(condition, self._by_cases(x))
 
+    @recursive
     def _evidence(self, x: Expression) -> Row:
         """A sum that is never negative, and can reach 1 exactly where the formula holds."""
         if not isinstance(x, Term):
@@ -71,6 +73,7 @@ class LinearForm:
         start = self._starts[x.variable]
         return {ONE: usual} | {start + k: v - usual for k, v in enumerate(x.values) if v != usual}
 
+    @recursive
     def _number(self, x: Term) -> Row:
         if isinstance(x, Among | ValueTable):
             return self._looked_up(x)

@@ -10,6 +10,8 @@ from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple, TypeAlias
 
+from dl2c.recursion import recursive
+
 _serials = count()
 
 
@@ -55,7 +57,15 @@ class Term:
 
     @cached_property
     def support(self) -> frozenset[LabelVariable]:
-        return frozenset().union(*[x.support for x in self.parts if isinstance(x, Term)])
+        """The variables that it reads. Its parts are settled first, since they may be deep."""
+        pending = [self]
+        while pending:
+            parts = [x for x in pending[-1].parts if isinstance(x, Term)]
+            if unsettled := [x for x in parts if "support" not in vars(x)]:
+                pending += unsettled
+            else:
+                pending.pop().support = frozenset().union(*[x.support for x in parts])
+        return self.support
 
     @cached_property
     def conjuncts(self) -> frozenset["Term"]:
@@ -151,6 +161,7 @@ def addends(x: Expression) -> tuple[list[tuple[Term, float]], float]:
     return ([(x, 1)], 0) if isinstance(x, Term) else ([], x)
 
 
+@recursive
 def is_whole(x: Expression) -> bool:
     """Whether it is surely an integer."""
     if isinstance(x, ValueTable):

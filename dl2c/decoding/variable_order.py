@@ -7,6 +7,7 @@ from itertools import count
 
 from dl2c.decoding.algebra import Algebra
 from dl2c.decoding.terms import Among, Expression, LabelVariable, Sum, Term, ValueTable, step_of
+from dl2c.recursion import recursive
 
 _WIDEST_GROUP = 64  # a term with more labels says little about which belong together
 
@@ -41,6 +42,7 @@ class Anchors:
             self._done[x, anchor] = self._anchored(x, anchor)
         return self._done[x, anchor]
 
+    @recursive
     def _anchored(self, x: Term, anchor: LabelVariable | None) -> Expression:
         algebra = self._algebra
         if all(variable.anchor or not variable.reading for variable in x.support):

@@ -1,5 +1,6 @@
 """Lowers quantifiers, their variables, and whatever follows an `in`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -8,7 +9,6 @@ from lark import Token, Tree
 
 from dl2c.diagnostics import Fault
 from dl2c.frontend import (
-    connectives,
     expressions,
     fields,
     indexing,
@@ -25,6 +25,8 @@ from dl2c.ir import ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.record_types import RecordType
 from dl2c.ir.types import INT, REAL
+
+_LowerFormula = Callable[[Context, Tree], Node]
 
 
 def collection(context: Context, value: Value, tree: Tree) -> membership.Collection:
@@ -113,7 +115,13 @@ def _like(context: Context, name: Token, tree: Tree, excepted: Any) -> quantifie
 
 
 def quantified(
-    context: Context, word: Any, top: Tree | None, binders: Tree, guard: Tree | None, body: Tree
+    context: Context,
+    formula: _LowerFormula,
+    word: Any,
+    top: Tree | None,
+    binders: Tree,
+    guard: Tree | None,
+    body: Tree,
 ) -> Node:
     universal, outer = word.type == "FORALL", context
     variables: list[Node] = []
@@ -155,8 +163,8 @@ def quantified(
             hint = "write `forall top 4 i in range(T): antecedent -> conclusion`"
             raise Fault("`top` needs a finite `forall` whose body is an implication", hint)
         names = [name for binder in binders.children for name in names_of(binder)]
-        return _shortlisted(outer, context, names, limits, guard, body, _count(outer, top))
-    result, *mask = _guarded(context, limits, guard, body)
+        return _shortlisted(outer, context, formula, names, limits, guard, body, _count(outer, top))
+    result, *mask = _guarded(context, formula, limits, guard, body)
     if over:
         result = (ops.all_ if universal else ops.any_)(result, *mask, over=over)
     if bounds:
@@ -164,9 +172,11 @@ def quantified(
     return (ops.forall if universal else ops.exists)(result, *variables) if variables else result
 
 
-def _guarded(context: Context, limits: list[Value], guard: Tree | None, body: Tree) -> list[Node]:
+def _guarded(
+    context: Context, formula: _LowerFormula, limits: list[Value], guard: Tree | None, body: Tree
+) -> list[Node]:
     """The body, then the mask of admitted bindings if there is one."""
-    parts = each(context, connectives.formula, [guard, body] if guard else [body])
+    parts = each(context, formula, [guard, body] if guard else [body])
     flags = [ops.to_rank(flag.at(context.axes), len(context.axes)) for flag in limits]
     flags += [ops.crisp(parts[0])] if guard else []
     return [parts[-1], reduce(ops.both, flags)] if flags else [parts[-1]]
@@ -182,20 +192,21 @@ def _count(context: Context, tree: Tree) -> int:
 def _shortlisted(
     outer: Context,
     context: Context,
+    formula: _LowerFormula,
     names: list[str],
     limits: list[Value],
     guard: Tree | None,
     body: Tree,
     count: int,
 ) -> Node:
-    antecedent, *mask = _guarded(context, limits, guard, body.children[0])
+    antecedent, *mask = _guarded(context, formula, limits, guard, body.children[0])
     inner, versions = context.axes[len(outer.axes) :], []
     for chosen, select, flag in shortlist.choices(
         outer, inner, antecedent, next(iter(mask), None), count
     ):
         selected = {name: select(expressions.named(context, name)) for name in names}
         chosen = replace(chosen, names={**chosen.names, **selected}, conditional=True)
-        parts = _guarded(chosen, [flag, *map(select, limits)], guard, body)
+        parts = _guarded(chosen, formula, [flag, *map(select, limits)], guard, body)
         versions.append(ops.all_(*parts, over=(chosen.axes[-1].size,)))
     # An unknown antecedent ranks first in the loss's list, so that list joins the verdict.
     return ops.shortlisted(versions[0], ops.and_(*versions))

@@ -30,6 +30,7 @@ from dl2c.frontend.visiting import each, visiting
 from dl2c.ir import ops
 from dl2c.ir.node import Node
 from dl2c.ir.types import broadcast
+from dl2c.recursion import recursive
 
 _QUANTIFIERS = {"all": ops.all_, "any": ops.any_}
 
@@ -51,6 +52,7 @@ _CONNECTIVES: dict[str, Callable[..., Node]] = {
 _WORDS = {"disjunction": "or", "implication": "->", "iff": "<->", "xor": "xor"}
 
 
+@recursive
 def formula(context: Context, tree: Tree) -> Node:
     """`tree` as a formula, with one axis for each quantifier around it."""
     with visiting(context, tree):
@@ -66,7 +68,7 @@ def formula(context: Context, tree: Tree) -> Node:
         if tree.data in ("interval", "not_in"):
             return _membership(context, tree)
         if tree.data == "quantifier":
-            return binders.quantified(context, *tree.children)
+            return binders.quantified(context, formula, *tree.children)
         if called_builtin(context, tree) == "class" and len(tree.children) == 3:
             # The original DL2 writes `class(v, c)`.
             scores, label = each(context, expressions.term, tree.children[1:])
@@ -75,6 +77,7 @@ def formula(context: Context, tree: Tree) -> Node:
         return reader.note_atom(closed(context, elements), elements.shape, are_labels=True)
 
 
+@recursive
 def elementwise(context: Context, tree: Tree) -> TensorFormula:
     """`tree` as one formula for each element."""
     with visiting(context, tree):

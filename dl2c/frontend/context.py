@@ -21,7 +21,7 @@ from dl2c.ir.types import INT, REAL
 class ModelSymbol:
     declaration: Declaration
     parts: Mapping[str, Mapping[str, Shape]]  # by layer, weight or attention, then by name
-    bindings: Any = None  # in a query, the `outside.Bindings` that give undeclared shapes
+    bindings: Any = None  # in a query, the `Bindings` that give undeclared shapes
     declared: bool = True
     results: Mapping[str, tuple[str, Shape]] = field(default_factory=dict)  # if it has several
 
@@ -66,6 +66,7 @@ class Statement:
     constraints: Mapping[str, Definition]  # each serves where nothing else has its name
     diagnostics: list[Diagnostic]
     reader: Reader
+    formula_as_term: Callable[["Context", Tree], Value]  # terms and formulas hold each other
     integer_params: frozenset[str] = frozenset()
     dialect: str | None = None
     bound: Sequence[str] | None = None  # in a query, the names that the caller bound

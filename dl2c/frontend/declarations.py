@@ -9,6 +9,7 @@ from lark import Token, Tree
 from dl2c.diagnostics import Diagnostic, Fault
 from dl2c.frontend import categories, expressions, hints
 from dl2c.frontend.context import Context, Definition, ModelSymbol, Reported, Statement, Symbol
+from dl2c.frontend.formula_terms import formula_as_term
 from dl2c.frontend.parser import span_of, unquoted
 from dl2c.frontend.readings import Reader
 from dl2c.frontend.record_statements import declared_record
@@ -66,6 +67,7 @@ class Declarations:
                 self.constraints,
                 self.diagnostics,
                 self.reader,
+                formula_as_term,
                 integer_params,
             )
         )

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 from lark import Tree
@@ -12,11 +11,8 @@ from dl2c.diagnostics import Fault, nearest
 from dl2c.frontend import (
     arguments,
     arithmetic,
-    atoms,
-    binders,
     builtins,
     categories,
-    connectives,
     fields,
     hints,
     indexing,
@@ -26,20 +22,21 @@ from dl2c.frontend.builtins import BUILTINS, CONSTANTS, FUNCTIONS
 from dl2c.frontend.context import Context, ModelSymbol, as_size
 from dl2c.frontend.inlining import called_builtin, inline, named_symbol
 from dl2c.frontend.parser import number, unquoted
-from dl2c.frontend.tensor_formulas import as_term
-from dl2c.frontend.values import Value, apply, as_number, describe, literal
+from dl2c.frontend.values import Value, as_number, describe, literal
 from dl2c.frontend.visiting import TooLarge, each, visiting
 from dl2c.ir import ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.record_types import RecordType
 from dl2c.ir.sizes import Shape
 from dl2c.ir.types import ANY, BOOL, INT, REAL
+from dl2c.recursion import recursive
 
 MAX_ELEMENTS = 2**31 - 1
 # NumPy and PyTorch have these, but after the first argument they would read as comparisons.
 _FOREIGN_KEYWORDS = ("min", "max", "low", "high", "keepdim", "keepdims", "ord", "p", "shape")
 
 
+@recursive
 def term(context: Context, tree: Tree) -> Value:
     with visiting(context, tree):
         value = inline(context, tree, term, is_formula=False) or _lower(context, tree)
@@ -51,11 +48,10 @@ def term(context: Context, tree: Tree) -> Value:
 
 
 def _lower(context: Context, tree: Tree) -> Value | models.Inner:
-    tree = connectives.plain(context, tree)
-    if called_builtin(context, tree) in ("all", "any", "count"):
-        return connectives.logic_term(context, tree)
     if tree.data == "attribute":
         return _attribute(context, tree)
+    if tree.data not in _TERMS or called_builtin(context, tree) in ("all", "any", "count", "xor"):
+        return context.statement.formula_as_term(context, tree)
     return _TERMS[tree.data](context, *tree.children)
 
 
@@ -308,37 +304,6 @@ def _norm(context: Context, inside: Tree, close: str) -> Value:
     return BUILTINS[name](term(context, inside))
 
 
-def _flag(context: Context, tree: Tree) -> Value:
-    value = term(context, tree)
-    if value.dtype is BOOL:
-        return value
-    with visiting(context, tree):
-        return apply(lambda p: ops.lt(0.5, p), atoms.as_probability(value))
-
-
-def _commas(context: Context, *trees: Tree) -> Value:
-    if all(tree.data == "number" for tree in trees):
-        raise Fault("round brackets make no tuple", "write a row as `[0, 1]`, or a set as `{0, 1}`")
-    return _connective(ops.both)(context, *trees)
-
-
-def _connective(join: Callable[[Node, Node], Node], order: int = 1) -> Callable[..., Value]:
-    return lambda context, *trees: reduce(
-        lambda a, b: apply(join, a, b), each(context, _flag, trees)[::order]
-    )
-
-
-def _masks(chain: list[tuple[str, Value, Value]]) -> Value:
-    links = [atoms.compare_elements(*link) for link in chain]
-    return reduce(lambda a, b: apply(ops.both, a, b), links)
-
-
-def _member_mask(context: Context, inside: Tree, collection: Tree) -> Value:
-    value = term(context, inside)
-    return binders.collection(context, value, collection).mask(context, value)
-
-
-# Where a number or a mask is wanted, comparisons and connectives act element by element.
 _TERMS: dict[str, Callable[..., Value | models.Inner]] = {
     "name": named,
     "number": _number,
@@ -354,17 +319,4 @@ _TERMS: dict[str, Callable[..., Value | models.Inner]] = {
     "call": _call,
     "index": _index,
     "norm": _norm,
-    "formula": _commas,
-    "conjunction": _connective(ops.both),
-    "disjunction": _connective(ops.either),
-    "implication": _connective(lambda then, given: ops.either(ops.invert(given), then), order=-1),
-    "iff": _connective(ops.eq),
-    "xor": _connective(ops.ne),
-    "not_": lambda context, tree: apply(ops.invert, _flag(context, tree)),
-    "comparison": lambda context, *children: _masks(connectives.chain(context, children)),
-    "interval": _member_mask,
-    "not_in": lambda context, *trees: apply(ops.invert, _member_mask(context, *trees)),
-    "quantifier": lambda context, *children: as_term(
-        context, ops.crisp(binders.quantified(context, *children))
-    ),
 }

@@ -9,6 +9,7 @@ from dl2c.frontend import bound_names
 from dl2c.frontend.builtins import FUNCTIONS, LATER_BUILTINS
 from dl2c.frontend.context import Context, ModelSymbol, Statement, Symbol
 from dl2c.frontend.declarations import Declarations
+from dl2c.frontend.formula_terms import formula_as_term
 from dl2c.frontend.values import Value
 from dl2c.ir import ops
 from dl2c.ir.rule import Declaration
@@ -44,6 +45,7 @@ class QueryScope:
                 self._declarations.constraints,
                 self._declarations.diagnostics,
                 self._declarations.reader,
+                formula_as_term,
                 integer_params,
                 dialect=self._dialect,
                 bound=bound,

@@ -10,6 +10,7 @@ from dl2c.ir import ops
 from dl2c.ir.node import Node, Op, current_span, located
 from dl2c.ir.sizes import Shape
 from dl2c.ir.types import broadcast
+from dl2c.recursion import recursive
 
 # For each axis of a node after the quantifiers' axes, the axis of the tensor that goes there.
 # They count from the end, so that one layout serves all tensors that broadcast together.
@@ -41,6 +42,7 @@ def atom(shape: Shape, build: Callable[[Layout], Node], *sides: Value) -> Tensor
     """A formula whose nodes all point at the place in the spec that is being lowered now."""
     span = current_span()
 
+    @recursive
     def placed(layout: Layout) -> Node:
         with located(span):
             return build(layout)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from dl2c.ir import ops
 from dl2c.ir.node import Node
+from dl2c.recursion import recursive
 
 _FAVOURITE = -0.5  # at most one class has a greater log-probability
 
@@ -58,6 +59,7 @@ def by_rows(function: Callable[[Node], Node], x: Node) -> Node:
     return function(x)
 
 
+@recursive
 def _exact_log(p: Node) -> Node | None:
     if p.op is ops.softmax:
         return ops.log_softmax(*p.args, **p.attrs)
@@ -72,6 +74,7 @@ def _exact_log(p: Node) -> Node | None:
     return inner and op(inner, *p.args[1:], **p.attrs)
 
 
+@recursive
 def _exact_log_complement(p: Node) -> Node | None:
     if p.op is ops.softmax and p["axis"] == p.rank - 1:
         return log_of_others(table := log(p), table)

@@ -9,6 +9,7 @@ from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node, located
 from dl2c.ir.sizes import Size
 from dl2c.ir.types import INT
+from dl2c.recursion import recursive
 
 _FORMULA_OPS = (
     *(ops.compare, ops.holds, ops.likely, ops.is_class, ops.known, ops.degree, ops.crisp),
@@ -86,6 +87,7 @@ class Stacker:
             strides=ops.put(inner.strides, axis, (node["count"], step * node["step"])),
         )
 
+    @recursive
     def _stack(self, nodes: Sequence[Node]) -> Node:
         first, count = nodes[0], len(nodes)
         if first.op is ops.const:

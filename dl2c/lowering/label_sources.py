@@ -9,6 +9,7 @@ from dl2c.diagnostics import Fault
 from dl2c.ir import graph, logarithms, ops
 from dl2c.ir.node import Node
 from dl2c.ir.types import INT
+from dl2c.recursion import recursive
 
 LABELLED_KINDS = ("logits", "logprob", "prob", "multilabel")
 
@@ -44,6 +45,7 @@ class Sources:
             return node.attrs.get("kind") or self._kinds[node.args[0]["model"]]
         return "real"
 
+    @recursive
     def is_probability(self, node: Node) -> bool:
         node = origin(node)
         if node.op is ops.concat:
@@ -90,6 +92,7 @@ class Sources:
             found.append(ops.Scored(tensor, self.kind(tensor), *places))
         return tuple(found)
 
+    @recursive
     def _traced(
         self,
         node: Node,
@@ -148,6 +151,7 @@ class Sources:
         self._trained.update([node] * trains)
         return leaf(ops.elements(source=list(self._scales).index(node), shape=node.shape))
 
+    @recursive
     def _lifted(self, node: Node) -> Node:
         """Returns `v[t] / 2` as `(v / 2)[t]`, so that every t reads the same tensor."""
         varying = [x for x in node.args if x.rank or x.batched]

@@ -12,6 +12,7 @@ from dl2c.ir import graph, ops
 from dl2c.ir.node import Node, located
 from dl2c.ir.types import BOOL, INT, REAL, TRUTH
 from dl2c.lowering.label_sources import LABELLED_KINDS, Sources, is_elementwise, origin
+from dl2c.recursion import recursive
 
 _REDUCTIONS = (ops.sum_, ops.max_, ops.min_, ops.every, ops.some)
 _LAYOUTS = (*ops.MOVES, ops.concat)
@@ -116,6 +117,7 @@ class _Splitter:
                 return p, is_above
         return None
 
+    @recursive
     def _translate(self, node: Node) -> Node:
         if node.op is ops.not_:
             return self._atom(node.args[0], negated=True)

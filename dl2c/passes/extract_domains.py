@@ -16,6 +16,7 @@ from dl2c.ir.rule import CheckedRule, FixedVariable, Part, QueryRule, SearchedVa
 from dl2c.ir.types import BOOL, Type
 from dl2c.logics import Logic
 from dl2c.passes.nnf import negations, nnf
+from dl2c.recursion import recursive
 from dl2c.regions import KINDS, match_ball, match_box, match_integers, match_levels, match_union
 from dl2c.regions.whole_numbers import as_reals
 
@@ -102,6 +103,7 @@ def _outermost_searches(root: Node) -> list[Node]:
     return [n for n in graph.walk([root], lambda n: n.op is ops.forall) if n.op is ops.forall]
 
 
+@recursive
 def _extract(quantifier: Node, header: _Extracted) -> tuple[Node, list[Node]]:
     """The formula that remains, and what a counterexample must meet besides the boxes."""
     clause = _clause(quantifier)

@@ -17,6 +17,7 @@ from dl2c.ir.sizes import Shape
 from dl2c.ir.types import REAL
 from dl2c.logics import Logic
 from dl2c.lowering.degrees import Degrees, lower_nested
+from dl2c.recursion import recursive
 
 _NEURONS = (
     "conclude `class(v) = c`, `v.p[c]`, `sigmoid(v[k])` or `v[k] > 0`, where v is a model's "
@@ -107,6 +108,7 @@ def _single_logit(scores: Node) -> Node:
     return scores.args[1] if is_padded else scores
 
 
+@recursive
 def _before_activation(p: Node) -> Node | None:
     if p.op in (ops.softmax, ops.sigmoid):
         return p.args[0]

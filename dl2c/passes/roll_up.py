@@ -18,6 +18,7 @@ from dl2c.ir.rule import CheckedRule, ConstraintRule, Part, QueryRule, Rule
 from dl2c.ir.stacking import Stacker
 from dl2c.ir.types import BOOL, INT, REAL, broadcast
 from dl2c.logics import Logic
+from dl2c.recursion import recursive
 
 _LEAST_COMPARISONS, _LEAST_FORMULAS, _LEAST_TERMS = 6, 12, 64
 # Up to this length, a logic may join operands otherwise than a quantifier would.
@@ -145,6 +146,7 @@ class _Tables:
                 self._vectors[key] = ops.broadcast_to(vector, (len(members), *members[0].shape))
         return self._vectors[key]
 
+    @recursive
     def _connective(self, members: Sequence[Node]) -> Node:
         op, rank, width = members[0].op, members[0].rank, max(len(x.args) for x in members)
 

@@ -9,6 +9,7 @@ from dl2c.ir.node import Node, located
 from dl2c.ir.sizes import Shape
 from dl2c.ir.types import BOOL, REAL, TRUTH, Type, broadcast
 from dl2c.lowering.degrees import verdict
+from dl2c.recursion import recursive
 
 _FORMS = (
     "`project` takes linear comparisons, upper bounds on `abs`, `max` and norms of linear terms, "
@@ -53,6 +54,7 @@ class ConvexForm:
         self._seen: set[Node] = set()
         self._bounds: dict[tuple[Node, int], Node] = {}
 
+    @recursive
     def require(self, formula: Node, guard: Node | None = None) -> None:
         """Adds a formula, or raises a `Fault` if it is not convex."""
         self._classify(formula)
@@ -91,6 +93,7 @@ class ConvexForm:
             raise Fault("equates terms that are not linear in the outputs", _FORMS, formula.span)
         self._limit(gap, 1, None, relation, guard)
 
+    @recursive
     def _limit(
         self, node: Node, sign: int, rest: Node | None, relation: str, guard: Node | None
     ) -> None:
@@ -137,6 +140,7 @@ class ConvexForm:
         rest = ops.broadcast_to(rest or ops.constant(0, REAL), _joint(node, rest, guard))
         self._add(Condition(rel, rest, guard, ops.broadcast_to(x, rest.shape + x.shape[rank:])))
 
+    @recursive
     def _bound(self, node: Node, sign: int) -> Node:
         """Returns an affine term that is at least `node`, or at most it if `sign` is -1."""
         self._classify(node)
@@ -238,6 +242,7 @@ def _pieces(node: Node) -> list[Node]:
     return [node.args[0], ops.constant(0, REAL)] if node.op is ops.relu else list(node.args)
 
 
+@recursive
 def _sign_of(node: Node) -> int:
     """Returns 1 for a term that is never negative, -1 for one never positive, and otherwise 0."""
     if (value := ops.value_of(node)) is not None:

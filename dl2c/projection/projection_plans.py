@@ -51,7 +51,6 @@ class CompiledRule:
     compares_elements: bool  # each comparison has bare outputs on one side, so nothing rounds
 
 
-@compiler.deep_recursion()
 def compile_rule(source: Source, name: str, options: Mapping[str, Any]) -> CompiledRule:
     settings = replace(compiler.Settings(**options), logic="dl2", overrides=True, only=name)
     spec = compiler.optimise(source, settings, until="roll-up")

@@ -66,19 +66,16 @@ class Claim:
         return _atoms_of(self.formula)
 
     @cached_property
-    @compiler.deep_recursion()
     def sides(self) -> Results:
         """The two sides of each comparison, and each bool tensor, in the order of `atoms`."""
         parts = [x.args if x.op is ops.compare else [x] for x in self.atoms]
         return self.results("side", [x for part in parts for x in part])
 
     @cached_property
-    @compiler.deep_recursion()
     def verdict(self) -> Results:
         return self.results("holds", [ops.broadcast_to(verdict(self.formula), (), batched=True)])
 
     @cached_property
-    @compiler.deep_recursion()
     def regions(self) -> list[OuterRegion]:
         found = []
         for variable in self.variables:
@@ -97,7 +94,6 @@ class Claim:
         return _Builder(self._spec, self._rule).results(name, nodes)
 
 
-@compiler.deep_recursion()
 def claims_of(source: Source, name: str, options: Mapping[str, Any]) -> list[Claim]:
     settings = replace(compiler.Settings(**options), logic=None, overrides=True, only=name)
     spec = compiler.optimise(source, settings, until="expand-linf")

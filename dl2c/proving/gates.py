@@ -19,6 +19,7 @@ from dl2c.ir.types import BOOL
 from dl2c.proving.bounding.rounding_errors import Unbounded
 from dl2c.proving.bounding.tensors import MOST_ELEMENTS
 from dl2c.proving.claims import connected
+from dl2c.recursion import recursive
 
 _TRUE, _FALSE = 0, 1  # the first two slots; the gaps follow, and then the gates
 
@@ -92,6 +93,7 @@ class Gates:
             self._slots[node, is_negated] = self._built(node, is_negated)
         return self._slots[node, is_negated]
 
+    @recursive
     def _built(self, node: Node, is_negated: bool) -> np.ndarray:
         """Slots that say that the node is true or, if negated, that it is not true."""
         if node.op is ops.compare:

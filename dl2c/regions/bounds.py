@@ -12,6 +12,7 @@ from dl2c.ir import ops
 from dl2c.ir.node import Node
 from dl2c.ir.sizes import Shape
 from dl2c.ir.types import REAL
+from dl2c.recursion import recursive
 
 _LEAST_NORMAL = 2.0**-126
 _ROUNDING = (ops.add, ops.sub, ops.mul, ops.div)
@@ -169,6 +170,7 @@ def _opaque(x: Node) -> Node:
     return ops.rounded(x) if x.op is ops.const else x
 
 
+@recursive
 def _toward(term: Node, up: bool, depth: int = 4) -> Node:
     """`term`, with its outermost arithmetic rounded one way."""
     if term.op in ops.VIEWS and depth:

@@ -4,6 +4,7 @@ from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.rule import SearchedVariable
 from dl2c.ir.types import REAL
+from dl2c.recursion import recursive
 from dl2c.regions import bounds
 from dl2c.regions.comparisons import (
     Match,
@@ -57,6 +58,7 @@ def _centre_of(offset: Node, variable: SearchedVariable) -> Node | None:
     return flat(fixed[0] if offset.op is ops.sub else ops.neg(fixed[0]), offset.shape)
 
 
+@recursive
 def _measure(term: Node) -> tuple[int, bool, Node] | None:
     """The norm, whether the term is its square, and what it is taken of."""
     inner = term.args[0] if term.args else term

@@ -6,6 +6,7 @@ from dl2c.ir import ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.rule import SearchedVariable
 from dl2c.ir.types import REAL
+from dl2c.recursion import recursive
 from dl2c.regions.comparisons import Match, flat, has_limit, is_number, limited, moving_with
 from dl2c.regions.match_ball import measured
 
@@ -35,6 +36,7 @@ def match(variable: SearchedVariable, assumption: Node) -> Match | None:
     )
 
 
+@recursive
 def _offsets(term: Node, moving: set[Node]) -> _Offsets | None:
     if term.op is ops.variable:
         places = ops.reshape(ops.iota(size=sizes.count(term.shape)), shape=term.shape)

@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 from dl2c.frontend.vnnlib.decimals import NUMBERS
 from dl2c.frontend.vnnlib.declared_tensors import DeclaredTensors
 from dl2c.frontend.vnnlib.syntax import Bracketed, Misread, quoted
+from dl2c.recursion import recursive
 
 Tree: TypeAlias = Any
 TRUE, FALSE = ("and",), ("or",)
@@ -36,6 +37,7 @@ _RELATIONS = {
 _OPPOSITES = {"<": "<=", "<=": "<", "=": "!=", "!=": "=", "and": "or", "or": "and"}
 
 
+@recursive
 def formula(names: DeclaredTensors, outer: Bracketed, item: int, negated: bool = False) -> Tree:
     form = outer[item]
     if type(form) is str and form in ("true", "false"):
@@ -101,6 +103,7 @@ def _application(outer: Bracketed, item: int, expected: str) -> tuple[str, range
     return form[0], range(1, len(form))
 
 
+@recursive
 def _term(names: DeclaredTensors, outer: Bracketed, item: int) -> Tree:
     form = outer[item]
     if type(form) is not str:

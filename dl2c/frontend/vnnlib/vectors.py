@@ -14,6 +14,7 @@ from dl2c.frontend.vnnlib.tuple_trees import Tree
 from dl2c.ir import ops
 from dl2c.ir.node import Node
 from dl2c.ir.types import BOOL, INT
+from dl2c.recursion import recursive
 
 MAX_PARTS = 5_000  # of a property, after those that are alike are gathered
 
@@ -36,6 +37,7 @@ class Patterns:
         self._elements = names.elements
         self._known: dict[Hashable, int] = {}
 
+    @recursive
     def of(self, tree: Tree) -> Patterned:
         if type(tree) in NUMBERS:
             return Patterned(self._number(None), None, tree)
@@ -79,6 +81,7 @@ class Writer:
         """For each entry of `rows`, the tree at that position."""
         return self._node(trees, (len(trees),), rows)
 
+    @recursive
     def _node(self, trees: Sequence[Patterned], shape: Index, rows: Node | None) -> Node:
         """The trees fill `shape`."""
         self.parts += 1
@@ -111,6 +114,7 @@ class Writer:
             return ops.holds(ops.constant(np.full((1,) * len(shape), head == "and"), BOOL))
         return (ops.and_ if head == "and" else ops.or_)(*operands)
 
+    @recursive
     def _bound(self, trees: Sequence[Patterned], shape: Index, rows: Node | None) -> Node:
         """Compares terms with numbers, each rounded so that the verdict on a float is exact."""
         relation, side = str(trees[0].head), int(trees[0].body[1][0].head is None)

@@ -36,7 +36,6 @@ class WorstCase:
     upper bound on each of the `gaps`. From those, `loss` gives the loss, and where it is a proof.
     """
 
-    @compiler.deep_recursion()
     def __init__(self, source: Source, name: str, options: Mapping[str, Any]) -> None:
         settings = replace(compiler.Settings(**options), only=name)
         spec = compiler.optimise(source, settings, until="expand-linf")
