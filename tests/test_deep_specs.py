@@ -83,7 +83,7 @@ def test_a_deep_antecedent_bounds_its_variable(domain):
 
 
 def test_a_deep_rule_is_proved():
-    body = nested("(z[0] > 1{n} or (z[1] < 1{n} and {}))", "z[0] <= x[0]", DEPTH // 2)
+    body = nested("(z[0] > 1{n} or (z[1] < 1{n} and {}))", "z[0] <= x[0]", 120)
     c = compiled(f"forall z[2] in [0, 1]: {body}")
     assert c.prove(x=torch.tensor([[3.0] * 7, [0.5] * 7])).proved.tolist() == [True, False]
 
@@ -105,10 +105,11 @@ def test_a_deep_rule_is_projected_on():
 
 def test_a_deep_vnnlib_property_compiles():
     head = "(declare-const X_0 Real)(declare-const Y_0 Real)(assert (<= X_0 1))(assert (>= X_0 0))"
-    formula = nested("(or (>= Y_0 1{n}) (and (<= Y_0 9) {}))", "(>= Y_0 2)", DEPTH // 2)
+    formula = nested("(or (>= Y_0 1{n}) (not {}))", "(>= Y_0 2)", DEPTH // 2)
     term = nested("(* 1.5 (+ Y_0 {}))", "Y_0", DEPTH // 2)
+    settings = compiler.Settings(backend="torch")
     for assertion in (formula, f"(>= {term} 0)"):
-        assert "rt.Query(" in compiler.to_python(Source(f"{head}(assert {assertion})"))
+        assert "rt.Query(" in compiler.to_python(Source(f"{head}(assert {assertion})"), settings)
 
 
 def test_recursion_without_end_is_stopped():

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from torch.utils._pytree import tree_leaves
 
 from dl2c.auditing.request import Key
 from dl2c.auditing.samples import form, sample_at, stacked
 from dl2c.auditing.sources import Batch
+from dl2c_runtime.torch_internals import tree_leaves
 
 _ELEMENTS, _NARROWEST, _WIDEST = 2**24, 64, 2**16  # of a window
 

@@ -15,6 +15,7 @@ from dl2c.onnx_models.operators.onnx_control import DataDecides
 from dl2c.onnx_models.program import program_of
 from dl2c.onnx_models.reference import Reference, filled
 from dl2c.onnx_models.weights import weights_of
+from dl2c_runtime.torch_internals import has_forward_hooks
 
 
 class LabelAndScores(NamedTuple):
@@ -79,7 +80,7 @@ class OnnxModel(nn.Module):
             for declared, x in given.items()
         }
         outputs = self._program.outputs
-        watched = [name for name, tap in self._taps.items() if tap._forward_hooks]
+        watched = [name for name, tap in self._taps.items() if has_forward_hooks(tap)]
         runs = self._batched(inputs, [*outputs, *watched])
         results = [
             per_sample(x if x.is_floating_point() else x.to(self._single.dtype), group)[:batch]

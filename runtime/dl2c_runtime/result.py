@@ -10,6 +10,7 @@ from torch import Tensor
 from dl2c_runtime.env import Env
 from dl2c_runtime.plan import Plan
 from dl2c_runtime.summaries import is_readable, shapes, summary, tally
+from dl2c_runtime.torch_internals import writes_to
 
 
 class Verdicts(NamedTuple):
@@ -102,4 +103,4 @@ class LazyVerdicts:
 def _versions(plan: Plan, env: Env) -> list[int]:
     stage = plan.stages[-1]
     values = [env.get(key) for key in (*stage.inputs, *(key for key, _ in stage.params))]
-    return [x._version for x in values if isinstance(x, Tensor) and not x.is_inference()]
+    return [writes_to(x) for x in values if isinstance(x, Tensor) and not x.is_inference()]

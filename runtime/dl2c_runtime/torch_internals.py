@@ -1,14 +1,19 @@
-"""Every use that the stages make of torch's private names. `tests/test_internals.py` pins them."""
+"""Every use of torch's private names, so that a new release of torch can break only this file.
 
-from collections.abc import Callable, Iterable
+`test_internals.py` checks that each still means what it is taken to mean.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.nn.modules.batchnorm import _NormBase as NormLayer
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["TorchDispatchMode"]
+__all__ = ["NormLayer", "TorchDispatchMode", "tree_leaves", "tree_map"]
 
 CPU = torch.device("cpu")
 ORDINARY_TYPES = (Tensor, torch.nn.Parameter)
@@ -16,6 +21,10 @@ is_functorch_active = torch._C._are_functorch_transforms_active
 _is_jit_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._is_torch_function_mode_enabled
 forward_mode = forward_ad._set_fwd_grad_enabled
+# The attributes in which a module keeps these.
+CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+COMPILED_CALL = "_compiled_call_impl"  # set by `module.compile()`
+COMPILED_CHILD = "_orig_mod"  # the name under which `torch.compile(module)` holds the module
 
 
 def is_transformed() -> bool:
@@ -68,3 +77,74 @@ def is_lazy(x: Tensor) -> bool:
 def argument_names(op: "torch._ops.OpOverload") -> dict[str, object]:
     """The arguments of an ATen operation in order, each with its default."""
     return {argument.name: argument.default_value for argument in op._schema.arguments}
+
+
+def schema_of(target: object) -> Any:
+    """Returns the schema of an ATen operation, or None for any other function."""
+    return getattr(target, "_schema", None)
+
+
+def is_dispatched(op: Any) -> bool:
+    """Whether this is an operator on tensors, and not one of TorchScript's builtins."""
+    return isinstance(op, torch._ops.OpOverload) and torch._C._dispatch_has_kernel(op.name())
+
+
+def writes_to(x: Tensor) -> int:
+    """Returns how often the tensor has been changed in place."""
+    return x._version
+
+
+def backward_of(node: Any) -> Callable[..., Any]:
+    """Returns `backward` of the `autograd.Function` that made this node of a backward graph."""
+    return node._forward_cls.backward
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook runs before or after the forward pass of every module."""
+    hooks = nn.modules.module
+    return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks)
+
+
+def stop_allocating_to(pool: Any, device: torch.device) -> None:
+    """Tells CUDA's allocator that a capture into this pool is over, after the capture failed."""
+    torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+def archive_enums() -> dict[str, Mapping[Any, Any]]:
+    """Returns the dtypes, layouts and memory formats for the numbers in a .pt2 archive."""
+    from torch._export.serde import serialize  # slow to import, and training never needs it
+
+    return {
+        "as_scalar_type": serialize._SERIALIZE_TO_TORCH_DTYPE,
+        "as_layout": serialize._SERIALIZE_TO_TORCH_LAYOUT,
+        "as_memory_format": serialize._SERIALIZE_TO_TORCH_MEMORY_FORMAT,
+    }
+
+
+def has_bfloat16_products() -> bool:
+    """Whether the processor has AVX-512's instructions for bfloat16."""
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def onednn_product(rows: Tensor, matrix: Tensor) -> Tensor:
+    """Returns `rows @ matrix` as oneDNN computes it."""
+    return torch.ops.mkldnn._linear_pointwise(rows, matrix.T, None, "none", [], "")
+
+
+def onednn_weight(weight: Tensor, settings: Sequence[Any], size: list[int] | None) -> Tensor:
+    """Reorders a convolution's weight for `onednn_convolution` on inputs of that size.
+
+    `settings` are the padding, the stride, the dilation and the number of groups.
+    """
+    return torch.ops.mkldnn._reorder_convolution_weight(weight, *settings, size)
+
+
+def onednn_convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None, settings: Sequence[Any], has_relu: bool
+) -> Tensor:
+    after = "relu" if has_relu else "none"
+    return torch.ops.mkldnn._convolution_pointwise(x, weight, bias, *settings, after, [], "")

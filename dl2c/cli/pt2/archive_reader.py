@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._export.serde.serialize import deserialize_scalar_type
-from torch.utils._pytree import tree_map
 
 from dl2c.cli.pt2.interpreter import ExportedGraph, names_in, tagged
+from dl2c_runtime.torch_internals import CHILDREN, archive_enums, tree_map
 
 _SCHEMA = 8
 _MOST_INFLATION = 2**30  # in bytes; torch does not compress its archives
@@ -46,7 +45,7 @@ def _tensors(archive: zipfile.ZipFile, root: str) -> Iterator[tuple[str, Tensor]
                     "load it in a Python file and bind file.py:name"
                 )
             layout, content = entry["tensor_meta"], archive.read(f"{folder}/{entry['path_name']}")
-            dtype = deserialize_scalar_type(layout["dtype"])
+            dtype = archive_enums()["as_scalar_type"][layout["dtype"]]
             flat = (
                 torch.frombuffer(bytearray(content), dtype=dtype)
                 if content
@@ -108,7 +107,7 @@ class ExportedModel(nn.Module):
         owner: nn.Module = self
         *parents, name = path.split(".")
         for parent in parents:
-            if parent not in owner._modules:
+            if parent not in vars(owner)[CHILDREN]:
                 owner.add_module(parent, nn.Module())
             owner = owner.get_submodule(parent)
         if is_weight:

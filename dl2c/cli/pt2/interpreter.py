@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._export.serde import serialize
-from torch.utils._pytree import tree_leaves
+
+from dl2c_runtime.torch_internals import archive_enums, is_dispatched, tree_leaves
 
 
 def _without_gradients(is_enabled: bool, body: Any, *operands: Any) -> Any:
@@ -38,11 +38,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "torch.ops.higher_order.cond": _branch,
 }
 _WITH_EFFECTS = ("from_file", "_print")
-_ENUMS: dict[str, Mapping[Any, Any]] = {
-    "as_scalar_type": serialize._SERIALIZE_TO_TORCH_DTYPE,
-    "as_layout": serialize._SERIALIZE_TO_TORCH_LAYOUT,
-    "as_memory_format": serialize._SERIALIZE_TO_TORCH_MEMORY_FORMAT,
-}
+_ENUMS = archive_enums()
 _LITERALS = ("as_int", "as_ints", "as_bool", "as_bools", "as_string", "as_strings", "as_int_lists")
 
 
@@ -142,7 +138,7 @@ def _operator(target: str) -> Any:
         packet = getattr(getattr(torch.ops, library.rpartition(".")[2]), name, None)
         found = getattr(packet, overload, None)
         # TorchScript's builtins share the namespace, and some of them write files.
-        if isinstance(found, torch._ops.OpOverload) and torch._C._dispatch_has_kernel(found.name()):
+        if is_dispatched(found):
             return found
     raise _unsupported(target)
 

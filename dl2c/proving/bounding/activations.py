@@ -3,17 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dl2c.proving.bounding.quantities import Backward, Quantity, dot
+from dl2c.proving.bounding.quantities import Backward, KnownBounds, Quantity, dot
 from dl2c.proving.bounding.rounding_errors import magnitude
 from dl2c_runtime.regions.box import Box
-
-if TYPE_CHECKING:
-    from dl2c.proving.bounding.relaxation import Relaxation
 
 ULPS = 16  # the error that a library's elementary function is taken to stay within
 _PIECES = 6  # into which an interval is cut, besides the cuts at a curve's knots
@@ -37,17 +34,17 @@ class Activation(Quantity):
     def curved(self) -> Sequence[Quantity]:
         return self.operands
 
-    def lines(self, at: "Relaxation") -> Lines:
+    def lines(self, at: KnownBounds) -> Lines:
         raise NotImplementedError
 
-    def back(self, rows: Tensor, at: "Relaxation") -> Backward:
+    def back(self, rows: Tensor, at: KnownBounds) -> Backward:
         lines, rising = at.note(self, self.lines), rows.clamp(min=0)
         constant, found = dot(rising, lines.added_offset), rows * lines.slope
         if lines.added_slope is not None:
             found = found.addcmul_(rising, lines.added_slope)
         return [found], constant if lines.offset is None else constant + dot(rows, lines.offset)
 
-    def follow(self, values: Sequence[Tensor], rows: Tensor, at: "Relaxation") -> Tensor:
+    def follow(self, values: Sequence[Tensor], rows: Tensor, at: KnownBounds) -> Tensor:
         lines, (x,) = at.note(self, self.lines), values
         gap = lines.added_offset[:, None]
         gap = gap if lines.added_slope is None else torch.addcmul(gap, x, lines.added_slope)
@@ -58,10 +55,10 @@ class Activation(Quantity):
 class Relu(Activation):
     """Every function with a kink is written with it. It is exact in floating point."""
 
-    def bounds(self, at: "Relaxation") -> Box:
+    def bounds(self, at: KnownBounds) -> Box:
         return Box(*(end.relu() for end in at[self.operands[0]]))
 
-    def lines(self, at: "Relaxation") -> Lines:
+    def lines(self, at: KnownBounds) -> Lines:
         lower, upper = at[self.operands[0]]
         below, above = (-lower).clamp(min=0), upper.clamp(min=0)
         width = below + above
@@ -94,7 +91,7 @@ class Curved(Activation):
         self._curve, self._rounding = curve, rounding
         self.cost *= 2
 
-    def bounds(self, at: "Relaxation") -> Box:
+    def bounds(self, at: KnownBounds) -> Box:
         curve, box = self._curve, at[self.operands[0]]
         lower, upper = (end.double() for end in box)
         values = curve.function(self._knots(lower, upper))
@@ -110,7 +107,7 @@ class Curved(Activation):
         )
         return Box(*(end.to(box.lower.dtype) for end in ends))
 
-    def lines(self, at: "Relaxation") -> Lines:
+    def lines(self, at: KnownBounds) -> Lines:
         """Both have the chord's slope. Each piece of the curve is between chord and tangent."""
         function, dtype = self._curve.function, at.arithmetic.dtype
         lower, upper = (end.detach().double() for end in at[self.operands[0]])
@@ -152,6 +149,6 @@ class Curved(Activation):
             knots = lower.new_tensor(curve.knots)[:, None, None]
         return torch.cat([torch.stack([lower, upper]), knots.clamp(lower, upper)])
 
-    def _noise(self, size: Tensor, height: Tensor, at: "Relaxation") -> Tensor:
+    def _noise(self, size: Tensor, height: Tensor, at: KnownBounds) -> Tensor:
         share = ULPS * self._rounding + _DOUBLE_ERROR + at.arithmetic.error(0)
         return share * (height + self._curve.error_scale(size, height)) + at.arithmetic.floor

@@ -3,15 +3,13 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-if TYPE_CHECKING:
-    from dl2c.proving.bounding.quantities import Quantity
-
+from dl2c_runtime.torch_internals import onednn_product
 
 _ROWS_A_SHAPE, _LEAST_FOR_ONEDNN = 64, 2**22
 
@@ -19,7 +17,7 @@ _ROWS_A_SHAPE, _LEAST_FOR_ONEDNN = 64, 2**22
 class LinearMap:
     """As it stands, it is the identity. A map with no weight has no negative coefficient."""
 
-    weight: "Quantity | None" = None
+    weight: Any = None  # a `Quantity`, which a map only holds for those who bound it
     fan_in = fan_out = 1  # how many terms one element of the result, or of the transpose, adds up
 
     def apply(self, rows: Tensor, weight: Any) -> Tensor:
@@ -32,7 +30,7 @@ class LinearMap:
 class Dense(LinearMap):
     """Multiplies by a stack of matrices from the right."""
 
-    def __init__(self, weight: "Quantity", shape: Sequence[int]) -> None:
+    def __init__(self, weight: Any, shape: Sequence[int]) -> None:
         self.weight, (self._stack, self.fan_in, self.fan_out) = weight, shape
 
     def apply(self, rows: Tensor, weight: Tensor) -> Tensor:
@@ -88,12 +86,12 @@ def _matrix_product(rows: Tensor, matrix: Tensor) -> Tensor:
     ):
         return rows @ matrix
     padded = _in_usual_count(rows, _ROWS_A_SHAPE)
-    return torch.ops.mkldnn._linear_pointwise(padded, matrix.T, None, "none", [], "")[:count]
+    return onednn_product(padded, matrix)[:count]
 
 
 class Convolution(LinearMap):
     def __init__(
-        self, weight: "Quantity", shapes: Sequence[Sequence[int]], settings: Sequence[Any]
+        self, weight: Any, shapes: Sequence[Sequence[int]], settings: Sequence[Any]
     ) -> None:
         """`shapes` are those of the input, the weight and the result."""
         self.weight, self._settings = weight, settings

@@ -8,21 +8,50 @@ turns rows over a quantity into rows over its operands, and a constant, whose su
 """
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from dl2c.proving.bounding.exact_values import Exact, Level
 from dl2c.proving.bounding.linear_maps import LinearMap
-from dl2c.proving.bounding.rounding_errors import compounded, halves, magnitude, without_nan
+from dl2c.proving.bounding.rounding_errors import (
+    Arithmetic,
+    compounded,
+    halves,
+    magnitude,
+    without_nan,
+)
 from dl2c_runtime.regions.box import Box
 
-if TYPE_CHECKING:
-    from dl2c.proving.bounding.relaxation import Relaxation
-
+_Noted = TypeVar("_Noted")
 Backward = tuple[Sequence[Tensor | None], Tensor | None]
 _MOST_CANDIDATES = 32  # for an index, beyond which the extremes of the whole table bound a lookup
+
+
+class WeightRange(NamedTuple):
+    centre: Tensor | None = None
+    size: Tensor | None = None
+    radius: Tensor | None = None  # None if it is exact
+
+
+class KnownBounds(Protocol):
+    """What a quantity may ask about those before it. `Relaxation` documents each method."""
+
+    arithmetic: Arithmetic
+    level: Level
+
+    def __getitem__(self, quantity: "Quantity") -> Box: ...
+
+    def exact(self, recipe: Exact) -> Tensor: ...
+
+    def weight(self, quantity: "Quantity | None") -> WeightRange: ...
+
+    def note(self, key: Any, compute: Callable[["KnownBounds"], _Noted]) -> _Noted: ...
+
+    def largest(self, quantity: "Quantity", rows: Tensor) -> Tensor: ...
+
+    def merging_error(self, quantity: "Quantity", rows: Tensor, count: int) -> Any: ...
 
 
 class Quantity:
@@ -41,13 +70,13 @@ class Quantity:
         """The operands whose bounds decide how good its own are."""
         return ()
 
-    def bounds(self, at: "Relaxation") -> Box:
+    def bounds(self, at: KnownBounds) -> Box:
         raise NotImplementedError
 
-    def back(self, rows: Tensor, at: "Relaxation") -> Backward:
+    def back(self, rows: Tensor, at: KnownBounds) -> Backward:
         raise NotImplementedError
 
-    def follow(self, values: Sequence[Tensor], rows: Tensor, at: "Relaxation") -> Tensor:
+    def follow(self, values: Sequence[Tensor], rows: Tensor, at: KnownBounds) -> Tensor:
         """Its value under the lines that `back` chose for these rows, given its operands'."""
         raise NotImplementedError
 
@@ -77,7 +106,7 @@ class Given(Quantity):
         super().__init__(torch.Size(exact.shape).numel())
         self.exact, self.level = exact, exact.level
 
-    def bounds(self, at: "Relaxation") -> Box:
+    def bounds(self, at: KnownBounds) -> Box:
         return at.arithmetic.enclosing(at.exact(self.exact))
 
 
@@ -94,16 +123,16 @@ class Selection(Quantity):
         self.is_opaque = operand.level < self.level
         self.cost += 0 if self.is_opaque else 2 * operand.size
 
-    def bounds(self, at: "Relaxation") -> Box:
+    def bounds(self, at: KnownBounds) -> Box:
         (lower, upper), places = at[self.operands[0]], at.exact(self.exact)
         own = picked(lower, places)
         return Box(own, own if lower is upper else picked(upper, places))
 
-    def back(self, rows: Tensor, at: "Relaxation") -> Backward:
+    def back(self, rows: Tensor, at: KnownBounds) -> Backward:
         spread = scattered(rows, at.exact(self.exact), self.operands[0].size)
         return [spread], at.merging_error(self, rows, self._repeats)
 
-    def follow(self, values: Sequence[Tensor], rows: Tensor, at: "Relaxation") -> Tensor:
+    def follow(self, values: Sequence[Tensor], rows: Tensor, at: KnownBounds) -> Tensor:
         return picked(values[0], at.exact(self.exact)[:, None])
 
 
@@ -130,11 +159,11 @@ class Lookup(Quantity):
         self.is_opaque = table.level < self.level
         self.cost *= 8
 
-    def _places(self, at: "Relaxation", index: Tensor) -> Tensor:
+    def _places(self, at: KnownBounds, index: Tensor) -> Tensor:
         whole = index.nan_to_num(0.0).clamp(0, self._count - 1).long()
         return at.exact(self.exact) + self._stride * whole
 
-    def bounds(self, at: "Relaxation") -> Box:
+    def bounds(self, at: KnownBounds) -> Box:
         table, (least, most) = at[self.operands[0]], at[self.operands[1]]
         lower, upper = (picked(end, self._places(at, least)) for end in table)
         is_inside = (least >= 0) & (most < self._count)
@@ -148,7 +177,7 @@ class Lookup(Quantity):
             upper = torch.maximum(upper, picked(table.upper, places))
         return Box(lower.where(is_inside, torch.nan), upper.where(is_inside, torch.nan))
 
-    def back(self, rows: Tensor, at: "Relaxation") -> Backward:
+    def back(self, rows: Tensor, at: KnownBounds) -> Backward:
         least, most = at[self.operands[1]]
         known = rows * (least == most)[:, None]
         spread = scattered(known, self._places(at, least), self.operands[0].size)
@@ -156,7 +185,7 @@ class Lookup(Quantity):
             self, known, 1 + self.size
         )
 
-    def follow(self, values: Sequence[Tensor], rows: Tensor, at: "Relaxation") -> Tensor:
+    def follow(self, values: Sequence[Tensor], rows: Tensor, at: KnownBounds) -> Tensor:
         return picked(values[0], self._places(at, at[self.operands[1]].lower)[:, None])
 
 
@@ -164,14 +193,14 @@ class Joined(Quantity):
     def __init__(self, *operands: Quantity) -> None:
         super().__init__(sum(x.size for x in operands), *operands)
 
-    def bounds(self, at: "Relaxation") -> Box:
+    def bounds(self, at: KnownBounds) -> Box:
         sides = zip(*(at[x] for x in self.operands), strict=True)
         return Box(*(_side_by_side(ends) for ends in sides))
 
-    def back(self, rows: Tensor, at: "Relaxation") -> Backward:
+    def back(self, rows: Tensor, at: KnownBounds) -> Backward:
         return rows.split([x.size for x in self.operands], 2), None
 
-    def follow(self, values: Sequence[Tensor], rows: Tensor, at: "Relaxation") -> Tensor:
+    def follow(self, values: Sequence[Tensor], rows: Tensor, at: KnownBounds) -> Tensor:
         return _side_by_side(values)
 
 
@@ -203,7 +232,7 @@ class Affine(Quantity):
         self._fan = sum(max(x.linear.fan_in, x.linear.fan_out) for x in addends)
         self._keeps_sign = not (self.weights or any(x.is_negated for x in addends))
 
-    def bounds(self, at: "Relaxation") -> Box:
+    def bounds(self, at: KnownBounds) -> Box:
         centres, radii, negatives = [], [], []
         for (operand, linear, is_negated), weight in self._with_weights(at):
             centre, radius = halves(at[operand])
@@ -221,7 +250,7 @@ class Affine(Quantity):
             lower = lower.where(sum(negatives[1:], negatives[0]) > 0, lower.clamp(min=0))
         return Box(lower, centre + radius)
 
-    def back(self, rows: Tensor, at: "Relaxation") -> Backward:
+    def back(self, rows: Tensor, at: KnownBounds) -> Backward:
         offset, slack = at.note(self, self._offset_and_slack)
         flat, found = rows.flatten(0, 1), list[Tensor | None]()
         for (operand, linear, is_negated), weight in self._with_weights(at):
@@ -233,30 +262,30 @@ class Affine(Quantity):
         constant = dot(rows.abs(), slack)
         return found, constant if offset is None else constant + dot(rows, offset)
 
-    def follow(self, values: Sequence[Tensor], rows: Tensor, at: "Relaxation") -> Tensor:
+    def follow(self, values: Sequence[Tensor], rows: Tensor, at: KnownBounds) -> Tensor:
         parts = []
         for value, (addend, weight) in zip(values, self._with_weights(at), strict=True):
             own = addend.linear.apply(value.flatten(0, 1), weight.centre)
             parts.append((-own if addend.is_negated else own).view(*value.shape[:2], -1))
         return sum(parts[1:], parts[0])
 
-    def _with_weights(self, at: "Relaxation") -> list[tuple[Addend, Any]]:
+    def _with_weights(self, at: KnownBounds) -> list[tuple[Addend, Any]]:
         return [(x, at.weight(x.linear.weight)) for x in self.addends]
 
-    def error(self, at: "Relaxation", total: int) -> float:
+    def error(self, at: KnownBounds, total: int) -> float:
         """A share of each term's size that covers the model's rounding and the prover's."""
         own = at.arithmetic.total_error(total) if total else at.arithmetic.error(self._fan)
         return (compounded(self.rounding) + own) * (1 + at.arithmetic.total_error(self.size))
 
     def _reach(
-        self, linear: LinearMap, weight: Any, radius: Tensor, size: Tensor, at: "Relaxation"
+        self, linear: LinearMap, weight: Any, radius: Tensor, size: Tensor, at: KnownBounds
     ) -> Tensor:
         reach = linear.apply(radius, weight.size)
         if weight.radius is not None:
             reach = reach + linear.apply(size, weight.radius) * (2 + self.error(at, 0))
         return reach + at.arithmetic.floor if linear.weight else reach
 
-    def _offset_and_slack(self, at: "Relaxation") -> tuple[Tensor | None, Tensor]:
+    def _offset_and_slack(self, at: KnownBounds) -> tuple[Tensor | None, Tensor]:
         """The sum of the plain addends that are fixed, and how far the whole may be from linear."""
         offsets, slacks = [], []
         for (operand, linear, is_negated), weight in self._with_weights(at):
@@ -285,7 +314,7 @@ class Product(Quantity):
     def curved(self) -> Sequence[Quantity]:
         return self.operands if self.operands[0].level == self.operands[1].level else ()
 
-    def bounds(self, at: "Relaxation") -> Box:
+    def bounds(self, at: KnownBounds) -> Box:
         a, b = (at[x] for x in self.operands)
         ends = b[:1] if b.lower is b.upper else b
         lower, upper = torch.stack([x * y for x in a for y in ends]).aminmax(dim=0)
@@ -295,7 +324,7 @@ class Product(Quantity):
         size = magnitude(Box(lower, upper))
         return Box(*(at.arithmetic.unless_overflowing(end, size) for end in (lower, upper)))
 
-    def _plane(self, at: "Relaxation") -> tuple[list[Any], Any, Tensor]:
+    def _plane(self, at: KnownBounds) -> tuple[list[Any], Any, Tensor]:
         """The slope for each operand that moves, the offset, and how far the product may stray."""
         a, b = self.operands
         (centre_a, radius_a), (centre_b, radius_b) = halves(at[a]), halves(at[b])
@@ -308,13 +337,13 @@ class Product(Quantity):
         slack = radius_a * radius_b + error * size_a * size_b + at.arithmetic.floor
         return [centre_b[:, None], centre_a[:, None]], -centre_a * centre_b, slack
 
-    def back(self, rows: Tensor, at: "Relaxation") -> Backward:
+    def back(self, rows: Tensor, at: KnownBounds) -> Backward:
         slopes, offset, slack = at.note(self, self._plane)
         constant = dot(rows.abs(), slack)
         found = [None if slope is None else rows * slope for slope in slopes]
         return found, constant if offset is None else constant + dot(rows, offset)
 
-    def follow(self, values: Sequence[Tensor], rows: Tensor, at: "Relaxation") -> Tensor:
+    def follow(self, values: Sequence[Tensor], rows: Tensor, at: KnownBounds) -> Tensor:
         (first, second), offset, _ = at.note(self, self._plane)
         own = values[0] * first
         return own if second is None else own + values[1] * second + offset[:, None]
@@ -344,7 +373,7 @@ class Enclosed(Quantity):
     def curved(self) -> Sequence[Quantity]:
         return self._inputs if self.is_opaque else ()
 
-    def bounds(self, at: "Relaxation") -> Box:
+    def bounds(self, at: KnownBounds) -> Box:
         own = self._enclose(*(at[x] for x in self._inputs))
         if self.is_opaque:
             return own
@@ -354,14 +383,14 @@ class Enclosed(Quantity):
             lower, upper = lower - noise, upper + noise
         return own & without_nan(Box(lower, upper))
 
-    def _slack(self, at: "Relaxation") -> Tensor:
+    def _slack(self, at: KnownBounds) -> Tensor:
         assert self._noise
         noise = self._noise(*(at[x] for x in self._inputs))
         return noise * (1 + at.arithmetic.total_error(self.size)) + at.arithmetic.floor
 
-    def back(self, rows: Tensor, at: "Relaxation") -> Backward:
+    def back(self, rows: Tensor, at: KnownBounds) -> Backward:
         constant = dot(rows.abs(), at.note(self, self._slack)) if self._noise else None
         return [rows, *[None] * len(self._inputs)], constant
 
-    def follow(self, values: Sequence[Tensor], rows: Tensor, at: "Relaxation") -> Tensor:
+    def follow(self, values: Sequence[Tensor], rows: Tensor, at: KnownBounds) -> Tensor:
         return values[0]

@@ -9,7 +9,14 @@ from torch import Tensor
 
 from dl2c.proving.bounding.activations import Activation, Relu
 from dl2c.proving.bounding.exact_values import Exact, Level, Recipes, operands_first
-from dl2c.proving.bounding.quantities import Affine, Backward, Quantity, SearchedElements, dot
+from dl2c.proving.bounding.quantities import (
+    Affine,
+    Backward,
+    Quantity,
+    SearchedElements,
+    WeightRange,
+    dot,
+)
 from dl2c.proving.bounding.rounding_errors import Arithmetic, halves, magnitude
 from dl2c_runtime.env import taken
 from dl2c_runtime.regions.box import Box
@@ -65,12 +72,6 @@ class Computation:
     def most_rows(self, target: Quantity, device: torch.device) -> int:
         elements = _CPU_ELEMENTS if device.type == "cpu" else _DEVICE_ELEMENTS
         return max(1, elements // max(1, *(x.size for x in self.path(target))))
-
-
-class WeightRange(NamedTuple):
-    centre: Tensor | None = None
-    size: Tensor | None = None
-    radius: Tensor | None = None  # None if it is exact
 
 
 class LinearBound(NamedTuple):

@@ -9,8 +9,6 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as module_globals
-from torch.nn.modules.batchnorm import _NormBase
 
 from dl2c.proving.bounding.rounding_errors import Unbounded, shortening
 from dl2c.proving.claims import Results
@@ -21,6 +19,7 @@ from dl2c_runtime.models.copies import Copier, local_model
 from dl2c_runtime.models.isolation import isolated
 from dl2c_runtime.network.recording import Recording, outline
 from dl2c_runtime.plan import Measure
+from dl2c_runtime.torch_internals import BUFFERS, CHILDREN, PARAMETERS, NormLayer, has_global_hooks
 
 Built = TypeVar("Built")
 _KEPT = 8  # of each kind of test
@@ -151,7 +150,7 @@ def _attributes(models: Sequence[Any], tensors: list[Tensor]) -> list[Any] | Non
 
     Their weights and buffers are added to `tensors`.
     """
-    if module_globals._global_forward_hooks or module_globals._global_forward_pre_hooks:
+    if has_global_hooks():
         return None
     seen: list[Any] = []
     pending, places = [local_model(x) for x in models], dict[int, int]()
@@ -167,10 +166,10 @@ def _attributes(models: Sequence[Any], tensors: list[Tensor]) -> list[Any] | Non
                 return None
             elif not value:
                 continue
-            elif name == "_modules":
+            elif name == CHILDREN:
                 seen.append(list(value))
                 pending += value.values()
-            elif name == "_parameters" or (name == "_buffers" and isinstance(module, _NormBase)):
+            elif name == PARAMETERS or (name == BUFFERS and isinstance(module, NormLayer)):
                 for key, x in value.items():
                     if x is not None:  # its place shows which weights are tied
                         place = places.setdefault(id(x), len(tensors))

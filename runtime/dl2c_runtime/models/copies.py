@@ -11,8 +11,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.lazy import LazyModuleMixin
+
+from dl2c_runtime.torch_internals import (
+    BUFFERS,
+    CHILDREN,
+    COMPILED_CALL,
+    COMPILED_CHILD,
+    PARAMETERS,
+    NormLayer,
+)
 
 SOURCE = "_dl2c_source"  # the attribute of a copy that holds the module it was made from
 _UNCHANGING = {bool, int, float, str, type(None)}
@@ -113,10 +121,10 @@ class Copier:
         """The attributes of a copy in eval mode."""
         # The flag is set directly, since an overridden train() may do more, such as merge weights.
         changes: dict[str, Any] = {"training": False}
-        if isinstance(module, _NormBase):  # it writes no buffer in eval mode
-            self._copies |= {id(x): x for x in module._buffers.values()}
+        if isinstance(module, NormLayer):  # it writes no buffer in eval mode
+            self._copies |= {id(x): x for x in vars(module)[BUFFERS].values()}
         elif isinstance(module, nn.RNNBase):  # cuDNN differentiates it only in training mode
-            self._copies |= {id(x): x for x in module._parameters.values()}
+            self._copies |= {id(x): x for x in vars(module)[PARAMETERS].values()}
             changes = {"training": True, "dropout": 0.0}
         state = vars(module).copy()
         for name, value in state.items():  # most are plain, or hold no hooks yet
@@ -124,12 +132,12 @@ class Copier:
                 state[name] = kind() if name in _REGISTERS and not value else self.value(value)
         # A wrapper would talk to other processes, or run compiled code that holds the original.
         if isinstance(module, nn.parallel.DistributedDataParallel):
-            changes["forward"] = state["_modules"]["module"].__call__
+            changes["forward"] = state[CHILDREN]["module"].__call__
             # A call that is already under way has the wrapper's own `forward`.
             changes |= {"require_backward_grad_sync": False, "require_forward_param_sync": False}
-        elif "_orig_mod" in state["_modules"]:
-            changes["forward"] = state["_modules"]["_orig_mod"].__call__
-        state.pop("_compiled_call_impl", None)
+        elif COMPILED_CHILD in state[CHILDREN]:
+            changes["forward"] = state[CHILDREN][COMPILED_CHILD].__call__
+        state.pop(COMPILED_CALL, None)
         return state | changes
 
     def _module(self, module: nn.Module) -> None:

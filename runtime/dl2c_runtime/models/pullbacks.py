@@ -17,6 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dl2c_runtime.env import Env
 from dl2c_runtime.models.calls import Call, Output
+from dl2c_runtime.torch_internals import backward_of
 
 
 @dataclass
@@ -158,7 +159,7 @@ class Pullback:
 
 
 def _is_once_differentiable(node: Any) -> bool:
-    code = node._forward_cls.backward.__code__
+    code = backward_of(node).__code__
     return code.co_qualname.startswith("once_differentiable")
 
 

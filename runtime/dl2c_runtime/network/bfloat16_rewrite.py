@@ -13,6 +13,7 @@ from torch import Tensor, fx
 
 from dl2c_runtime.network import folding
 from dl2c_runtime.network.fx_graphs import SIZES, aten, calls_of, varying
+from dl2c_runtime.torch_internals import has_bfloat16_products, onednn_convolution, onednn_weight
 
 _LARGE_MATRIX = 2**17  # elements; a smaller one, such as a last layer, stays exact at little cost
 # These take bfloat16 as it comes. Every other operation gets float32 again.
@@ -27,7 +28,7 @@ def has_instructions() -> bool:
     """Whether this processor multiplies in bfloat16, and torch lets it."""
     is_allowed = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return bool(is_allowed and is_wide and torch.cpu._is_avx512_bf16_supported())
+    return bool(is_allowed and is_wide and has_bfloat16_products())
 
 
 def products(graph: fx.Graph, constants: Sequence[Tensor]) -> float:
@@ -90,8 +91,8 @@ def _narrow_convolution(node: Any, growth: float) -> None:
 
 def _packed(prepared: Any, settings: list[Any], size: list[int] | None) -> tuple[Any, ...]:
     """The weight, the bias, and the weight in the order that oneDNN's forward pass reads it."""
-    weight, bias = (x if x is None else x.bfloat16() for x in prepared[:2])
-    return weight, bias, torch.ops.mkldnn._reorder_convolution_weight(weight, *settings, size)
+    weight, bias = prepared[0].bfloat16(), None if prepared[1] is None else prepared[1].bfloat16()
+    return weight, bias, onednn_weight(weight, settings, size)
 
 
 def _convolved(x: Tensor, *rest: Any) -> Tensor:
@@ -102,8 +103,7 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Any, settings: list[Any], has_relu: bool) -> Tensor:
         ctx.weight, bias, packed = weights
-        after = "relu" if has_relu else "none"
-        result = torch.ops.mkldnn._convolution_pointwise(x, packed, bias, *settings, after, [], "")
+        result = onednn_convolution(x, packed, bias, settings, has_relu)
         ctx.settings = settings
         ctx.save_for_backward(x, result if has_relu else None)
         return result

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from dl2c_runtime.network.recording import Recording, Slot, Untraceable
+from dl2c_runtime.torch_internals import schema_of
 
 aten = torch.ops.aten
 SIZES = (2, 3)  # of the two batches that are recorded
@@ -117,7 +118,7 @@ def compiled(graph: fx.Graph, hoists: bool) -> Network:
 
 
 def _writes(node: fx.Node) -> bool:
-    schema = getattr(node.target, "_schema", None)
+    schema = schema_of(node.target)
     return bool(schema and schema.is_mutable)
 
 
@@ -127,7 +128,7 @@ def _remove_writes(graph: fx.Graph) -> None:
     roots: dict[fx.Node, fx.Node] = {}
     names: dict[fx.Node, list[fx.Node]] = {}  # of each root
     for node in graph.nodes:
-        schema = getattr(node.target, "_schema", None)
+        schema = schema_of(node.target)
         is_alias = schema and any(x.alias_info for x in schema.returns) and node.args
         is_item = node.target is operator.getitem and node.args[0].op != "placeholder"
         first = node.args[0] if is_alias or is_item else None

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from dl2c_runtime.torch_internals import TorchDispatchMode
 
 _TO_ARRAY = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 

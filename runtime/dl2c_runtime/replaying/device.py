@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dl2c_runtime.torch_internals import stop_allocating_to
+
 _ALIGNMENT = 512  # bytes, as torch's allocator gives
 _MEMORY_SHARE = 1 / 16  # of the GPU; a larger step gains little from a replay
 _TURN = threading.RLock()  # one for all devices, since torch allows one capture at a time
@@ -86,7 +88,7 @@ class GraphDevice:
             self.is_spoilt = True
             self._kept += [graph, blank := torch.cuda.CUDAGraph()]
             with suppress(RuntimeError):
-                torch._C._cuda_endAllocateToPool(self.device.index, self._pool)
+                stop_allocating_to(self._pool, self.device)
             with suppress(RuntimeError):  # a capture that ends well resets the generator
                 blank.capture_begin(capture_error_mode="thread_local")
                 try:

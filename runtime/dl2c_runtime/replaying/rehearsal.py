@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from dl2c_runtime import torch_internals
 from dl2c_runtime.network.fx_graphs import aten
+from dl2c_runtime.torch_internals import tree_leaves
 
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
