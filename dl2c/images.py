@@ -14,7 +14,7 @@ _SHOWN_SIDE = 224
 
 
 def read(path: Path, shapes: Sequence[tuple[int, ...]], white: float) -> Tensor:
-    """In the layout of the first shape that fits it, or else with its channels first."""
+    """Reads an image in the first of the shapes that fits it, or else with its channels first."""
     with require("PIL.Image", "files").open(path) as stored:
         image = require("PIL.ImageOps", "files").exif_transpose(stored)
     if image.mode.startswith("I;16"):

@@ -41,7 +41,10 @@ def check_not_input(output: Path, inputs: Iterable[Path]) -> None:
 
 
 class OutputFolder:
-    """It holds the files of one run. A hidden record lists them, with a hash of each."""
+    """A folder that a command writes.
+
+    It holds the files of one run. A hidden record lists them, with a hash of each.
+    """
 
     def __init__(self, path: Path, inputs: Iterable[Path]) -> None:
         self.path, self._inputs = path, list(inputs)
@@ -101,7 +104,7 @@ def sha256_of(path: Path) -> str:
 
 
 def _check_writable(path: Path) -> None:
-    """Renaming and deleting ignore a file's own permissions."""
+    """Refuses a read-only file, since renaming and deleting ignore its permissions."""
     if not path.stat().st_mode & stat.S_IWUSR:
         raise ValueError(f"{path} is read-only; choose another output")
 

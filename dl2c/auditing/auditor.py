@@ -161,7 +161,7 @@ class Auditor:
     def _add_to(
         self, constraints: Sequence[Constraint], inputs: Mapping[str, Any], batch: Batch
     ) -> None:
-        """An interrupted batch counts for none of the constraints."""
+        """Adds a batch to the findings. An interrupted batch counts for none of the constraints."""
         self.findings |= {
             own.name: self.findings[own.name].joined(
                 self._run(own, inputs, partial(self._measure, own, batch)), self._settings.worst

@@ -37,7 +37,7 @@ class Decision(NamedTuple):
 
 @dataclass
 class _Prospects:
-    """Of the proofs for one constraint."""
+    """Tracks whether proofs of one constraint are still worth trying."""
 
     is_promising: bool = False  # the last attempt proved a sample
     failures: int = 0

@@ -23,7 +23,7 @@ _RARELY = 0.01
 
 
 class Shares(NamedTuple):
-    """Of the samples. They add up to 1."""
+    """The share of the samples that has each verdict. The shares add up to 1."""
 
     refuted: float
     proved: float
@@ -32,7 +32,7 @@ class Shares(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Findings:
-    """For one constraint."""
+    """What an audit found out about one constraint."""
 
     texts: Sequence[str]
     counts: Tensor
@@ -123,14 +123,14 @@ class Findings:
 
     @property
     def _collapses(self) -> list[Predictions]:
-        """One call of each model that has collapsed in all of its calls."""
+        """Returns one call of each model that has collapsed in all of its calls."""
         working = {own.model for own in self.calls if own.sees_the_data and not own.collapse()}
         found = (own for own in self.calls if own.model not in working and own.collapse())
         return list({own.model: own for own in found}.values())
 
     @property
     def objections(self) -> list[str]:
-        """Why `satisfied` says nothing good about the models, however high it is."""
+        """The reasons why `satisfied` says nothing good about the models, however high it is."""
         whole, rules = self.violations
         found = [
             f"model {own.model} {own.collapse()}"

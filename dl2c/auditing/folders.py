@@ -20,7 +20,7 @@ _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
 class ImageFolder(BatchSource):
-    """Field 0 is the image, and field 1 its class."""
+    """A folder of images as a data set. Field 0 is the image, and field 1 its class."""
 
     def __init__(self, root: Path, request: Request) -> None:
         self._root, self._request = root, request

@@ -28,7 +28,10 @@ class Converter:
         self.scales: dict[str, float] | None = None  # the first batch settles them
 
     def __call__(self, given: Mapping[str, Any], sources: Mapping[str, str]) -> dict[str, Any]:
-        """`sources` says, for an input such as `x2`, which input's field it comes from."""
+        """Converts a batch to what the spec declares.
+
+        `sources` says, for an input such as `x2`, which input's field it comes from.
+        """
         kinds = {name: own.kind for name, own in self._inputs.items()}
         values = {k: x if kinds[k] == "any" else as_tensor(x) for k, x in given.items()}
         tensors = {name: x for name, x in values.items() if isinstance(x, Tensor)}

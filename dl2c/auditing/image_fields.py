@@ -41,7 +41,7 @@ class ImageShape(NamedTuple):
 
 
 class ImageReader:
-    """It adds to `notes` whatever it does to an image that could change a figure."""
+    """Turns images into tensors, and adds to `notes` each change that could alter a figure."""
 
     def __init__(self, inputs: Iterable[Input], resize: str, notes: dict[str, None]) -> None:
         shapes = {x.name: shape for x in inputs if (shape := ImageShape.of(x))}

@@ -29,7 +29,10 @@ def views_of(
     bindings: Mapping[str, Any],
     witness: Mapping[str, Tensor],
 ) -> list[ModelView]:
-    """The bindings and the witness are a batch of one sample."""
+    """Returns what the models make of one counterexample.
+
+    The bindings and the witness are a batch of one sample.
+    """
     env = constraint.bound(bindings)
     env.backend = "torch"
     like = next((x for x in env.values() if isinstance(x, Tensor) and x.is_floating_point()), None)

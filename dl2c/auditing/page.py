@@ -37,7 +37,7 @@ class Reportable(Protocol):
 
 
 def fragment(report: Reportable) -> str:
-    """Its styles apply only inside it, so it can stand in a notebook."""
+    """Returns the report as HTML whose styles apply only inside it, as a notebook needs."""
     can_draw = importlib.util.find_spec("PIL") is not None
     return _template().render(report=report, about=report.provenance or {}, can_draw=can_draw)
 

@@ -41,7 +41,7 @@ def expected_names(request: Request) -> list[str]:
 
 
 class TableRows(BatchSource):
-    """Its fields have the names of the inputs."""
+    """The rows of a table as a data set, whose fields have the names of the inputs."""
 
     def __init__(self, table: Table, request: Request) -> None:
         self._table, self._request, self._columns = table, request, NameMatcher(table.columns)
@@ -286,7 +286,7 @@ class TableRows(BatchSource):
 
 
 def _holds_image(cell: Any) -> bool:
-    """Hugging Face's Parquet files store an image as its file's bytes and path."""
+    """Whether a cell has a file's bytes and path, as Hugging Face's Parquet files store images."""
     return is_image(cell) or (isinstance(cell, Mapping) and isinstance(cell.get("bytes"), bytes))
 
 

@@ -136,7 +136,7 @@ def audit(
 
 @contextmanager
 def _process_group() -> Iterator[int | None]:
-    """The rank, under torchrun."""
+    """Yields this process's rank under torchrun, and otherwise None."""
     from torch import distributed
 
     if not distributed.is_torchelastic_launched():

@@ -57,7 +57,7 @@ class Algebra:
         self.work = 0  # roughly, the parts of terms that it has handled
 
     def made(self, kind: Callable[..., Any], *fields: Any) -> Any:
-        """The one object of that kind with these fields."""
+        """Returns the one object of that kind with these fields."""
         key = (kind, *fields)
         if (found := self._made.get(key)) is None:
             found = self._made[key] = kind(*fields)
@@ -195,7 +195,7 @@ class Algebra:
         return self.applied(np.multiply, a, b)
 
     def applied(self, function: Callable[..., Any], *parts: Expression) -> Expression:
-        """`function` takes numbers or arrays."""
+        """Returns the term for `function` of these parts. It must take numbers and arrays."""
         terms = [x for x in parts if isinstance(x, Term)]
         if not terms:
             return np.asarray(function(*parts)).item()
@@ -213,7 +213,7 @@ class Algebra:
     def choice(
         self, index: Expression, options: Sequence[Expression], of_flags: bool = False
     ) -> Expression:
-        """The option at `index`, which is in range."""
+        """Returns the option at `index`, which must be in range."""
         if not isinstance(index, Term):
             return options[int(index)]
         if isinstance(index, Datum):
@@ -243,7 +243,7 @@ class Algebra:
         return self.made(LabelVariable, reading.size, position, (), reading, anchor)
 
     def _without_data(self, x: Expression) -> Expression:
-        """For a sum that is compared with 0: its integer of the data, as digits.
+        """Replaces the integer of the data with its digits, in a sum that is compared with 0.
 
         The digits have the place values of the labels beside them. So long addition needs no more
         than a carry, and one diagram serves every sample.
@@ -278,7 +278,7 @@ class Algebra:
 
     @recursive
     def branches(self, x: Expression, variable: LabelVariable) -> tuple[Expression, ...]:
-        """What remains of `x` for each value of the variable."""
+        """Returns what remains of `x` for each value of the variable."""
         if not isinstance(x, Term) or variable not in x.support:
             return (x,) * variable.size
         if isinstance(x, Among | ValueTable):
@@ -295,7 +295,7 @@ class Algebra:
         return found
 
     def rebuilt(self, x: Term, changes: dict[Term, Expression]) -> Expression:
-        """`x` with some of its parts replaced."""
+        """Returns `x` with some of its parts replaced."""
         parts = list(map(changes.get, x.parts, x.parts))
         self.work += 8
         if isinstance(x, Junction):
@@ -314,11 +314,11 @@ class Algebra:
         )
 
     def moved(self, x: Among | ValueTable, variable: LabelVariable) -> Expression:
-        """The same test or table, of another variable."""
+        """Returns the same test or table, about another variable."""
         return self.made(type(x), variable, x.mask if isinstance(x, Among) else x.values)
 
     def given(self, x: Expression, values: dict[LabelVariable, int]) -> Expression:
-        """What remains of `x` once these variables have these values."""
+        """Returns what remains of `x` once these variables have these values."""
         known = x.support & values.keys() if isinstance(x, Term) else ()
         return reduce(lambda rest, v: self.branches(rest, v)[values[v]], known, x)
 

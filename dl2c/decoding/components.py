@@ -63,7 +63,7 @@ class Components:
         return done[x]
 
     def _bundled(self, conjuncts: list[Expression]) -> Expression:
-        """Wide conjuncts that ask the same of the same labels advance as one.
+        """Joins wide conjuncts that ask the same of the same labels, so that they advance as one.
 
         "At most one token begins a role" is a conjunct for each token. As a bundle, it has two
         remainders after each token, and a state holds one term for each role.

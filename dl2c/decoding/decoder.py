@@ -76,7 +76,10 @@ class Decoder:
     @torch.compiler.disable
     @torch.no_grad()
     def __call__(self, timeout: float | None, /, **bindings: Any) -> Decoded:
-        """`timeout` is in seconds for the whole call. Only the solver looks at the clock."""
+        """Returns the most probable labels that satisfy the rule.
+
+        `timeout` is in seconds for the whole call. Only the solver looks at the clock.
+        """
         constraint, deadline = self._constraint, timeout and time.monotonic() + timeout
         env = constraint.signature.bind(constraint.name, bindings)
         env.backend = constraint.backend

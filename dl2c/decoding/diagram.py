@@ -76,7 +76,7 @@ class Compiler:
         return Diagram(nodes, root)
 
     def _smallest(self, formula: Expression, work: int) -> Diagram:
-        """The smallest diagram of a few orders."""
+        """Builds a diagram in each of a few variable orders, and returns the smallest."""
         if not isinstance(formula, Term):
             return Diagram([], int(formula))
         labels = sum(not variable.reading for variable in formula.support)

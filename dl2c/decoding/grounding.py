@@ -39,7 +39,7 @@ class Draws:
         return np.arange(math.prod(shape)).reshape(shape) * len(self.shapes) + source
 
     def located(self, element: int) -> tuple[int, int]:
-        """The source of an element, and its place there."""
+        """Returns the source of an element, and its place there."""
         place, source = divmod(max(element, ~element), len(self.shapes))
         return source, place
 
@@ -335,7 +335,7 @@ def _mapped(function: Callable[..., Expression], arrays: Sequence[Any], dtype: A
 
 
 def _plain(array: np.ndarray, dtype: Any) -> np.ndarray:
-    """An array of numbers, if it holds no term."""
+    """Converts the array to numbers, if it holds no term."""
     if any(issubclass(kind, Term) for kind in set(map(type, array.flat))):
         return array
     return np.array(array.tolist(), {BOOL: bool, INT: np.int64}.get(dtype)).reshape(array.shape)

@@ -121,7 +121,7 @@ class _Pass:
         )
 
     def buffers(self, dtype: str) -> list[Any]:
-        """One for the slots, one for the sets and one for the nodes."""
+        """Declares three buffers: for the slots, for the sets and for the nodes."""
         return [self.tl.buffer(dtype, n, True) for n in (self.slots, self.sets, self.nodes)]
 
     def number(self, value: float) -> Any:
@@ -236,7 +236,7 @@ def _downward(own: _Pass, whole: Any, of_slots: Any, of_sets: Any, of_nodes: Any
 
 
 def _write_gradient(own: _Pass, slopes: Any, gradient: Any) -> None:
-    """Through the softmax, the gradient is the prior less the posterior."""
+    """Writes the gradient of the scores, which is the prior minus the posterior."""
     tl, starts = own.tl, own.tables.label_starts
     plain = tl.exp if own.semiring is _LOGS else lambda x: x
     for column in tl.range(own.width):

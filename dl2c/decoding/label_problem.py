@@ -109,7 +109,7 @@ class LabelProblem:
         return instances if instances < self.owner.too_large else None
 
     def _label_the_rest(self) -> None:
-        """`decode` also answers for the rows and the coins that the formula never reads."""
+        """Adds the rows and coins that the formula never reads, since `decode` labels them too."""
         draws = self.draws
         for index, source in enumerate(self.owner.formula.sources):
             elements = draws.elements(index)
@@ -207,7 +207,7 @@ class Problems:
             self.too_large = instances
 
     def scores(self, env: Env, operands: Sequence[Any]) -> Tensor:
-        """All scores of a sample in one row."""
+        """Returns all scores of a sample in one row."""
         parts = [widened(operands[place]) for place in self.scored]
         parts = [x.flatten(1) if x.ndim > 1 else x[:, None] for x in parts]
         if not parts:
@@ -217,7 +217,7 @@ class Problems:
     def groups(
         self, env: Env, operands: Sequence[Any]
     ) -> list[tuple[LabelProblem, list[int] | None]]:
-        """Each problem with its samples, which are None if it serves them all."""
+        """Returns each problem with its samples, or with None if it serves them all."""
         lengths = {name: env[name] for name in self._sizes}
         shared = {place: as_array(operands[place]) for place in self._shared}
         with self.lock:

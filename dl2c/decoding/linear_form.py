@@ -40,7 +40,7 @@ class LinearForm:
         return self._implied({ONE: 1}, formula)
 
     def _implied(self, condition: Row, x: Expression) -> Iterator[Row]:
-        """The formula must hold where the condition is 1."""
+        """Yields the rows that make the formula hold wherever the condition is 1."""
         if isinstance(x, Junction) and x.is_and:
             for part in x.parts:
                 yield from self._implied(condition, part)

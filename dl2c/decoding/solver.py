@@ -151,7 +151,7 @@ def _cheapest(
     bounds: np.ndarray,
     deadline: float,
 ) -> np.ndarray | None:
-    """The best columns of 0 and 1, or None if there are none."""
+    """Returns the 0-1 solution of least cost, or None if there is none."""
     first, width = common[0], own[0].shape[1]
     first = sparse.csr_array((first.data, first.indices, first.indptr), (first.shape[0], width))
     matrix, least = sparse.vstack([first, own[0]], "csr"), np.concatenate([common[1], own[1]])

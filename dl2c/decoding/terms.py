@@ -155,7 +155,7 @@ def bounds(x: Expression) -> tuple[float, float]:
 
 
 def addends(x: Expression) -> tuple[list[tuple[Term, float]], float]:
-    """The terms of a sum with their weights, and its constant."""
+    """Returns the terms of a sum with their weights, and its constant."""
     if isinstance(x, Sum):
         return list(zip(x.parts, x.weights, strict=True)), x.constant
     return ([(x, 1)], 0) if isinstance(x, Term) else ([], x)

@@ -46,13 +46,13 @@ def _normal(relation: str, a: Value, b: Value) -> tuple[str, Value, Value]:
 
 
 def compare_elements(relation: str, a: Value, b: Value) -> Value:
-    """A comparison where a number or a mask is wanted."""
+    """Lowers a comparison where a number or a mask is wanted."""
     relation, a, b = _normal(relation, a, b)
     return apply(ops.COMPARISONS[relation], *promote(a, b))
 
 
 def compare(context: Context, relation: str, a: Value, b: Value) -> Node:
-    """A comparison as a formula, which is about every element."""
+    """Lowers a comparison as a formula, which is about every element."""
     relation, a, b = _normal(relation, a, b)
     if bound := _on_searched_category(context, relation, a, b):
         return closed(context, bound)
@@ -64,7 +64,7 @@ def compare(context: Context, relation: str, a: Value, b: Value) -> Node:
 
 
 def compare_each(context: Context, relation: str, a: Value, b: Value) -> TensorFormula:
-    """A comparison as one formula for each element."""
+    """Lowers a comparison as one formula for each element."""
     relation, a, b = _normal(relation, a, b)
     if bound := _on_searched_category(context, relation, a, b):
         return bound
@@ -79,7 +79,7 @@ def as_formula(context: Context, value: Value) -> TensorFormula:
 
 
 def as_probability(value: Value) -> Value:
-    """A term that is not a `bool`, where a formula is wanted."""
+    """Reads a term as a probability, where a formula is wanted and the term is no `bool`."""
     if value.kind in ("prob", "multilabel"):
         return probabilities(value)
     raise Fault(

@@ -30,7 +30,7 @@ _LowerFormula = Callable[[Context, Tree], Node]
 
 
 def collection(context: Context, value: Value, tree: Tree) -> membership.Collection:
-    """What stands after `in`, where `value` stands before it."""
+    """Lowers the set, range or tensor after `in`. `value` is what stands before it."""
     reader = context.statement.reader
     with visiting(context, tree):
         if tree.data == "set":
@@ -75,7 +75,7 @@ def searched(context: Context, binder: Any) -> tuple[str, quantifiers.Searched]:
 
 
 def names_of(binder: Any) -> list[str]:
-    """The variables that a binder brings in."""
+    """Returns the variables that a binder brings in."""
     head = binder.children[binder.data in ("searched", "searched_scalar")]
     return [str(name) for name in ([head] if isinstance(head, Token) else head.children)]
 
@@ -175,7 +175,7 @@ def quantified(
 def _guarded(
     context: Context, formula: _LowerFormula, limits: list[Value], guard: Tree | None, body: Tree
 ) -> list[Node]:
-    """The body, then the mask of admitted bindings if there is one."""
+    """Returns the body, then the mask of admitted bindings if there is one."""
     parts = each(context, formula, [guard, body] if guard else [body])
     flags = [ops.to_rank(flag.at(context.axes), len(context.axes)) for flag in limits]
     flags += [ops.crisp(parts[0])] if guard else []

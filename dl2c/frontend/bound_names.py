@@ -21,12 +21,12 @@ class Bindings(Protocol):
     def names(self) -> Collection[str]: ...
 
     def kind(self, name: str) -> tuple[str, Shape]:
-        """model, real, int or bool, and a shape."""
+        """Returns "model", "real", "int" or "bool" for what is bound to the name, and its shape."""
 
     def integer(self, name: str) -> int: ...
 
     def count(self, name: str) -> int:
-        """Of a mask's true elements."""
+        """Returns how many elements of a mask are true."""
 
     def shape(
         self,
@@ -36,7 +36,7 @@ class Bindings(Protocol):
         arguments: Arguments,
         keywords: tuple[str, ...] = (),
     ) -> Shape:
-        """Of a model's result (`part` is None), or of a layer, attention or weight.
+        """Returns the shape of a model's result (if `part` is None), layer, attention or weight.
 
         `keywords` names the last arguments.
         """

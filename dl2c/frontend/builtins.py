@@ -125,7 +125,7 @@ def log_probabilities(x: Value) -> Value:
 
 
 def _expectation(p: Value, terms: Value, axis: Value | None) -> Value:
-    """The sum of p times terms, where 0 times an infinity is 0."""
+    """Returns the sum of p times terms, where 0 times an infinity is 0."""
 
     def weighted(p: Node, term: Node) -> Node:
         vanishes = ops.both(ops.eq(p, 0), ops.ne(ops.finite(term), term))
@@ -225,7 +225,7 @@ def _concat(*parts: Value, axis: Value | None = None) -> Value:
 
 
 def stack(items: list[Value]) -> Value:
-    """A list literal."""
+    """Stacks the items of a list literal along a new first axis."""
     if not items:
         return literal([], INT)
     if len({item.shape for item in items}) > 1:

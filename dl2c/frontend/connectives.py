@@ -54,7 +54,7 @@ _WORDS = {"disjunction": "or", "implication": "->", "iff": "<->", "xor": "xor"}
 
 @recursive
 def formula(context: Context, tree: Tree) -> Node:
-    """`tree` as a formula, with one axis for each quantifier around it."""
+    """Lowers `tree` as a formula, with one axis for each quantifier around it."""
     with visiting(context, tree):
         if inlined := inline(context, tree, formula, is_formula=True):
             return inlined
@@ -79,7 +79,7 @@ def formula(context: Context, tree: Tree) -> Node:
 
 @recursive
 def elementwise(context: Context, tree: Tree) -> TensorFormula:
-    """`tree` as one formula for each element."""
+    """Lowers `tree` as one formula for each element."""
     with visiting(context, tree):
         if inlined := inline(context, tree, elementwise, is_formula=True):
             return inlined
@@ -122,7 +122,7 @@ def plain(context: Context, tree: Tree) -> Tree:
 
 
 def chain(context: Context, children: Sequence[Any]) -> list[tuple[str, Value, Value]]:
-    """The relation and the two sides of each link of `a < b <= c`."""
+    """Returns the relation and the two sides of each link of `a < b <= c`."""
     values = expressions.compared(context, children[::2])
     if any(value.is_set and value.rank for value in values):
         raise Fault("a set cannot be compared", "write `t in {a, b}` or `t not in {a, b}`")
@@ -192,7 +192,7 @@ def _reduction_arguments(context: Context, call: Tree) -> tuple[TensorFormula, l
 
 
 def _listed(context: Context, tree: Tree) -> TensorFormula:
-    """`[A, B, ...]`, as a formula with one more axis at the front."""
+    """Lowers `[A, B, ...]`, as a formula with one more axis at the front."""
     inner = replace(context, conditional=True)
     with visiting(context, tree):
         parts = [self_contained(context, x) for x in each(inner, elementwise, tree.children)]
@@ -200,7 +200,7 @@ def _listed(context: Context, tree: Tree) -> TensorFormula:
 
 
 def _same_for_each(context: Context, tree: Tree) -> TensorFormula:
-    """A formula that is one truth, whatever the elements around it."""
+    """Lowers a formula that has one truth value, whatever the elements around it."""
 
     def build(layout: Layout) -> Node:
         spare = (Axis(1, len(context.axes) + place) for place in range(len(layout)))

@@ -114,7 +114,7 @@ def as_integer(value: Value, use: str) -> Value:
 
 
 def prefer_integers(value: Value) -> None:
-    """`param k = 3` is real until it is used as an integer."""
+    """Raises `NeedsIntegers` if the value reads a param with no type, such as `param k = 3`."""
     if value.weak and (names := _untyped_params(value.node, deep=True)):
         raise NeedsIntegers(names)
 

@@ -71,7 +71,7 @@ def for_type(name: str, types: Collection[str]) -> str:
 
 
 def for_attribute(name: str, functions: Collection[str]) -> str | None:
-    """For a term's method or property in NumPy or PyTorch."""
+    """Returns what to write instead of a method or property of NumPy or PyTorch."""
     if name in functions:
         return f"write `{name}(...)` around the term"
     return {

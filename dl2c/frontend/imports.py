@@ -36,7 +36,10 @@ class _Joiner:
         self.imported: list[Imported] = []
 
     def add(self, source: Source, chain: list[Path]) -> None:
-        """`chain` ends with the file of `source`, after the files that led to it."""
+        """Adds a file and its imports.
+
+        `chain` ends with the file of `source`, after the files that led to it.
+        """
         statements: list[Any] = [x for x in parse(source) if x.data == "import_"]
         text = source.text
         for statement in statements:  # blanks keep the line and the column of all that follows

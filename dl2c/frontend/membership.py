@@ -107,7 +107,7 @@ def _with_last_axis(value: Value) -> Value:
 
 
 def of_items(items: list[Value]) -> Collection:
-    """The set `{a, b, ...}`."""
+    """Returns the set `{a, b, ...}`."""
     for item in items:
         if item.rank:
             raise Fault(
@@ -134,7 +134,7 @@ def of_tensor(context: Context, tensor: Value) -> Collection:
 
 
 def of_range(context: Context, value: Value, arguments: list[Value]) -> Collection:
-    """The integers of `range(...)`."""
+    """Returns the integers of `range(...)`."""
     if (value.integer or value).dtype is not REAL and len(arguments) in (1, 2) and not value.scores:
         start, stop = [of_size(0), *arguments][-2:]
         start, stop = (as_integer(end, "the end of a range") for end in (start, stop))

@@ -53,7 +53,7 @@ def call(
 
 
 def result(model: ModelSymbol, name: str, called: Value, dialect: str | None) -> Value:
-    """One of the results of a model that declares several."""
+    """Returns one of the results of a model that declares several."""
     kind, shape = model.results[name]
     place = list(model.results).index(name), len(model.results)
     node = ops.output(

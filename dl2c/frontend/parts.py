@@ -9,7 +9,10 @@ from dl2c.ir.types import BOOL, TRUTH
 
 
 def split(body: Node, text: str, listed: Mapping[Node, list[str]]) -> tuple[Part, ...]:
-    """`listed` has the text of each operand of each comma."""
+    """Splits a constraint into the rules that reports list.
+
+    `listed` has the text of each operand of each comma.
+    """
     fires = _antecedents(body)
     always = ops.holds(ops.constant(True, BOOL))
     found: dict[Node, str] = {}

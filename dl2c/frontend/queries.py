@@ -141,7 +141,7 @@ def outline(statements: list[Any]) -> Outline:
 
 
 def _upper_bounds(tree: Any) -> Iterator[tuple[str | None, Any]]:
-    """Each name that this interval or comparison bounds from above, with the bound."""
+    """Yields each name that this interval or comparison bounds from above, with the bound."""
     if tree.data in ("interval", "searched", "searched_like") and (bound := tree.children[-1]):
         name = _picked_from(tree.children[0]) if tree.data == "interval" else names_of(tree)[0]
         if bound.data == "list":

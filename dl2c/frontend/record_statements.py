@@ -19,7 +19,10 @@ Constant = Callable[[Tree, str], Value]
 
 
 def declared_record(name: Token, trees: Sequence[Any], constant: Constant) -> RecordType:
-    """`constant` works out a term that must be known to compile."""
+    """Builds the type of a `record` statement.
+
+    `constant` works out a term that must be known to compile.
+    """
     fields: dict[str, FieldType] = {}
     start = 0
     for tree in trees:

@@ -64,12 +64,12 @@ class Value:
         return None
 
     def moved(self, node: Node, **changes: Any) -> "Value":
-        """The same elements, or some of them, in another arrangement."""
+        """Returns a value for `node`, which holds some of these elements in another arrangement."""
         lost = dict.fromkeys(("offset", "scores", "integer", "call", "record", "flags"))
         return replace(self, node=node, **{"nonzero": (), **lost, **changes})
 
     def computed(self, node: Node, **changes: Any) -> "Value":
-        """Other elements along the same quantifier axes."""
+        """Returns a value for `node`, which holds new elements along the same quantifier axes."""
         plain = {"kind": "real", "bounds": None, "is_set": False, "is_label": False}
         return self.moved(node, **plain | {"categories": ()} | changes)
 
@@ -82,7 +82,7 @@ class Value:
         return ops.view(self.node, axes=(*outer, *padding, *range(len(self.axes), self.node.rank)))
 
     def filled(self, axes: Sequence[Axis], shape: Shape | None = None) -> Node:
-        """Like `at`, but with every axis at its full size."""
+        """Returns the node as `at` does, but with every axis at its full size."""
         shape = self.shape if shape is None else shape
         return ops.broadcast_to(self.at(axes, len(shape)), (*(a.size for a in axes), *shape))
 

@@ -19,7 +19,7 @@ Lowered = TypeVar("Lowered")
 
 
 class TooLarge(Fault):
-    """Past a limit, lowering stops at once and looks for no more faults."""
+    """The spec is past a limit of size, so lowering stops and looks for no more faults."""
 
 
 @contextmanager

@@ -46,7 +46,7 @@ def label(node: Node) -> Hashable:
 
 
 def numbering(roots: Iterable[Node]) -> dict[Node, int]:
-    """Equal nodes get equal numbers, from 1."""
+    """Numbers the nodes from 1, so that equal nodes get equal numbers."""
     numbers: dict[Node, int] = {}
     known: dict[Hashable, int] = {}
     for node in walk(roots):
@@ -56,7 +56,7 @@ def numbering(roots: Iterable[Node]) -> dict[Node, int]:
 
 
 def merged(roots: Sequence[Node]) -> list[Node]:
-    """With equal nodes as one, which has a name if any of them does."""
+    """Merges equal nodes. The merged node has a name if any of them does."""
     numbers, chosen = numbering(roots), dict[int, Node]()
     named = {number: node for node, number in reversed(numbers.items()) if node.name}
     for first, number in numbers.items():

@@ -21,15 +21,15 @@ Position: TypeAlias = tuple[Coordinate, ...]
 
 class Lanes(Protocol[_Node]):
     def read(self, node: _Node, position: Position) -> Lane:
-        """The elements of `node` at `position`."""
+        """Returns the elements of `node` at `position`."""
 
     def let(self, template: str, *operands: Coordinate) -> Lane:
-        """A variable that holds the filled-in template."""
+        """Returns a variable that holds the filled-in template."""
 
     def size(self, size: Size) -> Coordinate: ...
 
     def tile(self, coordinate: Coordinate) -> Lane:
-        """`coordinate` as a variable, even if it is a constant."""
+        """Returns `coordinate` as a variable, even if it is a constant."""
 
     def affine(self, coordinate: Coordinate, scale: Size, offset: Size) -> Coordinate: ...
 

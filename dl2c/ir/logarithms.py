@@ -15,12 +15,12 @@ def log(p: Node) -> Node:
 
 
 def log_complement(p: Node) -> Node:
-    """log(1 - p)."""
+    """Returns log(1 - p)."""
     return _exact_log_complement(p) or ops.log1p(ops.neg(p))
 
 
 def logit(p: Node) -> Node | None:
-    """log(p / (1 - p)), if p comes from a softmax or a sigmoid."""
+    """Returns log(p / (1 - p)), if p comes from a softmax or a sigmoid."""
     complement = _exact_log_complement(p)
     return complement and ops.sub(log(p), complement)
 

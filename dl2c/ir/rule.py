@@ -24,7 +24,7 @@ class _Holder:
 
 @dataclass(frozen=True)
 class Declaration:
-    """Something that the caller binds."""
+    """A model, an input or a param, which the caller binds."""
 
     name: str
     role: str  # model, input or param
@@ -86,7 +86,7 @@ class SearchedVariable(_Holder):
         return sorted({(model, i, count) for model, i, count, arg in places if is_in(arg)})
 
     def part_name(self, place: int, name: str) -> str:
-        """The name in `domain` of a part of the limit at `place`."""
+        """Returns the name in `domain` of a part of the limit at `place`."""
         return f"{self.limits[place].kind}{place or ''}.{name}"
 
     @property
@@ -184,7 +184,7 @@ class CheckedRule(Rule):
 
 @dataclass(frozen=True, kw_only=True)
 class ConstraintRule(CheckedRule):
-    """After lowering, its body is its loss."""
+    """A `constraint` of the spec. After lowering, its body is its loss."""
 
     logic: LogicChoice | None = None
     kinds: Mapping[str, str] = field(default_factory=dict)  # of each model and input
@@ -194,7 +194,7 @@ class ConstraintRule(CheckedRule):
 
 @dataclass(frozen=True, kw_only=True)
 class QueryRule(CheckedRule):
-    """Its body says that no point is an answer, so an answer refutes it."""
+    """A `find` of the spec. Its body says that no point is an answer, so an answer refutes it."""
 
     names: tuple[str, ...]
     unknowns: tuple[Node, ...]

@@ -10,7 +10,7 @@ Shape: TypeAlias = tuple[Size, ...]
 
 
 def _sympy() -> Any:
-    """Importing it takes as long as compiling does, and most specs name no size."""
+    """Imports sympy on first use, since that is slow and most specs name no size."""
     import sympy
 
     return sympy
@@ -21,7 +21,7 @@ def symbol(name: str) -> Size:
 
 
 def normal(size: Size) -> Size:
-    """The one spelling of `size`, so that equal sizes compare equal."""
+    """Returns the one spelling of `size`, so that equal sizes compare equal."""
     if isinstance(size, int):
         return size
     size = _sympy().expand(size)
@@ -49,7 +49,7 @@ def smaller(a: Size, b: Size) -> Size:
 
 
 def steps_between(start: Size, stop: Size, step: int) -> Size:
-    """The length of `range(start, stop, step)`."""
+    """Returns the length of `range(start, stop, step)`."""
     distance = normal(stop - start if step > 0 else start - stop)
     if not is_static(distance):
         shift, inner = distance.as_coeff_Add()
@@ -73,7 +73,7 @@ def at_most(a: Size, b: Size) -> bool:
 
 
 def typical(size: Size) -> tuple[int, str]:
-    """A key that sorts sizes by how large they tend to be."""
+    """Returns a key that sorts sizes by how large they tend to be."""
     return int(size.xreplace(dict.fromkeys(size.free_symbols, _sympy().Integer(30)))), str(size)
 
 
@@ -90,7 +90,7 @@ def names(sizes: Iterable[Size]) -> set[str]:
 
 
 def text(size: Size, rename: Callable[[str], str] = str, *, triton: bool = False) -> str:
-    """`size` as an expression that is safe to use as an operand."""
+    """Returns `size` as an expression that is safe to use as an operand."""
     if is_static(size) or size.is_Integer:
         return str(size)
     if size.is_Symbol:

@@ -122,7 +122,7 @@ class Stacker:
 
 
 def _selected(selections: Sequence[SlicedPart]) -> Node:
-    """One gather, along the axes from the first whose start varies to the last."""
+    """Returns one gather, along the axes from the first whose start varies to the last."""
     source, _, strides, axes = selections[0]
     starts = np.array([selection.starts for selection in selections])
     varying = np.flatnonzero((starts != starts[0]).any(0)).tolist()

@@ -10,7 +10,7 @@ from dl2c.logics.record import Logic, fold, guarded, holds
 
 
 def _is_class(scores: Node, label: Node, kind: str, negated: bool) -> Node:
-    """Through each row's best score, so that no label meets every rival."""
+    """Tests the label against each row's best score, which avoids comparing all pairs."""
 
     def best(row: Node) -> Node:
         # A NaN leaves it unknown whether a class wins, but a known rival can still beat it.

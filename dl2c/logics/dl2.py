@@ -113,7 +113,7 @@ def _log(loss: Node) -> Node:
 
 
 def _with_tails(log_product: Node, like: Node) -> tuple[Node, Node]:
-    """The product, and its derivative with respect to its logarithm."""
+    """Returns the product, and its derivative with respect to its logarithm."""
     inner = ops.limit(log_product, -_TAIL, _TAIL)
     beyond = ops.add(ops.abs_(ops.sub(log_product, inner)), 1)
     shrink = ops.where(ops.lt(log_product, 0), ops.mul(beyond, beyond), 1)

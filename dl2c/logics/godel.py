@@ -10,7 +10,10 @@ from dl2c.logics.record import Axes, Logic, choice_option, fold, guarded
 
 
 def godel(implies: str = "godel") -> Logic:
-    """a -> b is 1 if a <= b, else b; or min(1, b / a) with `implies = product`."""
+    """Returns Gödel logic.
+
+    a -> b is 1 if a <= b, else b; or min(1, b / a) with `implies = product`.
+    """
     logic = t_norms.t_norm(
         conjunction=fold(ops.maximum),
         disjunction=fold(ops.minimum),
@@ -25,7 +28,7 @@ def godel(implies: str = "godel") -> Logic:
 
 
 def s_godel() -> Logic:
-    """a -> b is max(1 - a, b)."""
+    """Returns Gödel logic in which a -> b is max(1 - a, b)."""
     return replace(godel(), implies=None)
 
 

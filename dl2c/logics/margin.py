@@ -49,7 +49,7 @@ def after_condition(margin: Node, met: Node) -> Node:
 
 
 def _disjunction(parts: Sequence[Node]) -> Node:
-    """Every true part must be broken, so all of them pull until none is left."""
+    """Gives each true part a gradient, since a counterexample must make all of them false."""
     to_break = reduce(ops.add, [ops.at_most(part, 0) for part in parts])
     return ops.where(ops.lt(to_break, 0), to_break, reduce(ops.minimum, parts))
 

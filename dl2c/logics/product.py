@@ -8,7 +8,7 @@ from dl2c.logics.record import Logic, fold, sum_over
 
 
 def product() -> Logic:
-    """a -> b is min(1, b / a)."""
+    """Returns product logic, in which a -> b is min(1, b / a)."""
     return t_norms.t_norm(
         conjunction=fold(ops.add),
         disjunction=t_norms.probabilistic_sum,
@@ -20,5 +20,5 @@ def product() -> Logic:
 
 
 def s_product() -> Logic:
-    """a -> b is 1 - a + ab."""
+    """Returns product logic in which a -> b is 1 - a + ab."""
     return replace(product(), implies=None)

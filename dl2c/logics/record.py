@@ -57,7 +57,7 @@ def sum_over(body: Node, guard: Node | None, axes: Axes) -> Node:
 
 
 def holds(relation: str, a: Node, b: Node) -> Node:
-    """Where a comparison is true. Every comparison with NaN is not."""
+    """Returns where a comparison is true. A comparison with NaN never is."""
     if relation == "!=" and a.dtype.is_float:
         return ops.either(ops.lt(a, b), ops.lt(b, a))
     return ops.COMPARISONS[relation](a, b)

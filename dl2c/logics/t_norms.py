@@ -45,7 +45,7 @@ def t_norm(
 
 
 def compare(relation: str, a: Node, b: Node) -> Node:
-    """The DL2 loss of the comparison."""
+    """Returns the DL2 loss of the comparison."""
     if a.dtype is REAL:
         return hinge(relation, a, b)
     return ops.cast(ops.invert(holds(relation, a, b)), dtype=REAL)
@@ -71,7 +71,7 @@ def complement(surprise: Node) -> Node:
 
 
 def falsity(surprise: Node) -> Node:
-    """1 - truth."""
+    """Returns 1 - t, given -log t."""
     return ops.neg(ops.expm1(ops.neg(surprise)))
 
 
@@ -80,7 +80,7 @@ def capped(surprise: Node) -> Node:
 
 
 def quotient(given: Node, then: Node) -> Node:
-    """min(1, b / a), where 0 -> 0 is true."""
+    """Returns the degree of a -> b as min(1, b / a), where 0 -> 0 is true."""
     gap = ops.sub(then, given)
     value = ops.where(ops.le(then, given), 0, gap)
     return ops.slopes(value, gap, ops.sign(value))

@@ -14,7 +14,7 @@ Signed = tuple[Node, bool]  # a formula, and whether it is negated
 
 
 def verdict(formula: Node) -> Node:
-    """True where the formula is true, and false where it is false or unknown."""
+    """Returns a flag that is true where the formula is, and false where it is false or unknown."""
     return Degrees(BOOLEAN).of_any(formula)
 
 
@@ -38,7 +38,7 @@ class Degrees:
         self._is_soft: dict[Node, bool] = {}
 
     def of_any(self, formula: Node) -> Node:
-        """Of a formula that was prepared for another logic."""
+        """Evaluates a formula that was prepared for another logic."""
         return self.of(nnf(desugar([formula], self._logic), self._logic)[0])
 
     def of(self, formula: Node) -> Node:

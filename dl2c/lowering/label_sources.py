@@ -55,7 +55,7 @@ class Sources:
         return node.op in (ops.sigmoid, ops.softmax) or self.kind(node) == "prob"
 
     def label(self, scores: Node, kind: str) -> Node:
-        """The class of each row."""
+        """Returns the class of each row."""
         rows = self._traced(scores, "prob" if kind == "prob" else "scores", "draw")
 
         def draw(rows: Node) -> Node:
@@ -80,7 +80,10 @@ class Sources:
             self._scales[tensor] = {"draw": "scores"} if is_row else {"coin": scale}
 
     def scored(self, place: Callable[[Node], int]) -> tuple[ops.Scored, ...]:
-        """`place` makes a node an operand."""
+        """Describes the tensors of scores that the formula reads.
+
+        `place` makes a node an operand.
+        """
         found = []
         for tensor, scales in self._scales.items():
             x = tensor if tensor in self._trained else ops.detach(tensor)
@@ -172,7 +175,7 @@ def is_elementwise(node: Node) -> bool:
 
 
 def _computation(root: Node) -> Hashable:
-    """What a tensor is, if its indexing is left out."""
+    """Returns a key for how a tensor is computed, with its indexing left out."""
     found: dict[Node, Hashable] = {}
     for node in graph.walk([root], lambda x: not (x.op in ops.MOVES or is_elementwise(x))):
         if node.op in ops.MOVES:
@@ -184,14 +187,14 @@ def _computation(root: Node) -> Hashable:
 
 
 def origin(node: Node) -> Node:
-    """The tensor that the elements of `node` were taken from."""
+    """Returns the tensor that the elements of `node` were taken from."""
     while node.op in (*ops.MOVES, ops.detach, ops.like):
         node = node.args[0]
     return node
 
 
 def _sides(x: Node, scale: str) -> tuple[Node, Node | None]:
-    """The log weights of true and of false."""
+    """Returns the log weights of true and of false."""
     if scale == "odds":
         return x, None
     p = {

@@ -35,7 +35,7 @@ def counted(formula: Node, kinds: Mapping[str, str], decodes: bool) -> Node:
 
 
 def labelled(formula: Node, kinds: Mapping[str, str]) -> set[Node]:
-    """The nodes that a label can change."""
+    """Returns the nodes that a label can change."""
     return _Splitter(formula, kinds, decodes=False).labelled
 
 
@@ -185,7 +185,7 @@ class _Splitter:
         return ops.operand(place=self.place(node), type=node.type)
 
     def _rules_out_nan(self, flag: Node) -> bool:
-        """`class` checks its scores for NaN, which counting does for itself."""
+        """Whether the flag is the check for NaN that `class` makes. Counting makes its own."""
         return flag.op is ops.eq and flag.args[0] is flag.args[1] and flag.args[0] in self._scores
 
     def _in_full(self, node: Node) -> Node:

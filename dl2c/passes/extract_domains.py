@@ -23,7 +23,7 @@ from dl2c.regions.whole_numbers import as_reals
 
 @dataclass
 class _Clause:
-    """`forall variables: all of given -> any of concluded`."""
+    """A formula of the form `forall variables: all of given -> any of concluded`."""
 
     variables: list[Node]
     given: list[Node]
@@ -324,7 +324,7 @@ def _substitute_equalities(clause: _Clause, definitions: list[FixedVariable]) ->
 
 
 def _defining_term(assumption: Node, variable: Node) -> Node | None:
-    """The term t, if the assumption is `variable = t`."""
+    """Returns the term t, if the assumption is `variable = t`."""
     unguarded = assumption.op is ops.all_ and len(assumption.args) == 1
     atom = assumption.args[0] if unguarded else assumption
     if atom.op is not ops.compare or atom["relation"] != "=" or atom.shape != variable.shape:

@@ -65,7 +65,7 @@ def lint(rule: Rule, logic: Logic) -> Iterator[Diagnostic]:
 
 
 def _conjuncts(formula: Node) -> list[Node]:
-    """The parts that must each hold."""
+    """Returns the parts that must each hold."""
     found, pending, seen = [], [formula], set()
     while pending:
         node = pending.pop()
@@ -86,7 +86,7 @@ def _is_empty(variable: SearchedVariable) -> bool:
 
 
 def _constant(root: Node) -> Any:
-    """The value of a node that is worked out from constants alone."""
+    """Returns the value of a node that is worked out from constants alone."""
     values: dict[Node, Any] = {}
     for node in graph.walk([root]):
         if node.op is ops.const:

@@ -152,7 +152,7 @@ def _prepared(search: SearchHeader, body: Node) -> SearchHeader:
 
 
 def _ranked(goal: Node) -> tuple[Node, ...]:
-    """The outputs of which only the order of the elements matters."""
+    """Returns the outputs of which only the order of the elements matters."""
     nodes = graph.walk(graph.merged([goal]))
     sources = {node: node for node in nodes if node.op is ops.output}
     others: set[Node] = set()

@@ -95,7 +95,7 @@ class _Tables:
         return list(runs.values())
 
     def runs_of_comparisons(self, formulas: Sequence[Node]) -> list[list[int]]:
-        """The same, but only many comparisons of elements form a run."""
+        """Groups formulas into runs, but only many comparisons of elements form one."""
         found: list[list[int]] = []
         for run in self.runs(formulas):
             members = [formulas[position] for position in run]
@@ -170,7 +170,10 @@ def _is_connective(node: Node) -> bool:
 
 
 def _width(connective: Node) -> int:
-    """Long connectives share a table with others that are up to twice as long."""
+    """Returns the width of a connective's table.
+
+    Long connectives share a table with others that are up to twice as long.
+    """
     length = len(connective.args)
     return length if length <= _SHORT_CONNECTIVE else 1 << (length - 1).bit_length()
 
@@ -237,7 +240,10 @@ def _joined(connective: Node, tables: _Tables, runs: Sequence[Sequence[int]]) ->
 def _with_parts_rolled(
     rule: Rule, logic: Logic, runs_of: Callable[[_Tables, Sequence[Node]], list[list[int]]]
 ) -> Rule:
-    """Each rule is reported on its own, so rolled rules stay vectors."""
+    """Rolls up the rules that reports list.
+
+    Each rule is reported on its own, so rolled rules stay vectors.
+    """
     if not isinstance(rule, CheckedRule) or len(old := rule.parts) < _LEAST_COMPARISONS:
         return rule
     tables = _Tables([node for part in old for node in (part.holds, part.fires)], logic)

@@ -80,7 +80,10 @@ class Groups:
         return (x.unflatten(1, self.places.shape) if self.is_whole else x[:, self.places]).double()
 
     def _nearest(self, values: Tensor, lower: Any, upper: Any, total: Tensor | None) -> Tensor:
-        """Isotonic regression commutes with a shift and with a clamp."""
+        """Returns the nearest ordered values within the bounds.
+
+        Isotonic regression commutes with a shift and with a clamp.
+        """
         values = _isotonic(values) if self.orders else values
         is_bounded = lower is not None or upper is not None
         if total is None:

@@ -51,7 +51,7 @@ class OutputBounds:
 
     @cached_property
     def _numbers(self) -> list[Any] | None:
-        """Torch clamps faster between two numbers, in the backward pass above all."""
+        """The bounds as plain numbers if they are such, since torch clamps faster between those."""
         ends = [x for x in (self.lower, self.upper) if x is not None]
         if any(x.requires_grad or len(x) > 1 or not x.numel() or x.min() != x.max() for x in ends):
             return None

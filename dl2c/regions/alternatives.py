@@ -32,7 +32,10 @@ class BoxTable(NamedTuple):
 
 
 def table_of(variable: SearchedVariable, formula: Node, outer: Shape) -> BoxTable | None:
-    """`outer` lists the axes of the `forall`s around the formula."""
+    """Reads a disjunction as a table of boxes, if it is one.
+
+    `outer` lists the axes of the `forall`s around the formula.
+    """
     formula = _respelled(formula, moving_with(variable, formula))
     if formula.op is ops.any_ and len(formula["over"]) == 1:
         return _quantified(variable, formula, outer)

@@ -35,7 +35,7 @@ class Interval:
         return replace(self, low=low, high=high)
 
     def narrowed(self, inner: "Interval", nearest: Callable[[Node], Node]) -> "Interval":
-        """`inner`, unless rounding inward is all that made it empty."""
+        """Returns `inner`, unless rounding inward is all that made it empty."""
         if not (self.closed and self.low and self.high and inner.low and inner.high):
             return inner
         lost = ops.both(ops.lt(inner.high, inner.low), ops.le(self.low, self.high))
@@ -45,7 +45,7 @@ class Interval:
 
 
 def stated(low: Node | None, high: Node | None, strict: bool) -> Interval:
-    """The floats between two terms of the spec."""
+    """Returns the floats between two terms of the spec."""
     given = Interval(low and _opaque(low), high and _opaque(high), closed=not strict)
     inner = Interval(low and _toward(low, up=True), high and _toward(high, up=False), not strict)
     if strict:
@@ -172,7 +172,7 @@ def _opaque(x: Node) -> Node:
 
 @recursive
 def _toward(term: Node, up: bool, depth: int = 4) -> Node:
-    """`term`, with its outermost arithmetic rounded one way."""
+    """Returns `term`, with its outermost arithmetic rounded one way."""
     if term.op in ops.VIEWS and depth:
         return _opaque(term.with_args([_toward(term.args[0], up, depth)]))
     if term.op not in _ROUNDING or not depth:

@@ -35,7 +35,7 @@ def has_limit(variable: SearchedVariable, *kinds: str) -> bool:
 
 @dataclass(frozen=True)
 class Comparison:
-    """`low <= term <= high` at every index of `shape` that the guards admit."""
+    """It says that `low <= term <= high` at every index of `shape` that the guards admit."""
 
     term: Node
     low: Node | None
@@ -111,7 +111,7 @@ def comparisons_of(
 
 
 def only_comparison(variable: SearchedVariable, assumption: Node) -> Comparison | None:
-    """The assumption as one comparison with no guard, if it is that."""
+    """Returns the assumption as one comparison with no guard, if it is that."""
     found = comparisons_of(assumption, moving_with(variable, assumption)) or []
     return found[0] if len(found) == 1 and found[0].is_plain else None
 
@@ -168,5 +168,5 @@ def is_number(node: Node, number: float) -> bool:
 
 
 def flat(node: Node, shape: Shape) -> Node:
-    """The node, broadcast to the shape and then flattened."""
+    """Returns the node, broadcast to the shape and then flattened."""
     return ops.flatten(ops.broadcast_to(node, shape))

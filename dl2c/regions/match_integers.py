@@ -9,7 +9,7 @@ from dl2c.regions.match_total import groups_of
 
 
 def declared(variable: SearchedVariable) -> SearchedVariable:
-    """With the limit that its type sets, if any."""
+    """Returns the variable with the limit that its type sets, if any."""
     is_whole = variable.node.attrs.get("whole")
     return limited(variable, "integers", whole=ops.constant(True, BOOL)) if is_whole else variable
 
@@ -43,7 +43,7 @@ def _sums_to_one(limit: Limit, places: Node) -> bool:
 
 
 def _marked(places: Node, variable: SearchedVariable) -> Node:
-    """For each element of the flattened variable, whether it is at one of the places."""
+    """Returns a flag for each element of the flattened variable, true at these places."""
     places, count = ops.flatten(places), sizes.count(variable.node.shape)
     ones = ops.broadcast_to(ops.constant(1, INT), places.shape)  # which a proof sums exactly
     return ops.lt(0, ops.scatter_add(ones, places, axis=0, size=count))

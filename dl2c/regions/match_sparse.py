@@ -35,7 +35,7 @@ def match(variable: SearchedVariable, assumption: Node) -> Match | None:
 
 
 def _unwrapped(term: Node) -> Node:
-    """The term without what only turns truths into numbers."""
+    """Strips from the term whatever only turns truth values into numbers."""
     while (term := without_views(term)).op in (ops.cast, ops.slopes, ops.crisp):
         term = term.args[0]
     return term

@@ -87,7 +87,7 @@ class _ArrowTable(Table):
 
 
 class ArrowFrame(_ArrowTable):
-    """Anything that offers itself as Arrow data, as a Polars DataFrame does."""
+    """A table that offers itself as Arrow data, as a Polars DataFrame does."""
 
     name = "the table"
 

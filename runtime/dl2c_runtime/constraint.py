@@ -36,7 +36,7 @@ class EmptyDomainWarning(UserWarning):
 
 
 class Constraint(Exported, Generic[Keywords]):
-    """Call it with the spec's models, inputs and params as keywords."""
+    """A compiled rule. Call it with the spec's models, inputs and params as keywords."""
 
     def __init__(
         self,
@@ -138,7 +138,7 @@ class Constraint(Exported, Generic[Keywords]):
         return replace(result, loss=result.loss.detach()), dict(zip(names, gradients, strict=True))
 
     def options(self, **changes: Any) -> Self:
-        """A copy that searches otherwise. docs/api.md lists the options."""
+        """Returns a copy with other options. docs/api.md lists them."""
         for name, value in changes.items():
             check_option(name, value)
         configured = copy.copy(self)
@@ -146,7 +146,7 @@ class Constraint(Exported, Generic[Keywords]):
         return configured
 
     def using(self, logic: str) -> Self:
-        """This constraint compiled under another logic, whichever one its spec names."""
+        """Returns this constraint compiled under another logic, whichever one its spec names."""
         other = self.origin()(logic=logic, overrides=True, only=self.name)[self.name]
         return other.options(**vars(self.budget))
 

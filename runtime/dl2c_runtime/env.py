@@ -56,13 +56,13 @@ class Env(dict[str, Any]):
         return self.__dict__.setdefault("device", device)
 
     def holding(self, values: Mapping[str, Any]) -> "Env":
-        """An env for the same call, with only these values."""
+        """Returns an env for the same call, with only these values."""
         twin = Env(values)
         twin.__dict__.update(self.__dict__)
         return twin
 
     def updated(self, values: Mapping[str, Any]) -> "Env":
-        """A copy, with these values added or replaced."""
+        """Returns a copy, with these values added or replaced."""
         return self.holding(self | dict(values))
 
 
@@ -88,7 +88,7 @@ def match_shape(env: Env, name: str, shape: Sequence[int], expected: Shape) -> N
 
 
 def seeded(seed: int | None, device: torch.device) -> torch.Generator | None:
-    """With no seed, draws come from the global generator."""
+    """Returns a generator with this seed, or None, which stands for torch's global one."""
     return None if seed is None else torch.Generator(device).manual_seed(seed)
 
 
@@ -97,7 +97,7 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def per_sample(values: Tensor, like: Tensor) -> Tensor:
-    """One value for each sample, shaped to broadcast against `like`."""
+    """Reshapes a vector of one value for each sample, so that it broadcasts against `like`."""
     return values.view(values.shape + (1,) * (like.ndim - 1))
 
 

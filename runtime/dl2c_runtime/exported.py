@@ -36,5 +36,5 @@ class Exported:
 
 
 def restore(build: Callable[[], dict[str, Any]], name: str) -> Any:
-    """Stored pickles call this, so it never changes or moves."""
+    """Rebuilds a pickled object. Stored pickles name this function, so it must never move."""
     return build()[name]

@@ -39,6 +39,6 @@ class ViolationMetric(Metric):
         return violated / (examples if self.measure == "global_violation" else fired)
 
     def report(self) -> Report:
-        """Every measure of every rule, over all processes."""
+        """Returns every measure of every rule, over all processes."""
         with self.sync_context():
             return report(self.rules, self.counts)

@@ -293,7 +293,7 @@ class Query(_Runnable):
         return answer
 
     def _evaluate(self, given: Env, values: dict[str, Any]) -> Answer:
-        """The whole original formula at one point."""
+        """Evaluates the whole original formula at one point."""
         env = given.updated({key: x.clone() for key, x in values.items()})
         self._answer(env)
         failed = (~env["#holds"][0]).nonzero()[:, 0].tolist()

@@ -89,7 +89,7 @@ class Record:
 
     @cached_property
     def _limits(self) -> Tensor:
-        """For each element, the ends of its range, and 1 if it is whole."""
+        """Returns, for each element, the ends of its range, and 1 if it is an integer."""
         each = [(x.low, x.high, x.kind != "real") for x in self.fields for _ in range(x.width)]
         return torch.tensor(each, dtype=torch.float64, device=CPU).T
 

@@ -22,7 +22,7 @@ class Verdicts(NamedTuple):
 
 @dataclass(slots=True, repr=False)
 class Result:
-    """Each tensor has one entry for each sample."""
+    """What a call of a constraint returns. Each tensor has one entry for each sample."""
 
     loss: Tensor
     satisfied: Tensor
@@ -59,12 +59,12 @@ class Result:
 
     @property
     def empty(self) -> Tensor:
-        """Where the domain of a searched variable holds no point."""
+        """True for the samples where the domain of a searched variable holds no point."""
         return torch.zeros_like(self.satisfied) if self._empty is None else self._empty
 
     @property
     def rules(self) -> Verdicts:
-        """Worked out on first use, from the model outputs that gave the loss."""
+        """Each rule's verdicts. They are computed on first use, from the loss's model outputs."""
         if self._verdicts is None:
             return Verdicts(self.satisfied[:, None], torch.ones_like(self.satisfied)[:, None])
         return self._verdicts if isinstance(self._verdicts, Verdicts) else self._verdicts()
@@ -78,7 +78,7 @@ class Result:
         return summary(self, *parts, shapes("witness", self.witness))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """With the verdicts worked out, since the code that gives them does not pickle."""
+        """Computes the verdicts before pickling, since the code that gives them does not pickle."""
         fields = self.loss, self.satisfied, self.witness, self._empty, self.rules, self.points
         return Result, (*fields, self.proved)
 

@@ -43,7 +43,7 @@ class Model:
 
     @property
     def output_keys(self) -> list[str]:
-        """Where its outputs are kept, if they are bound in its place."""
+        """The keys of the model's outputs, for a caller that binds those in place of the model."""
         return [f"{self.name}.{name}" for name, *_ in self.results] or [self.name]
 
     def bind(self, env: Env, value: Any) -> None:

@@ -14,7 +14,7 @@ def summary(result: object, *parts: str) -> str:
 
 
 def tally(flags: Tensor, word: str) -> str:
-    """As in "5 of 8 satisfied"."""
+    """Counts the true flags, in a text such as "5 of 8 satisfied"."""
     return (
         f"{int(flags.sum())} of {flags.numel()} {word}"
         if is_readable(flags)
@@ -23,7 +23,7 @@ def tally(flags: Tensor, word: str) -> str:
 
 
 def shapes(label: str, tensors: Mapping[str, Tensor]) -> str:
-    """As in "witness z [8, 64]"."""
+    """Lists the tensors' shapes, in a text such as "witness z [8, 64]"."""
     listed = ", ".join(f"{name} {list(x.shape)}" for name, x in tensors.items())
     return listed and f"{label} {listed}"
 

@@ -33,7 +33,7 @@ class AutoWeight(nn.Module):
 
     @property
     def value(self) -> Tensor:
-        """It is 0 until the rule is first violated."""
+        """The present weight. It is 0 until the rule is first violated."""
         return self._state[0]
 
     def forward(self, task_loss: Tensor, result: Result) -> Tensor:

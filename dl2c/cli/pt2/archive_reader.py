@@ -56,7 +56,10 @@ def _tensors(archive: zipfile.ZipFile, root: str) -> Iterator[tuple[str, Tensor]
 
 
 class ExportedModel(nn.Module):
-    """It has the original's weights under their own names, and takes any batch size."""
+    """The model in a .pt2 archive.
+
+    It has the original's weights under their own names, and takes any batch size.
+    """
 
     def __init__(self, module: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         super().__init__()

@@ -36,7 +36,7 @@ def align(*operands: Node | float) -> list[Node]:
 
 
 def _trimmed(x: Node) -> Node:
-    """Without leading axes of size 1, which broadcasting adds by itself."""
+    """Drops the leading axes of size 1, which broadcasting adds by itself."""
     first = next((axis for axis, size in enumerate(x.shape) if size != 1), x.rank)
     return view(x, axes=tuple(range(first, x.rank))) if first else x
 

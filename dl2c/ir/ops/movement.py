@@ -76,7 +76,7 @@ def _view_text(node: Node) -> str:
 
 
 def _sources(node: Node) -> tuple[int | None, ...]:
-    """For each axis of a view's operand, where it went."""
+    """Returns where each axis of a view's operand went."""
     axes = node["axes"]
     return tuple(axes.index(axis) if axis in axes else None for axis in range(node.args[0].rank))
 
@@ -140,7 +140,7 @@ def flatten(x: Node) -> Node:
 
 
 def read_broadcast(lanes: Lanes, x: Node, position: Position) -> Lane:
-    """`x` at a position of a larger shape that it broadcasts to."""
+    """Reads `x` at a position of a larger shape that it broadcasts to."""
     own = zip(position[len(position) - x.rank :], x.shape, strict=True)
     return lanes.read(x, tuple(0 if size == 1 else coordinate for coordinate, size in own))
 
@@ -204,7 +204,7 @@ slice_: Op = Op(
 def _read_piece(
     lanes: Lanes, x: Node, at: Position, axis: int, start: Size, step: int = 1
 ) -> tuple[Lane, Lane]:
-    """Where `at` falls on `x` laid out from `start`, and the elements of `x` there."""
+    """Returns where `at` falls on `x` laid out from `start`, and the elements of `x` there."""
     offset = lanes.tile(lanes.affine(at[axis], 1, -start))
     inside = "({0} >= 0) & ({0} < {1})" + (f" & ({{0}} % {step} == 0)" if step != 1 else "")
     hit = lanes.let(inside, offset, lanes.size(sizes.normal(x.shape[axis] * step)))

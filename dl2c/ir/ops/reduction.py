@@ -156,7 +156,7 @@ def along(reduction: Op, x: Node, axis: int) -> Node:
 
 
 def positions(rank: int, axis: int, length: sizes.Size) -> Node:
-    """0, 1, 2, ... along `axis` of a tensor of that rank."""
+    """Returns 0, 1, 2, ... along `axis` of a tensor of that rank."""
     return view(iota(size=length), axes=put([None] * rank, axis, 0)[axis:])
 
 

@@ -42,7 +42,7 @@ def _sum_too_high(total: Node, a: Node, b: Node) -> Node:
 
 
 def _wide(x: Node) -> Node:
-    """A product of two float32 values is exact in float64."""
+    """Converts to float64, in which a product of two float32 values is exact."""
     return cast(x, dtype=WIDE)
 
 

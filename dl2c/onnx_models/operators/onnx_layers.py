@@ -57,7 +57,7 @@ class _Window:
             self.share([max(0, (n - 1) // s * s + span - n) for n, s, span in axes], auto_pad)
 
     def overhang(self, x: Tensor, ceil_mode: int) -> list[int]:
-        """More padding, for a last window that starts before the input ends."""
+        """Returns the extra padding for a last window that starts before the input ends."""
         after = []
         for axis, (size, stride) in enumerate(zip(x.shape[2:], self.strides, strict=True)):
             room = size + self.pads[axis] + self.pads[axis + self.rank] - self.spans[axis]

@@ -18,7 +18,7 @@ _FUSED_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_caus
 
 
 class FirstSoftmax(TorchFunctionMode):
-    """While it is active, the input of the first softmax goes through `visit`."""
+    """While it is active, it passes the input of the first softmax through `visit`."""
 
     def __init__(self, visit: Visit) -> None:
         super().__init__()
@@ -51,7 +51,10 @@ class FirstSoftmax(TorchFunctionMode):
         return self._masked(self._visit(scores if mask is None else scores + mask), mask)
 
     def _multi_head(self, func: Any, given: dict[str, Any]) -> dict[str, Any]:
-        """It shows only its weights, whose logarithms are the scores up to a constant."""
+        """Handles torch's multi-head attention.
+
+        It shows only its weights, whose logarithms are the scores up to a constant.
+        """
         asked = {"need_weights": True, "average_attn_weights": False, "dropout_p": 0.0}
         weights = func(**given | asked)[1]
         addend = self._visit(weights.clamp(min=torch.finfo(weights.dtype).tiny).log())

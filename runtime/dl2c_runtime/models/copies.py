@@ -29,7 +29,7 @@ _REGISTERS = frozenset(vars(nn.Module()))  # in which every module keeps its hoo
 
 
 def source_of(model: Any) -> Any:
-    """The caller's own model, given its stand-in."""
+    """Returns the caller's own model, given its stand-in."""
     return vars(model).get(SOURCE, model) if isinstance(model, nn.Module) else model
 
 
@@ -118,7 +118,7 @@ class Copier:
         return self.value(value) if is_owned else value
 
     def state(self, module: nn.Module) -> dict[str, Any]:
-        """The attributes of a copy in eval mode."""
+        """Returns the attributes of a copy in eval mode."""
         # The flag is set directly, since an overridden train() may do more, such as merge weights.
         changes: dict[str, Any] = {"training": False}
         if isinstance(module, NormLayer):  # it writes no buffer in eval mode

@@ -148,7 +148,7 @@ def _main_field(result: Any) -> str:
 
 
 def _with_tensor(result: Any, value: Tensor, name: str, position: int = 0) -> Any:
-    """`result`, with `value` under that name or at that position."""
+    """Returns `result`, with `value` under that name or at that position."""
     if isinstance(result, Tensor):
         return value
     if isinstance(result, tuple | list):

@@ -98,7 +98,7 @@ class Probe:
 
 
 def _run(name: str, model: Any, site: Site, arguments: Any, keywords: tuple[str, ...]) -> Tensor:
-    """One sample's value at `site`, for arguments that are all zero."""
+    """Returns one sample's value at `site`, for arguments that are all zero."""
     (place, precision), seen = placement([model]), list[Tensor]()
     device, real = place or CPU, precision or torch.float32
     zeros = [

@@ -22,7 +22,7 @@ from dl2c_runtime.torch_internals import backward_of
 
 @dataclass
 class _Gate:
-    """It is shut while a pullback runs, so that nothing flows on through a seed."""
+    """Stops gradients from flowing back through a seed while a pullback runs."""
 
     is_shut: bool = False
 

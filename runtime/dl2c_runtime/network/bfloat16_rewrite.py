@@ -48,7 +48,10 @@ def products(graph: fx.Graph, constants: Sequence[Tensor]) -> float:
 
 
 def narrow(graph: fx.Graph, growth: float) -> None:
-    """It folds the graph first. Batches are `growth` times the recorded one."""
+    """Rewrites the graph to compute in bfloat16.
+
+    It folds the graph first. Batches are `growth` times the recorded one.
+    """
     folding.fold(graph, math.inf)
     matrices, narrowed = set(_matrix_products(graph)), set[fx.Node]()
     for node in graph.nodes:

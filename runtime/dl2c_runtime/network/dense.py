@@ -20,7 +20,10 @@ _FROZEN_NORMS = {"native_batch_norm", "_native_batch_norm_legit_no_training"}
 
 
 class Layer(NamedTuple):
-    """Vector 0 is the network's argument, and each layer adds the next vector."""
+    """One step of a dense network.
+
+    Vector 0 is the network's argument, and each layer adds the next vector.
+    """
 
     kind: str  # "weight" takes the next of the weights; `strategies/dense_loops.py` has the others
     size: int
@@ -102,7 +105,10 @@ class _Reader:
         return 0
 
     def _product(self, x: fx.Node, matrix: Any, bias: Any, shape: tuple[int, ...]) -> int:
-        """Its weight has a row for each output."""
+        """Adds a layer that multiplies by a matrix, and returns its vector's number.
+
+        Its weight has a row for each output.
+        """
         vector = self.vector(x)
         rows = self.weights.call_method("t", (self._fixed(matrix),))
         weight = self._weight(rows, (shape[1], _shape(x)[1]))

@@ -17,10 +17,11 @@ Network = Callable[[Sequence[Tensor]], Callable[..., Sequence[Tensor]]]
 
 
 def graph_of(first: Recording, second: Recording) -> fx.Graph:
-    """The graph takes a list of constants and a list of arguments.
+    """Builds one graph from two recordings.
 
-    An integer that differs between the recordings is taken to be linear in the batch size. In a
-    node's `meta`, `shape` and `dtype` are those of its result in the first recording.
+    The graph takes a list of constants and a list of arguments. An integer that differs between the
+    recordings is taken to be linear in the batch size. In a node's `meta`, `shape` and `dtype` are
+    those of its result in the first recording.
     """
     graph, steps = fx.Graph(), list[fx.Node]()
     lists = {"constant": graph.placeholder("constants"), "argument": graph.placeholder("arguments")}
@@ -70,7 +71,7 @@ def is_functional(graph: fx.Graph) -> bool:
 
 
 def varying(graph: fx.Graph) -> set[fx.Node]:
-    """The nodes that the arguments enter."""
+    """Returns the nodes that the arguments enter."""
     found = {node for node in graph.nodes if node.target == "arguments"}
     for node in graph.nodes:
         if not found.isdisjoint(node.all_input_nodes):
@@ -79,7 +80,7 @@ def varying(graph: fx.Graph) -> set[fx.Node]:
 
 
 def calls_of(graph: fx.Graph, *operators: Any) -> Iterator[fx.Node]:
-    """The nodes that call any overload of these operators."""
+    """Yields the nodes that call any overload of these operators."""
     return (x for x in list(graph.nodes) if getattr(x.target, "overloadpacket", None) in operators)
 
 

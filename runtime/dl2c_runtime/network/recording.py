@@ -33,7 +33,10 @@ class Operation(NamedTuple):
 
 
 class Recording(NamedTuple):
-    """Two passes that do the same, whatever their tensors hold, have equal recordings."""
+    """The operations of one pass through a model.
+
+    Two passes that do the same, whatever their tensors hold, have equal recordings.
+    """
 
     inputs: tuple[tuple[tuple[int, ...], torch.dtype], ...]  # the shape of a sample, and the dtype
     operations: tuple[Operation, ...]
@@ -92,7 +95,7 @@ class _Outliner(TorchFunctionMode):
         return result
 
     def encoded(self, values: Any) -> tuple[Any, ...]:
-        """A tensor becomes a list, which nothing else does."""
+        """Encodes an operation's arguments. A tensor becomes a list, and nothing else does."""
         items = []
         for x in values:
             if isinstance(x, Tensor):

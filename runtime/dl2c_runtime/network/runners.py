@@ -210,7 +210,7 @@ def may_gain_from_bfloat16(model: Any) -> bool:
 
 
 def _growth(argument: Tensor) -> float:
-    """About how many times the recorded batch this one is, in powers of two."""
+    """Returns this batch's size over the recorded one's, as a power of two."""
     return 2 ** len(argument).bit_length() / SIZES[0]
 
 

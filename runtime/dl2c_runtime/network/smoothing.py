@@ -112,7 +112,7 @@ def _monotone_steps(result: Any, activation: fx.Node) -> list[fx.Node]:
 
 
 def _log_odds(scores: Tensor, axis: int) -> Tensor:
-    """Nearly those of a softmax: each score, less the largest of the others."""
+    """Approximates the log odds of a softmax as each score minus the largest of the others."""
     if scores.shape[axis] < 2:
         return scores
     first, second = scores.topk(2, axis).values.split(1, axis)
@@ -120,7 +120,7 @@ def _log_odds(scores: Tensor, axis: int) -> Tensor:
 
 
 def _lend_slope(node: fx.Node, function: Any, arguments: Any, keywords: Any = None) -> None:
-    """From here on, the node's value has the slope of `function(*arguments)`."""
+    """Keeps the node's value, but gives it the gradient of `function(*arguments)`."""
     graph, users = node.graph, list(node.users)
     with graph.inserting_before(node.next):
         lender = graph.call_function(function, tuple(arguments), keywords)
@@ -130,14 +130,14 @@ def _lend_slope(node: fx.Node, function: Any, arguments: Any, keywords: Any = No
 
 
 def _with_slope(value: Tensor, lender: Tensor) -> Tensor:
-    """The value as a real, with the lender's slope."""
+    """Returns the value as a real, whose gradient is that of `lender`."""
     dtype = value.dtype if value.is_floating_point() else torch.float32
     zero = (lender - lender.detach()).nan_to_num(0.0) if lender.is_floating_point() else 0
     return (value.detach().to(dtype) + zero).to(dtype)
 
 
 def _soft_step(x: Tensor) -> Tensor:
-    """A ramp as wide as a sample's typical distance from the step."""
+    """Returns a ramp as wide as a sample's typical distance from the step."""
     sizes = x.detach().abs()
     axes = tuple(range(1, x.ndim)) if x.shape[1:].numel() > 1 else None
     return torch.tanh(x / sizes.mean(axes, keepdim=True).clamp(min=1e-12))
@@ -149,7 +149,7 @@ def _soft_comparison(a: Tensor, b: Tensor | float, truth: Tensor, is_above: bool
 
 
 def _blend(truth: Tensor, soft: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """A `where` whose slope includes the jump between its branches."""
+    """Returns a `where` whose slope includes the jump between its branches."""
     return torch.where(truth, a, b) + soft * (a - b).detach().nan_to_num(0.0, 0.0, 0.0)
 
 

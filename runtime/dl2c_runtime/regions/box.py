@@ -27,7 +27,7 @@ class Box(NamedTuple):
         return self.lower.clamp(min=-largest) > self.upper.clamp(max=largest)
 
     def is_empty(self) -> Tensor:
-        """For each lane, whether some element lacks values."""
+        """Returns, for each lane, whether some element has no value within its bounds."""
         lower, upper = self
         if lower.numel() and is_free_to_read(lower) and (upper - lower).min().item() >= 0:
             return lower.new_zeros(len(lower), dtype=torch.bool)  # as is usual, and quicker to tell
@@ -51,7 +51,7 @@ class Box(NamedTuple):
         return torch.where(inside.isfinite(), inside, (origin + away).clamp_(-largest, largest))
 
     def unblocked(self, points: Tensor, gradient: Tensor) -> Tensor:
-        """The gradient without the elements that point out of the box."""
+        """Returns the gradient without the elements that point out of the box."""
         blocked = torch.where(gradient > 0, points >= self.upper, points <= self.lower)
         return gradient.nan_to_num(0.0).masked_fill_(blocked, 0)
 

@@ -15,7 +15,7 @@ _SPARE = 1e-5  # of the radius, for the rounding of the way there and back
 
 @dataclass(frozen=True)
 class Ellipsoid(Restriction):
-    """Each method works on a ball around 0, in coordinates where every unit is 1."""
+    """A scaled ball. Its methods shift and scale points so that it is a plain ball around 0."""
 
     centre: Tensor
     units: Tensor  # 0 for an element that is not part of it

@@ -11,7 +11,7 @@ from dl2c_runtime.regions.region import Region, Restriction
 
 @dataclass(frozen=True)
 class Levels(Restriction):
-    """Each element picks for itself. The ends have the axes lane, level and element."""
+    """Each element lies in one of its intervals, whose ends have the axes lane, level, element."""
 
     lowers: Tensor
     uppers: Tensor

@@ -117,7 +117,7 @@ class Order(Restriction):
         return ordered.clamp(self.up(lower, gap), -self.down(-upper, gap)).to(points.dtype)
 
     def scattered(self, points: Tensor, noise: Tensor, region: Region) -> Tensor:
-        """Random slopes, since the envelopes of long runs of noise are all nearly flat."""
+        """Returns points with random slopes, since long runs of noise project to flat ones."""
         count = int(self.is_ordered.sum())
         if count < _DRAWS:
             return points
@@ -138,7 +138,7 @@ class Order(Restriction):
 
 
 def build(box: Box, before: Tensor, after: Tensor, strict: Tensor, admitted: Tensor) -> Order:
-    """Each element `before` is below its `after`, where the edge is `admitted`."""
+    """Returns the order that puts each element `before` below its `after`, where `admitted`."""
     count, edges = box.lower.shape[1], admitted & (before != after)
     before, after, strict = before[edges], after[edges], strict[edges]
     is_ordered = strict.new_zeros(count).index_fill_(0, torch.cat([before, after]), True)

@@ -26,7 +26,7 @@ class Restriction:
     is_discrete: ClassVar[bool] = False  # it implements `choices` and `chosen`
 
     def bounds(self, box: Box) -> Box:
-        """A smaller box that still holds every point."""
+        """Returns a smaller box that still holds every point."""
         return box
 
     def is_empty(self, box: Box) -> Tensor | bool:
@@ -53,7 +53,7 @@ class Restriction:
         return steepest
 
     def choices(self, region: "Region") -> Tensor:
-        """Each column is an independent choice, and holds the number of its alternatives."""
+        """Returns the number of alternatives of each independent choice, one choice a column."""
         raise NotImplementedError
 
     def chosen(self, picks: Tensor, region: "Region") -> Box:
@@ -65,7 +65,7 @@ class Restriction:
         return None
 
     def by_lane(self) -> dict[str, Tensor]:
-        """Its tensors that have a row for each lane."""
+        """Returns its tensors that have a row for each lane."""
         own = {x.name: getattr(self, x.name) for x in fields(self) if x.name not in self.shared}
         return {name: value for name, value in own.items() if isinstance(value, Tensor)}
 
@@ -96,7 +96,7 @@ class Region:
 
     @cached_property
     def reach(self) -> Tensor:
-        """For each element, half the region's width. It is infinite where a side is open."""
+        """Returns half the region's width in each element. It is infinite where a side is open."""
         reach = self.box.half_widths()
         for restriction in self.restrictions:
             reach = restriction.reach(reach)

@@ -51,7 +51,7 @@ class Total(Restriction):
         )
 
     def scattered(self, points: Tensor, noise: Tensor, region: Region) -> Tensor:
-        """Exponential draws, scaled to the total, are uniform over the shares."""
+        """Scales exponential draws to the total, which spreads the shares uniformly."""
         lower, values = widened(region.box.lower[:, self.places]), points[:, self.places]
         draws = -noise[:, self.places].clamp(1e-7, 1 - 1e-7).log()
         spare = self.most - lower.sum(2, keepdim=True)
@@ -119,7 +119,7 @@ def _levelled(values: Tensor, lower: Tensor, upper: Tensor, totals: Tensor) -> T
 
 
 def _apportioned(values: Tensor, lower: Tensor, upper: Tensor, totals: Tensor) -> Tensor:
-    """Whole numbers with the total. Those with the largest remainders are rounded up."""
+    """Rounds the values to integers that keep the total, the largest remainders upward."""
     least, most = (end.clamp(-(2.0**55), 2.0**55).long() for end in (lower.ceil(), upper.floor()))
     most = most.maximum(least)
     units = values.floor().long().clamp(least, most)

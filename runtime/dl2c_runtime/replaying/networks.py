@@ -46,7 +46,7 @@ class RecordedModels:
                 step(env)
 
     def networks(self, copies: Sequence[Tensor]) -> Networks:
-        """What runs the recorded programs on these copies of `copied`."""
+        """Returns what runs the recorded programs on these copies of `copied`."""
         return _GivenNetworks(
             {
                 call: network([copies[x] if isinstance(x, int) else x for x in constants])
@@ -99,7 +99,7 @@ class _GivenNetworks(Networks):
 
 
 def _without_autocast(network: Network, constants: Sequence[Tensor]) -> Any:
-    """A recording already holds the casts that autocast made."""
+    """Turns autocast off for a network, since its recording already holds the casts."""
     forward = network(constants)
 
     def run(arguments: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -112,7 +112,7 @@ def _without_autocast(network: Network, constants: Sequence[Tensor]) -> Any:
 
 
 def _weight_addresses(model: Any) -> set[int]:
-    """Of the tensors that the caller's module keeps from one search to the next."""
+    """Returns the addresses of the tensors that the model keeps between searches."""
     source = source_of(model)
     own = chain(source.parameters(), source.buffers()) if isinstance(source, nn.Module) else ()
     return {x.data_ptr() for x in own if torch_internals.is_plain(x)}

@@ -56,7 +56,7 @@ class _Replay:
 
 
 class Replays:
-    """It lives for one search, during which no weight and no input changes."""
+    """Runs the steps of one search as CUDA graphs. No weight or input may change meanwhile."""
 
     def __init__(self, history: History, backend: str, is_query: bool) -> None:
         self._history, self._is_query = history, is_query
@@ -278,7 +278,7 @@ def _are_close(found: Tensor, expected: Tensor) -> bool:
 
 
 def _torch_settings(kind: str) -> Hashable:
-    """Those that choose among torch's kernels."""
+    """Returns the global settings that decide which kernels torch runs."""
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     return (
         torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),

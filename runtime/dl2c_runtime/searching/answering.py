@@ -79,7 +79,7 @@ class Answering:
             {"auto": self._mix, "lbfgsb": self._lbfgsb, "scipy": self._scipy}[solver]()
 
     def _mix(self) -> None:
-        """Quick steps first; then more restarts, more patience, and other kinds of start."""
+        """Tries quick steps first, and then more restarts, more steps and other kinds of start."""
         space = self._root.space
         if any(variable.start for variable in space.variables) and any(space.discrete()):
             self._root.margins(self._starts(self._root, 0))
@@ -198,7 +198,10 @@ class Answering:
         return self._problems[count]
 
     def _starts(self, problem: Problem, round_: int) -> Tensor:
-        """Random points, but for the elements that `init` sets for the first round."""
+        """Returns random points.
+
+        In the first round, the elements that `init` sets keep its values.
+        """
         space = problem.space
         if round_ % 5 >= 3:  # on faces too, and at every scale along an open side
             return sampling.scattered(problem, problem.noise())

@@ -12,13 +12,13 @@ SETTLED = 1e-4
 
 class Leaders:
     def __init__(self, points: Tensor) -> None:
-        """These points stand until any is offered."""
+        """Starts with these points as the best, until any other is offered."""
         self.points = points
         wide = torch.promote_types(points.dtype, torch.float32)
         self.margins = points.new_full([len(points)], -torch.inf, dtype=wide)
 
     def of(self, problem: Problem) -> Tensor:
-        """The leading point of each lane's sample."""
+        """Returns the best point so far of each lane's sample."""
         return self.points if problem.owners is None else taken(self.points, problem.owners)
 
     def margins_of(self, problem: Problem) -> Tensor:

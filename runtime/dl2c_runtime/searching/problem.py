@@ -86,7 +86,7 @@ class Problem:
 
     @property
     def models(self) -> dict[str, Any]:
-        """Those that the margin or the condition runs, by name."""
+        """The models that the margin or the condition runs, by name."""
         steps = *self.state.margin.steps, *getattr(self.state.condition, "steps", ())
         bound = {x.model: self.space.env[x.model] for x in steps if isinstance(x, Call)}
         return {name: x for name, x in bound.items() if not isinstance(x, Tensor)}
@@ -126,7 +126,7 @@ class Problem:
         return max(self.state.samples, int(elements / self.cost))
 
     def take(self, lanes: Tensor) -> "Problem":
-        """The problem for these lanes, which may repeat."""
+        """Returns the problem for these lanes, which may repeat."""
         assert self.state.is_divisible
         owners = lanes if self.owners is None else self.owners[lanes]
         estimator = self.estimator and self.estimator.take(lanes)
@@ -149,7 +149,7 @@ class Problem:
         return torch.arange(count, device=self.space.env.device)
 
     def noise(self, *shape: int) -> Tensor:
-        """Uniform in [0, 1). By default, it has the shape of the points."""
+        """Returns uniform draws from [0, 1), by default in the shape of the points."""
         like = self.space.box.lower
         dtype = torch.promote_types(like.dtype, torch.float32)
         return torch.rand(
@@ -162,7 +162,7 @@ class Problem:
         return self._watched(points, self.evaluated(points))
 
     def own_margins(self, points: Tensor) -> Tensor:
-        """Those on the models themselves, with no rewrite."""
+        """Returns the margins as the caller's own models give them, with no rewrite."""
         env = self.space.placed(points)
         env.runner = self.state.networks.without_gradients
         self.state.margin(env)
@@ -174,7 +174,7 @@ class Problem:
         return env
 
     def outputs(self, points: Tensor, is_watched: bool = False) -> Tensor:
-        """All that the formula reads from its models, as one row for each point."""
+        """Returns all that the formula reads from its models, as one row for each point."""
         env = self._placed(points)
         for step in self.state.margin.steps[:-1]:
             step(env)

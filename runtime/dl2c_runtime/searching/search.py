@@ -111,7 +111,7 @@ def has_graphs(device: torch.device) -> bool:
 
 
 def search_device(env: Env, signature: Signature) -> torch.device:
-    """Where the search runs if no typed input says."""
+    """Returns the device to search on when no typed input decides it."""
     given = next((x.device for x in env.opaque if isinstance(x, Tensor)), None)
     return given or placement(env[name] for name in signature.models)[0] or CPU
 

@@ -44,7 +44,10 @@ class Space:
         shared: Collection[str],
         setup: Env,
     ) -> "Space":
-        """`setup` holds the parts of the regions that stay fixed."""
+        """Builds the space of these variables.
+
+        `setup` holds the parts of the regions that stay fixed.
+        """
         regions = []
         for variable, dtype in zip(variables, dtypes, strict=True):
             if variable.update and variable.anchor:
@@ -110,7 +113,7 @@ class Space:
         return torch.cat([points, *self.box], 1)
 
     def values(self, points: Tensor) -> dict[str, Tensor]:
-        """Each variable by its key, in its own shape and precision."""
+        """Returns each variable by its key, in its own shape and precision."""
         parts = zip(self.variables, self.regions, self.split(points), self.shapes, strict=True)
         return {
             variable.key: part.to(region.box.lower.dtype).reshape(len(part), *shape)
@@ -118,7 +121,7 @@ class Space:
         }
 
     def placed(self, points: Tensor) -> Env:
-        """A new env with the variables at these points."""
+        """Returns a new env with the variables at these points."""
         if self.is_chained:
             self._each(lambda region, part: part.to(region.box.lower.dtype), points)
         return self.env.updated(self.values(points))
@@ -155,7 +158,7 @@ class Space:
         return self._each(lambda region, own: region.project(region.scattered(own, spread)), noise)
 
     def scattered(self, noise: Tensor) -> Tensor:
-        """As `sample`, for points that will be projected anyway."""
+        """Returns random points as `sample` does, for a caller that projects them anyway."""
         parts = zip(self.regions, self.split(noise), strict=True)
         return joined([region.scattered(own) for region, own in parts])
 
@@ -186,7 +189,7 @@ class Space:
         return self if is_same else replace(self, regions=regions)
 
     def take(self, lanes: Tensor) -> "Space":
-        """A space with these lanes, which may repeat."""
+        """Returns a space with these lanes, which may repeat."""
         values = {
             key: taken(x, lanes) if isinstance(x, Tensor) and key not in self.shared else x
             for key, x in self.env.items()
@@ -239,5 +242,5 @@ def _shift(points: Tensor, old: Box, new: Box) -> Tensor:
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:
-    """The tensors as one, with a row for each lane."""
+    """Joins the tensors into one, with a row for each lane."""
     return rows(parts[0]) if len(parts) == 1 else torch.cat([rows(part) for part in parts], 1)

@@ -119,7 +119,7 @@ def _with_whole_numbers(restrictions: list[Restriction], box: Box) -> list[Restr
 
 
 def _holder(dtype: torch.dtype, env: Env) -> torch.dtype:
-    """The float type in which a search holds values of that type."""
+    """Returns the float type in which a search holds values of that type."""
     if dtype.is_floating_point:
         return dtype
     return torch.float64 if dtype.itemsize > 2 and has_float64(env.device) else torch.float32

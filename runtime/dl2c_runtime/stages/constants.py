@@ -16,7 +16,7 @@ class Tables:
         self._copies: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
 
     def on(self, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-        """Each on `device`, and in `dtype` if it is real. They must never be written to."""
+        """Returns the tables on `device`, the real ones in `dtype`. Never write to them."""
         if (copies := self._copies.get((dtype, device))) is not None:
             return copies
         with torch.inference_mode(False):  # a later call may save them for backward
@@ -36,7 +36,7 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A tensor with no axes, which must never be written to."""
+    """Returns a tensor with no axes, which must never be written to."""
     # A graph gets its own, since it may be replayed after the cache has dropped a shared one.
     is_recorded = torch_internals.is_observed() or (device != CPU and is_capturing(device))
     return (_filled if is_recorded else shared_scalar)(value, dtype, device)

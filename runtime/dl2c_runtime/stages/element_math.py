@@ -19,7 +19,7 @@ def sign(x):
 
 
 def remainder(a, b):
-    """With the sign of the divisor, as in Python."""
+    """Returns the remainder with the sign of the divisor, as Python does."""
     rest = fmod(a, b)
     return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
 

@@ -65,7 +65,7 @@ class Layout(NamedTuple):
 
 @dataclass
 class Kernel:
-    """Its callables take the named sizes, and describe one sample."""
+    """A stage's Triton kernel. Its callables take the named sizes, and describe one sample."""
 
     source: Callable[..., None]
     dtypes: Sequence[str]  # of the outputs, then of the scratch buffers
@@ -125,7 +125,7 @@ class Kernel:
         )
 
     def variant(self, run: RunFacts, wanted: Sequence[bool]) -> tuple[Any, ...]:
-        """What the machine code is built for."""
+        """Returns the key of the machine code that this call needs."""
         layout, dtypes = self.layout(run), [x.dtype for x in run.operands]
         return layout.kernel is self, layout.rows, run.device, run.dtype, *wanted, *dtypes
 

@@ -49,7 +49,7 @@ class Loops:
         self._programs: dict[tuple[Any, ...], Any] = {}
 
     def variant(self, run: RunFacts, wanted: Sequence[bool]) -> tuple[Any, ...]:
-        """What the machine code is built for."""
+        """Returns the key of the machine code that this call needs."""
         most = _MOST_FOR_WIDE_BLOCKS if run.batch >= _TWO_WIDE_BLOCKS else _SMALL_MEMORY
         return run.dtype, self.elements(run) <= most, *wanted
 

@@ -40,7 +40,7 @@ def _narrowed(argument: Any) -> Any:
 def _scaled_norm(
     x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype
 ) -> Tensor:
-    """In units of the largest element, squares neither overflow nor vanish in float32."""
+    """Divides by the largest element first, so that squares neither overflow nor vanish."""
     if not x.numel():
         return torch.linalg.vector_norm(x, ord, dim, keepdim, dtype=dtype)
     largest = x.detach().abs().amax(() if dim is None else dim, keepdim=True).to(dtype)

@@ -76,7 +76,7 @@ class Run:
             self.footprint = max(self.stage.footprint(*self.sizes))
 
     def on(self, operands: Sequence[Tensor]) -> "Run":
-        """The same call as torch code, with other operands."""
+        """Returns the same call as torch code, with other operands."""
         twin = copy.copy(self)
         twin.operands, twin.kernel = list(operands), None
         twin.launch = None
@@ -100,7 +100,10 @@ class Run:
     def with_gradients(
         self, wanted: Sequence[bool], seeds: Sequence[Tensor] | None = None, eager: bool = False
     ) -> tuple[Sequence[Tensor], Gradients]:
-        """Without `seeds`, the gradients are those of the sum of the first output."""
+        """Returns the outputs and the wanted gradients.
+
+        Without `seeds`, the gradients are those of the sum of the first output.
+        """
         stage = self.stage
         assert stage.gradient
         if self.kernel:

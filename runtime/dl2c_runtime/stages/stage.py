@@ -75,7 +75,10 @@ class Stage(StageParts):
         )
 
     def _form(self, env: Env, purpose: object) -> Form:
-        """All that decides how a CPU kernel is launched. It is empty if there can be none."""
+        """Returns all that decides how a CPU kernel is launched.
+
+        It is empty if there can be none.
+        """
         if not self.loops or torch_internals.is_observed():
             return ()
         is_strict = torch.are_deterministic_algorithms_enabled()

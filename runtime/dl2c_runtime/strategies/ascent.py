@@ -32,7 +32,7 @@ _FEWEST_REPLAYED = 4  # steps, since fewer would not win back the recording of t
 
 @dataclass
 class Climbers:
-    """All that changes from step to step. Each tensor has a row for each lane."""
+    """The state that changes from step to step. Each tensor has a row for each lane."""
 
     points: Tensor
     best: Tensor
@@ -47,7 +47,7 @@ class Climbers:
 
 
 class _Settings(NamedTuple):
-    """All that stays the same from step to step, besides the problem."""
+    """The values that stay the same from step to step, besides the problem."""
 
     after_gain: float
     step_size: float | None
@@ -79,7 +79,10 @@ class Ascent:
 
     @cached_property
     def climbers(self) -> Climbers:
-        """They are made on demand, since a kernel that takes all the steps needs none."""
+        """The lanes' state.
+
+        It is made on demand, since a kernel that takes all steps needs none.
+        """
         points, noise, first, is_pressed = self._start
         *state, stride = (noise.new_full(noise.shape[:1], x) for x in (*first, _FIRST_STRIDE))
         best = points.clone(memory_format=torch.contiguous_format)
@@ -87,7 +90,7 @@ class Ascent:
 
     @property
     def margins(self) -> Tensor:
-        """Those of the best points."""
+        """The margin of each lane's best point."""
         return self.climbers.steering.score
 
     def take(self, lanes: Tensor) -> "Ascent":
@@ -243,7 +246,7 @@ class Ascent:
             self._settings = self._settings._replace(fused=None)
 
     def _restarts(self, margins: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        """For each lane, whether it has no slope, and whether it starts over."""
+        """Returns, for each lane, whether it has no gradient, and whether it starts over."""
         space = self.problem.space
         # A variable that acts only through another's region may have no slope. It is then sampled.
         parts = space.split(gradient) if space.is_chained else [gradient]
@@ -307,7 +310,7 @@ def _resumed(problem: Problem, climbers: Climbers, settings: _Settings) -> Ascen
 def _one_step(
     problem: Problem, climbers: Climbers, settings: _Settings
 ) -> tuple[Climbers, Sequence[Tensor]]:
-    """What a graph holds. It reads nothing but its arguments."""
+    """Takes one step. A CUDA graph records it, so it must read nothing but its arguments."""
     ascent = _resumed(problem, climbers, settings)
     results = ascent._step()
     return ascent.climbers, results
@@ -361,13 +364,16 @@ def whole_steps(sizes: Tensor, grain: Tensor, noise: Tensor) -> Tensor:
 
 
 def _next_stride(stride: Tensor, margin: Tensor, gain: Tensor, pace: Tensor) -> Tensor:
-    """While steps help, it aims just past the boundary, and doubles once it is there."""
+    """Returns the next step's length.
+
+    While steps help, it aims just past the boundary, and doubles once it is there.
+    """
     aimed = (-1.05 * margin / pace).nan_to_num_(1.0).clamp_(stride / 1000, stride * 1000)
     helped = torch.where((margin < 0) & (margin > UNMET) & (gain > 0), aimed, 2 * stride)
     return torch.where(gain >= 0, helped, 0.4 * stride).clamp_(1e-30, 1e20)
 
 
 def _next_noise(noise: Tensor) -> Tensor:
-    """New noise with no call to a generator. Each element sweeps [0, 1) evenly."""
+    """Returns new noise without calling a generator. Each element sweeps [0, 1) evenly."""
     strides = torch.arange(1, 2 * noise.shape[1], 2, device=noise.device).sqrt()
     return torch.add(noise, strides, alpha=steering.GOLDEN).frac_()

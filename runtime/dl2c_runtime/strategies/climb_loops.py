@@ -48,7 +48,7 @@ def _program(plan: Blueprint) -> MachineCode:
 
 
 def _kernel(plan: Blueprint, weights: int, tl: Any, tm: Any, *arguments: Any) -> None:
-    """It takes the tensors in the order of `WholeClimb.__call__`."""
+    """Writes the whole ascent. Its tensors come in the order of `WholeClimb.__call__`."""
     given, real, count = iter(arguments), arguments[-1], plan.size
     sizes = count, 1, 1, count, plan.layers[-1].size, count
     best, score, votes, moved, outputs, gradient = (tl.output(next(given), real, n) for n in sizes)
@@ -76,7 +76,7 @@ def _kernel(plan: Blueprint, weights: int, tl: Any, tm: Any, *arguments: Any) ->
         return (tl.abs(margin[0]) < FIXED).to(real) * (1 - 2 * (total[0] > 0).to(real))
 
     def evaluations() -> Iterator[None]:
-        """The margin's own loops stand at the `yield`."""
+        """Writes the code around each evaluation. The margin's own loops go at the `yield`."""
         is_new = tl.total(tl.constant(1, tl.int1), False)
         for _ in tl.blocks():
             for _ in when(is_new[0]):

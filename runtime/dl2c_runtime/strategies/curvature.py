@@ -14,7 +14,7 @@ _BLOCK = 2**16  # breakpoints at a time, which bounds the memory that their runn
 
 
 class Curvature:
-    """Each row's latest pairs of a step and the change of the gradient over it."""
+    """The memory of L-BFGS: each row's latest steps, and how the gradient changed over them."""
 
     def __init__(self, x: Tensor, memory: int) -> None:
         self._memory = memory
@@ -34,7 +34,7 @@ class Curvature:
         return self._inverse_theta > 0
 
     def remember(self, rows: Tensor, step: Tensor, change: Tensor) -> None:
-        """In the given rows, the pair replaces the oldest one."""
+        """Stores a step and its change of gradient in the given rows, over the oldest pair."""
         if not may_hold(rows):
             return
         pair = torch.stack([change, step], 1)
@@ -113,7 +113,7 @@ class Curvature:
 
 
 def _cauchy_time(w: Tensor, m: Tensor, downhill: Tensor, reach: Tensor, times: Tensor) -> Tensor:
-    """Where the model has its first minimum along the path that bends at each bound.
+    """Returns the time of the Cauchy point: the first minimum on the projected gradient path.
 
     On the segment that ends at a breakpoint, the path is a + t d, where a holds the elements that
     have stopped and d the rest. The model's slope is (t - reach) dᵀd - (W d)ᵀ M (W a + t W d).
@@ -142,7 +142,7 @@ def _cauchy_time(w: Tensor, m: Tensor, downhill: Tensor, reach: Tensor, times: T
 
 
 def _time_to_bound(x: Tensor, direction: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
-    """When each element reaches its bound. It is NaN for one that rests on a bound."""
+    """Returns when each element reaches its bound, or NaN for one that rests on it."""
     return torch.maximum((lower - x) / direction, (upper - x) / direction)
 
 
@@ -161,5 +161,5 @@ def length(vectors: Tensor) -> Tensor:
 
 
 def may_hold(rows: Tensor) -> bool:
-    """False only if no row holds, and finding that out does not wait for a device."""
+    """Whether any of the flags may be true. It says yes rather than wait for a device."""
     return not is_free_to_read(rows) or bool(rows.any())

@@ -12,7 +12,10 @@ _ERF = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)  # Ha
 
 
 class DenseLoops:
-    """It declares its buffers at once. Vectors are numbered as `Layer` says."""
+    """Writes the loops of a dense network, and declares their buffers when it is made.
+
+    Vectors are numbered as `Layer` says.
+    """
 
     def __init__(
         self, tl: Any, tm: Any, layers: Sequence[Layer], point: Buffer, weights: Sequence[Any]
@@ -81,7 +84,7 @@ class DenseLoops:
     def _term(
         self, index: int, kind: str, place: int, given: list[Buffer]
     ) -> Callable[[SymbolicNumber], SymbolicNumber]:
-        """What a layer adds to the slope of the operand at that place."""
+        """Returns what a layer adds to the slope of the operand at that place."""
         tl, y, slope = self._tl, self._values[index], self._slopes[index]
         if kind == "product":
             return (slope if place else self._products[index][1](slope)).__getitem__
@@ -149,7 +152,7 @@ class _Product:
 
 
 def _elementwise(tl: Any, tm: Any) -> dict[str, tuple[Callable[..., Any], ...]]:
-    """Each kind's value, and then its term for each operand's slope.
+    """Returns, for each kind of layer, its function and its derivative for each operand.
 
     A term takes the slope `g` of the result, the result `y`, and the operands.
     """

@@ -56,7 +56,7 @@ def sign_steps(problem: Problem, points: Tensor, first_rate: float = FIRST_RATE)
 
 
 def aimed_steps(problem: Problem, points: Tensor) -> Steps:
-    """Each step has the length that would close the gap, were the margin linear."""
+    """Takes steps whose length would bring the margin to 0 if it were linear."""
     problem = problem.around(points)
     margins, gradient = finite_slopes(problem, points)
     trust = torch.ones_like(margins)
@@ -106,7 +106,7 @@ def lbfgsb_steps(problem: Problem, starts: Tensor) -> Steps:
 
 
 def curved_steps(problem: Problem, points: Tensor) -> Steps:
-    """Aimed steps, which in a box take their direction from L-BFGS-B."""
+    """Takes steps as `aimed_steps` does, but in a box their direction is that of L-BFGS-B."""
     problem = problem.around(points)
     if not problem.space.is_box or points.dtype in HALVES:
         yield from aimed_steps(problem, points)

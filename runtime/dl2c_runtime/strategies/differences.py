@@ -33,7 +33,7 @@ class Differences:
         return replace(self, _weights=self._weights[lanes], _changes=self._changes[lanes])
 
     def renewed(self) -> "Differences":
-        """One that has estimated nothing yet."""
+        """Returns an estimator that has estimated nothing yet."""
         return Differences(self.groups)
 
     def plan(self, problem: Problem, points: Tensor) -> Plan:

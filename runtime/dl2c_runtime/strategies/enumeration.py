@@ -13,7 +13,7 @@ _MOST_HELD = 2**24  # elements in the bounds of the cases that are listed at onc
 
 
 class TooManyCases(Exception):
-    """Some choice leaves far more cases than the first one did."""
+    """Raised when some choice leaves far more cases than the first one did."""
 
 
 def count_cases(space: Space) -> tuple[float, bool]:

@@ -39,7 +39,7 @@ class FusedStep(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, after_gain: float, step_size: float | None) -> "FusedStep | None":
-        """None if torch code must run."""
+        """Returns the kernel for this problem's steps, or None if torch code must take them."""
         space, launcher = problem.space, _launcher(problem)
         if (
             not launcher

@@ -106,5 +106,5 @@ def _try(problem: Problem, leaders: Leaders, points: Tensor) -> None:
 
 
 def _met(problem: Problem, points: Tensor) -> Tensor:
-    """Drawing points costs less than steps through a model do."""
+    """Draws points that meet the antecedent, which costs less than steps through a model."""
     return points if conditions.has_models(problem) else conditions.meet(problem, points, False)[0]

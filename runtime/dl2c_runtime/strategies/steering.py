@@ -29,13 +29,13 @@ class State(NamedTuple):
 
 
 def is_slow(state, margin):
-    """At this pace, the sample would find nothing."""
+    """Whether the margin rises too slowly for the sample to reach a counterexample."""
     reachable = margin + tl.abs(margin - state.last) * state.left
     return (reachable < 0) & (state.score < 0) & (state.left > 2)
 
 
 def advanced(state, margin, again, after_gain):
-    """`again` is true for the samples that start over."""
+    """Returns the state after a step. `again` is true for the samples that start over."""
     rate = tl.where(margin > state.last, state.rate * after_gain, state.rate * _AFTER_LOSS)
     return State(
         tm.maximum(margin, state.score),

@@ -67,7 +67,7 @@ def _exponentials(x: SymbolicNumber) -> tuple[SymbolicNumber, SymbolicNumber]:
 
 
 def log(x: SymbolicNumber) -> SymbolicNumber:
-    """k log 2 + 2 atanh(s), where x = 2^k (1 + s) / (1 - s)."""
+    """Computes log x as k log 2 + 2 atanh(s), where x = 2^k (1 + s) / (1 - s)."""
     code, form = x.code, _FORMATS[x.dtype]
     is_subnormal = x < 2.0 ** (1 - form.bias)
     bits = code.where(is_subnormal, x * 2.0**form.fraction_bits, x).cast("bitcast", form.integer)

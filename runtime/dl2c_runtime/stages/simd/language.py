@@ -70,7 +70,10 @@ class Language:
         return self._wave("cos", x)
 
     def _wave(self, name: str, x: SymbolicNumber) -> SymbolicNumber:
-        """Float64 and huge angles go to the C library, which takes one lane at a time."""
+        """Computes a sine or a cosine.
+
+        Float64 and huge angles go to the C library, which takes one lane at a time.
+        """
         code = self._code
         if x.dtype != FLOAT or not x.varies:
             return code.intrinsic(name, x)
@@ -113,7 +116,7 @@ class Language:
     # Memory. All but a total is declared before `allocate` or `blocks`.
 
     def total(self, start: SymbolicNumber, varies: bool) -> Buffer:
-        """One element that a loop updates. It ends up in a register."""
+        """Declares one element that a loop updates. It ends up in a register."""
         address = SymbolicNumber(self._code, self._code.fresh("%total"), "ptr", False)
         self._code.lines.insert(0, f"{address.name} = alloca [{self._lanes} x i64]")
         total = Buffer(address, start.dtype, 1, varies)

@@ -99,7 +99,7 @@ def _helper(name: str) -> Any:
 
 
 def _compiled(code: Code, parameters: Sequence[SymbolicNumber]) -> tuple[Any, int]:
-    """The function's address, and the engine that keeps it alive."""
+    """Returns the engine that keeps the function alive, and the function's address."""
     head = f"define void @run({', '.join(map(str, parameters))}) nounwind {{"
     text = "\n".join([*code.declarations, head, *code.lines, "ret void", "}"])
     module, machine = llvm.parse_assembly(text), _machine()
@@ -116,7 +116,7 @@ def _compiled(code: Code, parameters: Sequence[SymbolicNumber]) -> tuple[Any, in
 
 
 def _machine() -> Any:
-    """A new one for each engine, which takes it over."""
+    """Returns a new target machine. Each engine needs its own, since it takes ownership."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
