@@ -147,6 +147,20 @@ def test_the_floats_at_the_edge_of_a_domain():
     assert not bounds_alone("constraint c: forall z[] in [0, 1]: relu(z) < 1").any()
 
 
+def test_the_denormals_beside_a_strict_bound_of_0():
+    assert not bounds_alone("constraint c: forall z[]: 0 < z < 1e-20 -> z * 1e38 >= 1").any()
+
+
+@pytest.mark.parametrize("bound", ["x * k", "x / k", "x * k + 1e-3"])
+def test_a_computed_bound_keeps_the_float_that_it_rounds_to(bound):
+    x = torch.rand(500, generator=torch.Generator().manual_seed(0)) - 0.5
+    k = torch.tensor([-0.7, 0.3]).repeat(250)
+    given = {"x": x, "k": k, "edge": eval(bound)}
+    text = f"input x, k, edge: real constraint c: forall z[] in [-9, {bound}]: z * z < 99 and z < edge {{}}"
+    assert not bounds_alone(text.format(""), 0.05, **given).any()
+    assert bounds_alone(text.format("+ 1e-4"), **given).all()
+
+
 def branching(z):
     return z + 1 if z.max() > 0.999999 else z
 

@@ -130,10 +130,8 @@ class Attempt:
         self.seconds_a_point = SECONDS_A_PRODUCT * (_LEAST_COST + sum(x.cost for x in layers))
         bounder, elements = Bounder(goal, samples), sum(x.size for x in moving)
         most = max(1, min(limits[0], limits[1] // elements, bounder.most_branches))
-        has_few = (
-            int(free_sides(goal, bounder.roots(self._open(place)[:64])).sum(1).max())
-            <= FEW_ELEMENTS
-        )
+        counts = free_sides(goal, bounder.roots(self._open(place)[:64])).sum(1)
+        has_few = bool((counts <= FEW_ELEMENTS).all())
         if not has_few:
             yield from self._by_intervals(place, bounder, most)
         for number in itertools.count():

@@ -104,6 +104,7 @@ class Gates:
         if node.op in (ops.invert, ops.not_):
             return self._of(operands[0], not is_negated)
         if node.op not in (ops.all_, ops.any_):
+            assert node.op in (ops.and_, ops.or_, ops.both, ops.known) or len(operands) == 1
             parts = np.broadcast_arrays(*(self._of(x, is_negated) for x in operands))
             return self._gate((node.op is not ops.or_) != is_negated, np.stack(parts, -1))
         is_all, body = node.op is ops.all_, self._of(operands[0], is_negated)

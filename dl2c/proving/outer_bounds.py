@@ -35,6 +35,7 @@ _ROUNDINGS_OF_ROOM = 4
 _LOWER_ENDS, _UPPER_ENDS = ("lower", "lowers", "least"), ("upper", "uppers", "most", "radius")
 _DOUBT_OF_UNITS = 4e-6  # of an ellipsoid, which its own spare room covers
 Parts = Mapping[str, tuple[Box, Bounded]]
+_LEAST_NORMAL = 2.0**-126
 _LONGEST_TOTAL = 128  # elements, beyond which the room that `Total.bounds` leaves is too little
 
 
@@ -155,14 +156,14 @@ def on_floats(box: Box, dtype: torch.dtype) -> Box:
 
 
 def _with_next(box: Box, dtype: torch.dtype, sides: Sequence[bool]) -> Box:
-    wider = next_outward(Box(*(end.to(dtype) for end in box)))
-    ends = zip(sides, wider, box, strict=True)
-    return Box(
-        *(
-            new.double().where(old.isfinite(), old) if is_moved else old
-            for is_moved, new, old in ends
-        )
-    )
+    """Moves these sides out by one float. A strict bound of 0 has skipped the denormals too."""
+    ends = list(box)
+    for side, new in enumerate(next_outward(Box(*(end.to(dtype) for end in box)))):
+        if sides[side]:
+            inward = ends[side] * (-1 if side else 1)
+            new = new.double().masked_fill((inward > 0) & (inward <= _LEAST_NORMAL), 0)
+            ends[side] = new.where(inward.isfinite(), ends[side])
+    return Box(*ends)
 
 
 def _ball(box: Box, centre: Box, radius: Box, norm: int, dtype: torch.dtype) -> Ball:

@@ -25,13 +25,13 @@ def outward(ends: Sequence[Node]) -> list[Node]:
             return None
         is_open = ops.either(*(ops.le(_FAR, ops.abs_(x)) for x in node.args))
         if node.op is ops.div_down:
-            is_open = ops.either(is_open, ops.le(node.args[1], 1 / _FAR))
+            is_open = ops.either(is_open, ops.le(ops.abs_(node.args[1]), 1 / _FAR))
         a, b = (ops.where(is_open, ops.constant(1, REAL), x) for x in node.args)
         if node.op is ops.add_down:
             end, size = ops.add(a, b), ops.add(ops.abs_(a), ops.abs_(b))
         else:  # what underflows before it is scaled counts too
             scaled = ops.mul if node.op is ops.mul_down else ops.div
-            end, size = scaled(a, b), scaled(ops.add(ops.abs_(a), _LEAST_ROOM), b)
+            end, size = scaled(a, b), scaled(ops.add(ops.abs_(a), _LEAST_ROOM), ops.abs_(b))
         wider = ops.add(end, ops.add(ops.mul(size, room), _LEAST_ROOM))
         return ops.where(is_open, math.inf, wider)
 

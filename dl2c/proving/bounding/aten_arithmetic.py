@@ -201,7 +201,9 @@ def power(use: Use, base: Any, exponent: Any) -> Bounded:
         lambda own: own.pow(exponent),
         knots=[0],
         least=-math.inf if exponent % 2 == 1 else 0,
-        error_scale=lambda x, y: y * abs(exponent) * (1 + (exponent % 0.5 != 0) * x.log().abs()),
+        error_scale=lambda x, y: (
+            y * abs(exponent) * (1 + (exponent % 0.5 != 0) * (x + 1e-300).log().abs())
+        ),
         has_pole=exponent < 0,
     )
     return x if exponent == 1 else kept_whole(x.curved(SQUARE if exponent == 2 else curve))

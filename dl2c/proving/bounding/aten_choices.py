@@ -173,7 +173,11 @@ def connective(use: Use, *operands: Any) -> Bounded:
 def quantifier(use: Use, x: Any, dim: Any = None, keepdim: bool = False) -> Bounded:
     rows, reduce = along_last(cast(x, torch.bool), dim), getattr(torch, use.name)
     layout = (torch.Size(use.shape).numel(), rows.shape[-1])
-    enclose = rising(lambda end: reduce(end.unflatten(1, layout), 2).to(end.dtype))
+
+    def enclose(own: Box) -> Box:
+        ends = own.lower > 0, ~(own.upper < 1)  # so that a NaN leaves both values possible
+        return Box(*(reduce(end.unflatten(1, layout), 2).to(own.lower.dtype) for end in ends))
+
     return enclosed([rows], enclose, shape=use.shape)
 
 
