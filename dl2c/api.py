@@ -70,7 +70,9 @@ def query(
 
 
 def load_onnx(path: str | os.PathLike[str]) -> Any:
-    """An ONNX file, plain or gzipped, as an `nn.Module` that can be trained, on any batch size."""
+    """Returns an ONNX file, plain or gzipped, as an `nn.Module` that can be trained, on any batch
+    size.
+    """
     from dl2c import onnx_models
 
     return onnx_models.load(Path(path))

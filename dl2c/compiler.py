@@ -112,7 +112,7 @@ def optimise(
     until: str = "cse",
     warnings: list[Diagnostic] | None = None,
 ) -> Spec:
-    """The spec after pass `until`. If `warnings` is given, any are added to it."""
+    """Returns the spec after pass `until`. If `warnings` is given, any are added to it."""
     if until not in PASSES:
         raise ValueError(f"there is no pass {until!r}; the passes are {', '.join(PASSES)}")
     default = _logic_option(settings.logic)
@@ -149,7 +149,7 @@ def optimise(
 
 
 def check(source: Source, settings: Settings = DEFAULTS) -> list[Diagnostic]:
-    """The warnings about a spec. Raises `SpecError` if it has errors."""
+    """Returns the warnings about a spec. Raises `SpecError` if it has errors."""
     warnings: list[Diagnostic] = []
     optimise(source, settings, "lower-logic", warnings)
     return warnings

@@ -99,7 +99,10 @@ class SpecWarning(UserWarning):
 
 
 def nearest(name: str, *known: Iterable[str]) -> str | None:
-    """A hint with the known name most like `name`, if any is close. Earlier groups win ties."""
+    """Returns a hint with the known name most like `name`, if any is close.
+
+    Earlier groups win ties.
+    """
     candidates = [other for group in known for other in sorted(group)]
 
     def likeness(other: str) -> float:
@@ -110,7 +113,7 @@ def nearest(name: str, *known: Iterable[str]) -> str | None:
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with a space for each character that a terminal would act on."""
+    """Returns `text` on one line, with a space for each character that a terminal would act on."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 

@@ -59,7 +59,7 @@ def encode(tensor: Tensor, white: float) -> bytes:
 
 
 def compare(start: Tensor, answer: Tensor, white: float) -> bytes:
-    """The start, the answer, and their difference stretched around mid-grey."""
+    """Returns the start, the answer, and their difference stretched around mid-grey."""
     start, answer = _channels_last(start), _channels_last(answer)
     change = answer - start
     stretched = (change / change.abs().max().clamp(min=1e-30) + 1) / 2

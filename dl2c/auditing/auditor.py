@@ -187,7 +187,7 @@ class Auditor:
                 self.findings[name] = self.findings[name].joined(own, self._settings.worst)
 
     def search_worst_on(self) -> None:
-        """The search of a sample ended at its first counterexample, which is seldom its worst."""
+        """Searches the worst samples further, since a first counterexample is seldom the worst."""
         steps = _STEPS_TO_THE_WORST if self._settings.steps is None else self._settings.steps
         for own in (own for own in self._constraints if own.variables):
             thorough = own.options(adaptive=False, until_violated=False, steps=steps)

@@ -33,7 +33,10 @@ def match(
     chosen: Mapping[str, Key],
     labels: Key | Literal[False] | None,
 ) -> Columns:
-    """`declared` has the name and kind of each input of the spec, and `needed` those in use."""
+    """Finds the field of the data for each input.
+
+    `declared` has the name and kind of each input of the spec, and `needed` those in use.
+    """
     names, listed = [name for name, _ in declared], ", ".join(map(str, sample))
     named = None if labels is False else labels
     for name, key in (*chosen.items(), ("labels", named)):

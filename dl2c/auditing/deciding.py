@@ -71,7 +71,10 @@ class Decider:
         count: int,
         unsearched: Collection[str],
     ) -> Decision:
-        """`unsearched` has the text of each of the constraint's rules that has no variable."""
+        """Gives each sample of a batch its verdict.
+
+        `unsearched` has the text of each of the constraint's rules that has no variable.
+        """
         if not constraint.variables or self._are_off:
             result = constraint(**given)
             return Decision(result, torch.zeros_like(result.satisfied), "proofs are off")
@@ -207,7 +210,7 @@ def _searched(batch: _Samples, proof: "Proof", unsearched: Collection[str]) -> R
 
 
 def _merged(result: Result, rows: Tensor, other: Result, is_taken: Tensor) -> Result:
-    """`other` is for these rows of `result`. Its entries replace them where `is_taken`."""
+    """Returns `result` with the entries of `other` in these rows, where `is_taken`."""
 
     def merge(own: Tensor, new: Tensor) -> Tensor:
         return own.index_put((rows[is_taken],), new[is_taken].to(own))

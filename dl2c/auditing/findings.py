@@ -91,7 +91,9 @@ class Findings:
         return self.obstacle if self.undecided > 0 else None
 
     def verdicts(self, rates: Rates) -> Shares:
-        """For the whole constraint or one of its rules, which is proved where the whole is."""
+        """Returns the shares for the constraint, or for one rule, which is proved where the whole
+        is.
+        """
         standing = rates.examples - rates.violated
         texts = [rates.text] if rates.text in self.texts else self.texts
         proved = standing if all(text in self.unsearched for text in texts) else self.proofs
@@ -113,7 +115,10 @@ class Findings:
 
     @property
     def _accuracies(self) -> list[float]:
-        """There are several if the model sees the data only in forms that give different ones."""
+        """Returns the model's accuracies.
+
+        There are several if the model sees the data only in forms that give different ones.
+        """
         found = {own.accuracy for own in self.calls if own.model == self.model}
         return sorted(share for share in found if share is not None)
 

@@ -52,7 +52,10 @@ class Converter:
         return values
 
     def _in_type(self, name: str, value: Tensor) -> Tensor:
-        """What no model reads keeps its precision, which a time or an id may need."""
+        """Converts a value to its input's type.
+
+        What no model reads keeps its precision, which a time or an id may need.
+        """
         kind, is_float = self._inputs[name].kind, value.is_floating_point()
         if kind in ("int", "bool"):
             return value.long() if is_float and not value.frac().any() else value

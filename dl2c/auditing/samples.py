@@ -44,5 +44,8 @@ def each_tensor(change: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 def _like(original: Mapping[Any, Any], parts: dict[Any, Any]) -> Any:
-    """A tokenizer's output stays of its class, since a model may read its keys as attributes."""
+    """Rebuilds a container with new contents.
+
+    A tokenizer's output stays of its class, since a model may read its keys as attributes.
+    """
     return type(original)(parts) if isinstance(original, UserDict) else parts

@@ -148,7 +148,7 @@ Fit = Callable[[list[tuple[int, ...]]], int]
 def open_source(
     data: Any, size: int | None, elements: int | None, fit: Fit, collate: Callable[[list[Any]], Any]
 ) -> BatchSource:
-    """A `DataLoader` keeps its own batch size unless `size` is given.
+    """Returns the data as batches. A `DataLoader` keeps its own batch size unless `size` is given.
 
     `elements` is the size of a sample's largest real input, if the spec states it.
     """
@@ -210,7 +210,10 @@ def _in_batches(data: Any, size: int, collate: Callable[[list[Any]], Any]) -> Ba
 
 
 def default_size(sample: Mapping[Key, Any]) -> int:
-    """The size of images and vectors foretells a model's memory. That of text or ids does not."""
+    """Chooses a batch size.
+
+    Images and vectors foretell a model's memory, but text and ids do not.
+    """
     counts = [
         math.prod(x.shape[1:])
         for x in sample.values()
@@ -224,7 +227,7 @@ def _size_for(elements: int) -> int:
 
 
 def _indices(loader: torch_data.DataLoader[Any]) -> Sequence[int] | None:
-    """Each sample once and in order, whatever the loader would shuffle, repeat or drop."""
+    """Lists each sample once and in order, whatever the loader would shuffle, repeat or drop."""
     if type(loader.sampler) is torch_data.SubsetRandomSampler:
         return sorted(map(int, loader.sampler.indices))
     is_whole = type(loader.sampler) is torch_data.DistributedSampler or (

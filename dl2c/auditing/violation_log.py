@@ -125,7 +125,7 @@ class ViolationLog:
 
 
 def as_cell(text: str) -> str:
-    """A spreadsheet would run text that starts as a formula does, unless a quote comes first."""
+    """Puts a quote before text that a spreadsheet would otherwise run as a formula."""
     return f"'{text}" if text.lstrip(" ").startswith(_FORMULA_STARTS) else text
 
 

@@ -109,7 +109,7 @@ def query(
 
 
 def _white(outline: Any) -> int:
-    """The value of a white pixel: 255 if that bounds an unknown image, and otherwise 1."""
+    """Returns the value of a white pixel: 255 if that bounds an unknown image, or else 1."""
     shapes = [outline.shapes.get(name) for name in outline.in_bytes]  # None if a size has a name
     return 255 if any(shape is None or _is_image(shape) for shape in shapes) else 1
 

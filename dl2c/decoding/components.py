@@ -86,7 +86,9 @@ class Components:
 
 
 def _switches(conjuncts: list[Term], variables: frozenset[LabelVariable]) -> list[Reading | None]:
-    """The few flags that guard every conjunct, which are best looked at once, before any label."""
+    """Returns the few flags that guard every conjunct, which are best looked at once, before any
+    label.
+    """
     copies = Counter(v.reading for v in variables if v.reading and v.size == 2)
     found = {reading for reading, count in copies.items() if count > 2}
     for conjunct in conjuncts:

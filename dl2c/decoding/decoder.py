@@ -37,7 +37,10 @@ class Decoded:
 
 
 def build(source: Source, name: str, options: Mapping[str, Any]) -> "Decoder":
-    """Whatever logic the rule has, the semantic loss computes the operands that decoding needs."""
+    """Builds the decoder of a rule.
+
+    Whatever logic the rule has, the semantic loss computes the operands that decoding needs.
+    """
     changes = {"logic": "semantic", "overrides": True, "only": name, "decodes": True}
     settings = compiler.Settings(**{**options, **changes})
     spec = compiler.optimise(source, settings)
@@ -180,7 +183,7 @@ def _keys(rule: ConstraintRule, sources: Sequence[ops.Scored], text: Source) -> 
 
 
 def _indexed_input(node: Node) -> str:
-    """The text of `x` or `x[2]`, whatever a definition calls it, and otherwise nothing."""
+    """Returns the text of `x` or `x[2]`, whatever a definition calls it, and otherwise nothing."""
     if node.op is ops.input_:
         return node["key"]
     inner = node.args[0] if node.op is ops.view else node

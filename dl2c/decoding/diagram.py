@@ -119,7 +119,7 @@ class Compiler:
     def _layer(
         self, states: tuple[State, ...], variable: LabelVariable, entering: Expression, limit: int
     ) -> tuple[tuple[State, ...], list[Edges]]:
-        """The states after the variable, and the edges from each state before it."""
+        """Returns the states after the variable, and the edges from each state before it."""
         algebra = self._algebra
         if entering is False:
             return (), [()] * len(states)
@@ -149,7 +149,7 @@ class Compiler:
     def _outcomes(
         self, branches: list[tuple[Expression, ...]], size: int
     ) -> list[tuple[State, int]]:
-        """What can remain of some conjuncts, each with the values that leave it."""
+        """Returns what can remain of some conjuncts, each with the values that leave it."""
         masks = defaultdict[tuple[Expression, ...], int](int)
         for value, column in enumerate(zip(*branches, strict=True) if branches else [()] * size):
             if False not in column:

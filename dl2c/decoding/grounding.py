@@ -60,7 +60,10 @@ class Draws:
         return self.variables[row]
 
     def coin(self, element: int) -> tuple[LabelVariable, int]:
-        """An element of a row under `class` is true if it is the one that is drawn."""
+        """Returns the variable that decides an element, and the values that make it true.
+
+        An element of a row under `class` is true if it is the one that is drawn.
+        """
         return self.owners.get(element) or (self.draw((~element, element)), 1)
 
 
@@ -117,7 +120,9 @@ class Grounder:
     # Formulas
 
     def truth(self, node: Node, rank: int = 0, at: Index = ()) -> np.ndarray:
-        """The formula, which has `rank` axes, with the first of them fixed `at` these indices."""
+        """Returns the formula, which has `rank` axes, with the first of them fixed `at` these
+        indices.
+        """
         if (node, rank, at) not in self._truths:
             self._truths[node, rank, at] = self._truth(node, rank, at)
         return self._truths[node, rank, at]
@@ -146,7 +151,9 @@ class Grounder:
     def failures(
         self, node: Node, rank: int = 0, at: Index = ()
     ) -> Iterator[tuple[Node, int, Index]]:
-        """Under given labels and data, the conjuncts that are false, as arguments for `truth`."""
+        """Yields the conjuncts that are false under these labels and data, as arguments for
+        `truth`.
+        """
         if self.truth(node, rank, at):
             return
         if node.op is ops.and_:

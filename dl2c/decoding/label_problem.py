@@ -101,7 +101,7 @@ class LabelProblem:
         return found
 
     def _instances(self, grounder: Grounder) -> int | None:
-        """The size of the formula when it is written out, or None if it should not be."""
+        """Returns the size of the formula when it is written out, or None if it should not be."""
         if self.owner.is_shortlisted:
             return None
         formulas = [node for node in self.owner.nodes if node.dtype is TRUTH]
@@ -125,7 +125,7 @@ class LabelProblem:
                     draws.coin(element)
 
     def _columns(self) -> dict[LabelVariable, list[int]]:
-        """Where each value of each label is scored, with the scores' operands side by side."""
+        """Returns the column that scores each value of each label, with all scores side by side."""
         owner, sources = self.owner, self.owner.formula.sources
         widths = [math.prod(self.draws.shapes[source]) for source in owner.scored.values()]
         starts = dict(zip(owner.scored, accumulate(widths, initial=0), strict=False))
@@ -198,11 +198,14 @@ class Problems:
         self._forget_terms()
 
     def allowance(self, fixed: Mapping[int, np.ndarray]) -> int:
-        """A circuit for one value of the masks is of use only if it is quick to make."""
+        """Returns the work allowed for a circuit.
+
+        One for a single value of the masks gets little.
+        """
         return self.work // 20 if self.masks and self.masks <= fixed.keys() else self.work
 
     def note_too_large(self, instances: int) -> None:
-        """`decode` has a solver, so it does not try again on a formula that is larger still."""
+        """Notes that a formula was too large, so that `decode` sends larger ones to its solver."""
         if self.decodes and (self._sizes or self._varying):
             self.too_large = instances
 

@@ -53,7 +53,7 @@ class LinearForm:
 
     @recursive
     def _evidence(self, x: Expression) -> Row:
-        """A sum that is never negative, and can reach 1 exactly where the formula holds."""
+        """Returns a sum that is never negative, and can reach 1 exactly where the formula holds."""
         if not isinstance(x, Term):
             return {ONE: float(x)}
         if isinstance(x, Among):

@@ -135,7 +135,9 @@ def _with(table: Tensor, last: int) -> Tensor:
 
 
 def _padded(starts: Tensor, items: Tensor | slice = slice(None)) -> Tensor:
-    """A row of places for each item, which ends in -1s where it is shorter than the longest."""
+    """Returns a row of places for each item, which ends in -1s where it is shorter than the
+    longest.
+    """
     first, last = starts[:-1][items, None], starts[1:][items, None]
     places = first + torch.arange(max((last - first).flatten().tolist(), default=1), device="cpu")
     return torch.where(places < last, places, -1)

@@ -182,7 +182,7 @@ def is_whole(x: Expression) -> bool:
 
 
 def step_of(x: Term) -> int:
-    """The greatest integer that divides every difference between the values of a lookup."""
+    """Returns the greatest integer that divides every difference between the values of a lookup."""
     if isinstance(x, ValueTable) and is_whole(x):
         return math.gcd(*(int(value - x.low) for value in x.values))
     return 1

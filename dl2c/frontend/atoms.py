@@ -91,7 +91,7 @@ def as_probability(value: Value) -> Value:
 def _on_searched_category(
     context: Context, relation: str, a: Value, b: Value
 ) -> TensorFormula | None:
-    """`=` or `!=` between a searched field and a given category, in a form that is a region."""
+    """Lowers `=` or `!=` between a searched field and a category, in a form that is a region."""
     field, other = (a, b) if a.integer else (b, a)
     is_category = field.categories and (
         other.categories or other.size in range(len(field.categories))
@@ -124,7 +124,10 @@ def _conjuncts(
 
 
 def _has_class(context: Context, a: Value, b: Value, each: bool) -> list[TensorFormula]:
-    """With `each`, a label that is out of range, as padding often is, spoils only its own place."""
+    """Lowers a comparison of a class with a label.
+
+    With `each`, a label that is out of range, as padding often is, spoils only its own place.
+    """
     if not a.scores or (b.scores and is_searched(b) and not is_searched(a)):
         a, b = b, a
     assert a.scores

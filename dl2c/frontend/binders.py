@@ -64,7 +64,7 @@ def _ends(pair: str) -> tuple[str, str]:
 
 
 def searched(context: Context, binder: Any) -> tuple[str, quantifiers.Searched]:
-    """The name and variable of a binder such as `int k[3] in [0, 5]`, with its bounds."""
+    """Returns the name and variable of a binder such as `int k[3] in [0, 5]`, with its bounds."""
     (name,), (*parts, bound) = names_of(binder), binder.children
     with visiting(context, binder):
         variable = (_like if binder.data == "searched_like" else _typed)(context, *parts)

@@ -49,7 +49,7 @@ class NeedsBindings(Exception):
 def declare(
     bindings: Bindings, name: str, is_size: bool, dialect: str | None
 ) -> tuple[Symbol, Sequence[Declaration]]:
-    """The symbol for a bound name, and what the runtime must bind for it."""
+    """Returns the symbol for a bound name, and what the runtime must bind for it."""
     kind, shape = bindings.kind(name)
     if kind == "model":
         declaration = Declaration(name, "model", "logits", Type(REAL, (), True), Span(1, 1))

@@ -165,7 +165,7 @@ def _argmax(x: Value, axis: Value | None = None) -> Value:
 
 
 def _defined_without_nan(x: Value) -> Value | None:
-    """A NaN has no place in an order, so whatever follows from the order of `x` is then unknown."""
+    """Marks a result that depends on the order of `x` as unknown where `x` holds a NaN."""
     if x.dtype is not REAL:
         return x.defined
     return joint_defined([x], everywhere(apply(lambda v: ops.eq(v, v), replace(x, defined=None))))

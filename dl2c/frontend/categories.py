@@ -49,7 +49,9 @@ def of_field(categories: tuple[str, ...]) -> dict[str, Value]:
 
 
 def _word(context: Context, tree: Any) -> str | None:
-    """The text of a string or a word, unless a quantifier or a definition binds that word."""
+    """Returns the text of a string or a word, unless a quantifier or a definition binds
+    that word.
+    """
     names = context.names
     while tree.data == "name" and isinstance(argument := names.get(tree.children[0]), Argument):
         tree, names = argument.tree, argument.names

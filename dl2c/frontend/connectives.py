@@ -103,7 +103,7 @@ def elementwise(context: Context, tree: Tree) -> TensorFormula:
 
 
 def logic_term(context: Context, tree: Tree) -> Value:
-    """A call of `all`, `any` or `count`, where a number or a mask is wanted."""
+    """Lowers a call of `all`, `any` or `count`, where a number or a mask is wanted."""
     if called_builtin(context, tree) == "count":
         return counting.count(context, *_reduction_arguments(context, tree))
     elements = _whole_call(context, tree)
@@ -168,7 +168,7 @@ def _membership(context: Context, tree: Tree) -> Node:
 
 
 def _whole_call(context: Context, tree: Tree) -> TensorFormula:
-    """A call of `all` or `any`, or else a term that is used as a formula."""
+    """Lowers a call of `all` or `any`, or else a term that is used as a formula."""
     name = called_builtin(context, tree)
     if name not in _QUANTIFIERS:
         return atoms.as_formula(context, expressions.term(context, tree))

@@ -24,7 +24,10 @@ def named(record: RecordType, name: str) -> FieldType:
 
 
 def read(row: Value, field: FieldType) -> Value:
-    """A category reads as its index, also where the row holds it as one-hot flags."""
+    """Returns a field of a row.
+
+    A category reads as its index, also where the row holds it as one-hot flags.
+    """
     if field.kind == "real":
         return _element(row, field.start) if field.width == 1 else _elements(row, field)
     flags = _elements(row, field) if field.kind == "onehot" else None
@@ -45,7 +48,9 @@ def read(row: Value, field: FieldType) -> Value:
 def possible(
     context: Context, row: Value, free: Sequence[FieldType], base: Value | None
 ) -> list[Node]:
-    """The formulas that make `row` a possible row, whose other fields are those of `base`."""
+    """Returns the formulas that make `row` a possible row, whose other fields are those of
+    `base`.
+    """
     assert row.record
     each = [field for field in row.record.fields for _ in field.places]
     low, high = (literal([getattr(x, end) for x in each], REAL) for end in ("low", "high"))

@@ -17,12 +17,18 @@ MAX_FILES = 100
 
 
 def read(path: Path) -> Source:
-    """The text of a spec with its imports, or of a VNN-LIB property. Either may be gzipped."""
+    """Returns the text of a spec with its imports, or of a VNN-LIB property.
+
+    Either may be gzipped.
+    """
     return with_imports(_read_alone(path), path)
 
 
 def with_imports(source: Source, path: Path | None = None) -> Source:
-    """`path` is the file that holds `source`. With none, imports start from the current folder."""
+    """Joins the imported files to the text.
+
+    `path` is the file that holds `source`. With none, imports start from the current folder.
+    """
     if not re.search(r"(?i)import\b", source.text) or vnnlib.is_vnnlib(source):
         return source
     joiner = _Joiner()

@@ -111,7 +111,7 @@ def index(context: Context, x: Value, items: Sequence[Item]) -> Value:
 
 
 def in_range(context: Context, item: Value, length: Size, *, from_end: bool) -> Value:
-    """`item` as an index that is safe to use, undefined if any of it had to be changed."""
+    """Returns `item` as an index that is safe to use, and undefined if it was out of range."""
     safe, unchanged = clipped(context, item, length, from_end=from_end)
     return (
         replace(safe, defined=joint_defined([safe], everywhere(unchanged))) if unchanged else safe
@@ -167,7 +167,7 @@ def _is_mask(item: Item) -> TypeGuard[Value]:
 
 
 def _spelled_out(x: Value, items: Sequence[Item]) -> list[Item]:
-    """The items with every axis named, and constant masks turned into indices."""
+    """Returns the items with every axis named, and constant masks turned into indices."""
     spare = x.rank - consumed_axes(items)
     if spare < 0:
         raise Fault(

@@ -35,7 +35,9 @@ def called_builtin(context: Context, tree: Tree) -> str | None:
 def inline(
     context: Context, tree: Tree, lower: Callable[[Context, Tree], Result], is_formula: bool
 ) -> Result | None:
-    """The body that `tree` stands for, if it uses a definition or a definition's argument."""
+    """Returns the body that `tree` stands for, if it uses a definition or a definition's
+    argument.
+    """
     callee, *arguments = tree.children if tree.data == "call" else [tree]
     symbol = named_symbol(context, callee) or _constraint(context, tree)
     if isinstance(symbol, Argument) and tree.data == "name":

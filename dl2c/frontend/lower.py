@@ -35,7 +35,10 @@ def lower_spec(
     bindings: Bindings | None = None,
     dialect: str | None = None,
 ) -> Spec:
-    """A rule cannot have a `reserved` name. With `bindings`, only the query is lowered."""
+    """Checks a spec and turns its rules into IR.
+
+    A rule cannot have a `reserved` name. With `bindings`, only the query is lowered.
+    """
     source = reader.source
     if is_vnnlib(source):
         return lower_property(source, bindings)
@@ -168,7 +171,7 @@ def _check_searched_sizes(root: Node, declarations: Declarations) -> None:
 
 
 def _unknown_names(definition: Definition, declarations: Declarations) -> list[Diagnostic]:
-    """A definition is checked in full where it is used. This much is checked even if it is not."""
+    """Reports the unknown names in a definition, even one that is never used."""
     body: Tree = definition.body
     bound = {
         name

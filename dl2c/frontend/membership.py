@@ -120,7 +120,10 @@ def of_items(items: list[Value]) -> Collection:
 
 
 def of_tensor(context: Context, tensor: Value) -> Collection:
-    """A pair is an interval unless it was written as a set. Any other vector is a set."""
+    """Reads a tensor that stands after `in`.
+
+    A pair is an interval unless it was written as a set. Any other vector is a set.
+    """
     if tensor.shape[:1] == (2,) and not (tensor.is_set or tensor.mask):
         return IntervalSet(*_rows(context, tensor))
     if tensor.rank != 1:

@@ -16,7 +16,10 @@ from dl2c.ir.types import ANY, REAL, Type
 def call(
     model: ModelSymbol, arguments: Sequence[Value], keywords: tuple[str, ...], dialect: str | None
 ) -> Value:
-    """In the dialect dl2lib, a spec writes out the batch axis of 1 that models take and give."""
+    """Lowers a call of a model.
+
+    In the dialect dl2lib, a spec writes out the batch axis of 1 that models take and give.
+    """
     if not arguments:
         raise Fault(f"`{model.declaration.name}` needs at least one argument")
     for argument in arguments:

@@ -68,7 +68,10 @@ def span_of(item: Tree | Token) -> Span:
 
 @lru_cache(maxsize=4)  # a command reads a spec more than once
 def parse(source: Source) -> list[Tree]:
-    """The statements of a spec. After a syntax error, parsing resumes at the next statement."""
+    """Returns the statements of a spec.
+
+    After a syntax error, parsing resumes at the next statement.
+    """
     if len(source.text) > MAX_CHARACTERS:
         message = f"the spec is longer than {MAX_CHARACTERS:,} characters"
         raise SpecError(source, [Diagnostic(message, None, "pass large tables as a `param`")])

@@ -28,7 +28,9 @@ def split(body: Node, text: str, listed: Mapping[Node, list[str]]) -> tuple[Part
 
 
 def _antecedents(body: Node) -> dict[Node, Node]:
-    """For each formula that has antecedents, the formula that says that one of them holds."""
+    """Returns, for each formula that has antecedents, the formula that says that one of
+    them holds.
+    """
     fires: dict[Node, Node] = {}
     for node in graph.walk([body], lambda node: node.dtype is not TRUTH):
         if node.op is ops.implies:

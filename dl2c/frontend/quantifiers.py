@@ -20,7 +20,9 @@ _SEARCHED_KINDS = ("real", "int", "bool", "prob")
 
 
 def over_range(context: Context, arguments: list[Value]) -> tuple[Value, list[Value]]:
-    """The variable of `i in range(...)`, and guards for ends that depend on outer variables."""
+    """Returns the variable of `i in range(...)`, and guards for ends that depend on outer
+    variables.
+    """
     if not 1 <= len(arguments) <= 3:
         raise Fault("`range` takes a stop, or a start, a stop and an optional step")
     start, stop = (of_size(0), *arguments) if len(arguments) == 1 else arguments[:2]
@@ -39,7 +41,7 @@ def over_range(context: Context, arguments: list[Value]) -> tuple[Value, list[Va
 
 
 def over_tensor(context: Context, tensor: Value) -> tuple[Value, Axis, list[Value]]:
-    """The variable of `row in tensor`, its axis, and a guard if the tensor is masked."""
+    """Returns the variable of `row in tensor`, its axis, and a guard if the tensor is masked."""
     if not tensor.rank or tensor.dtype is ANY:
         raise Fault(
             f"a quantifier needs a range or a tensor, but this is {describe(tensor)}",

@@ -29,7 +29,7 @@ class Question(NamedTuple):
 
 
 def lower_query(context: Context, statement: Any) -> tuple[Node, list[Node], Question]:
-    """The formula to satisfy, its searched variables, and the rest of the statement."""
+    """Returns the formula to satisfy, its searched variables, and the rest of the statement."""
     if statement.data == "eval":
         always = ops.holds(ops.constant(True, BOOL))
         return always, [], Question((), (), (), _returned(context, statement.children))
@@ -61,7 +61,9 @@ def lower_query(context: Context, statement: Any) -> tuple[Node, list[Node], Que
 
 
 def _without_existentials(context: Context, body: Node) -> tuple[Node, list[Node]]:
-    """The variables of `exists z` and `not forall z` are unknowns too. Returns them after it."""
+    """Returns the formula without `exists z` and `not forall z`, and then their variables, which
+    are unknowns of the query too.
+    """
     nodes = graph.walk([body])
     signs = defaultdict[Node, set[bool]](set, {body: {True}})  # asserted, denied, or both
     for node in reversed(nodes):

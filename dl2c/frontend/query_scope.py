@@ -61,7 +61,7 @@ class QueryScope:
         return self._symbols[name]
 
     def _unbatched(self, name: str, symbol: Symbol) -> Symbol:
-        """The batch of a query is its restarts, which all share each input."""
+        """Removes an input's batch axis, since a query's batch is its restarts, which share it."""
         if isinstance(symbol, ModelSymbol):
             return replace(symbol, bindings=self._bindings)
         if not isinstance(symbol, Value) or symbol.node.op is not ops.input_:

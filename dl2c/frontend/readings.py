@@ -62,7 +62,9 @@ class Reader:
         return node
 
     def check_connective(self, word: str, parts: Sequence[Node], tree: Tree) -> None:
-        """`word` is `->`, `or`, `<->` or `xor`, none of which commutes with "every element"."""
+        """Refuses `->`, `or`, `<->` and `xor` between formulas that are each about every element,
+        since that has two readings.
+        """
         hint = (
             f"write `all(A {word} B)` to go element by element, "
             f"or `all(A) {word} all(B)` for the tensors as wholes"

@@ -22,7 +22,9 @@ Choice = tuple[Context, Callable[[Value], Value], Value]
 def choices(
     context: Context, inner: Sequence[Axis], antecedent: Node, guard: Node | None, k: int
 ) -> tuple[Choice, Choice]:
-    """The k best bindings, for the loss; and all whose antecedent holds, for the verdict."""
+    """Returns the k best bindings, for the loss; and all whose antecedent holds, for the
+    verdict.
+    """
     shape = tuple(axis.size for axis in context.axes)
     count = sizes.count(axis.size for axis in inner)
 

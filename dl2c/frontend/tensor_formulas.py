@@ -39,7 +39,9 @@ class TensorFormula:
 
 
 def atom(shape: Shape, build: Callable[[Layout], Node], *sides: Value) -> TensorFormula:
-    """A formula whose nodes all point at the place in the spec that is being lowered now."""
+    """Returns a formula whose nodes all point at the place in the spec that is being
+    lowered now.
+    """
     span = current_span()
 
     @recursive
@@ -105,7 +107,7 @@ def closed(context: Context, formula: TensorFormula) -> Node:
 
 
 def stand_in(shape: Shape, defined: Value | None) -> Value:
-    """A side for a formula that has this shape, where none of its terms has."""
+    """Returns a side for a formula that has this shape, where none of its terms has."""
     return Value(ops.broadcast_to(ops.size(size=0), shape), defined=defined)
 
 

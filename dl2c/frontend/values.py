@@ -74,7 +74,7 @@ class Value:
         return self.moved(node, **plain | {"categories": ()} | changes)
 
     def at(self, axes: Sequence[Axis], rank: int | None = None) -> Node:
-        """The node laid out along `axes`, then `rank` axes of its own, for broadcasting."""
+        """Returns the node laid out along `axes`, then `rank` axes of its own, for broadcasting."""
         outer = [self.axes.index(axis) if axis in self.axes else None for axis in axes]
         if not self.axes and not self.node.batched and self.node.rank == 0:
             return self.node
@@ -112,7 +112,7 @@ def joint_defined(values: Iterable[Value], *more: Value) -> Value | None:
 
 
 def apply(function: Callable[..., Node], *values: Value) -> Value:
-    """An elementwise function of values, which broadcast as in NumPy."""
+    """Returns an elementwise function of values, which broadcast as in NumPy."""
     shape = broadcast(*(value.shape for value in values))
     mask = joint_mask(values)
     axes = joint_axes([*values, *([mask] if mask else [])])

@@ -39,7 +39,10 @@ _WITHIN_STAGE = _WithinStage()
 def gradients(
     seeds: Mapping[Node, Node], inputs: Sequence[Node], rule: ChainRule = _WITHIN_STAGE
 ) -> list[Node | None]:
-    """The cotangent of each input, given that of each output. None means that it is zero."""
+    """Returns the cotangent of each input, given that of each output.
+
+    None means that it is zero.
+    """
     sources = set(inputs)
     nodes = graph.walk(seeds, sources.__contains__)
     active = set(sources)
@@ -63,7 +66,9 @@ def gradients(
 
 
 def _with_pads_joined(parts: list[Node]) -> list[Node]:
-    """Many small slices of one tensor get one scatter, not a padded copy of the tensor each."""
+    """Joins the gradients of many small slices into one scatter, to avoid a padded copy for
+    each.
+    """
     if len(parts) < _MANY_PADS:
         return parts
     pads: dict[int, list[Node]] = {}

@@ -6,7 +6,10 @@ from dl2c.ir.node import Node, located
 
 
 def walk(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
-    """Every node under `roots`, operands first. It lists a `stop` node but does not enter it."""
+    """Lists every node under `roots`, operands first.
+
+    It lists a `stop` node but does not enter it.
+    """
     order: list[Node] = []
     seen: set[Node] = set()
     stack = [(root, False) for root in reversed(list(roots))]
@@ -32,7 +35,7 @@ def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list
 
 
 def dependents(roots: Iterable[Node], is_source: Callable[[Node], bool]) -> set[Node]:
-    """The nodes under `roots` that are a source or are computed from one."""
+    """Returns the nodes under `roots` that are a source or are computed from one."""
     found: set[Node] = set()
     for node in walk(roots):
         if is_source(node) or not found.isdisjoint(node.args):
@@ -41,7 +44,7 @@ def dependents(roots: Iterable[Node], is_source: Callable[[Node], bool]) -> set[
 
 
 def label(node: Node) -> Hashable:
-    """What two nodes must share, besides their operands, to be equal."""
+    """Returns what two nodes must share, besides their operands, to be equal."""
     return (node.op, *sorted(node.attrs.items())) if node.attrs else node.op
 
 

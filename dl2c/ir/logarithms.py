@@ -36,7 +36,7 @@ def as_logits(a: Node, b: Node) -> tuple[Node, Node]:
 
 
 def log_of_others(logp: Node, table: Node) -> Node:
-    """log(1 - p) for some entries `logp` of `table`, which has classes along its last axis."""
+    """Returns log(1 - p) for some entries `logp` of `table`, whose last axis has the classes."""
 
     def of_all_but_the_favourite(row: Node) -> Node:
         others = ops.where(ops.lt(_FAVOURITE, row), -math.inf, row)
@@ -47,7 +47,7 @@ def log_of_others(logp: Node, table: Node) -> Node:
 
 
 def by_rows(function: Callable[[Node], Node], x: Node) -> Node:
-    """A function along the last axis, applied before rows are moved, so that uses can share it."""
+    """Applies a function along the last axis before rows are moved, so that uses can share it."""
     source, last = x.args[0] if x.op in ops.MOVES else x, x.rank - 1
     if x.op is ops.view and x["axes"][-1] == source.rank - 1:
         return ops.view(by_rows(function, source), **x.attrs)

@@ -69,7 +69,9 @@ class SearchedVariable(_Holder):
         return {name: node for name, node in parts.items() if node}
 
     def destinations(self, nodes: Sequence[Node]) -> list[tuple[str, int, int]]:
-        """The calls that get it unchanged: each model, the position, and its count of arguments."""
+        """Returns the calls that get it unchanged: each model, the position, and its count of
+        arguments.
+        """
 
         def is_in(node: Node) -> bool:
             if node.op is ops.variable:
@@ -169,7 +171,7 @@ class Rule(_Holder):
         return list(_nodes(self))
 
     def transform(self, function: Callable[[list[Node]], Sequence[Node]]) -> Self:
-        """The rule with all its roots, the header's too, replaced in one go."""
+        """Returns the rule with all its roots, the header's too, replaced in one go."""
         return _replaced(self, iter(function(self.roots)))
 
 

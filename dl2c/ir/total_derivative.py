@@ -55,7 +55,10 @@ class _ThroughModels:
 
 
 def _pulled_back(step: Node, pairs: Sequence[Node]) -> Cotangents:
-    """A step's results depend on the call's arguments, and on each seed on the way to them."""
+    """Passes gradients back through a `pullback`.
+
+    A step's results depend on the call's arguments, and on each seed on the way to them.
+    """
     if not pairs:
         return []
     call = step if step.op is ops.call else step.args[0]

@@ -36,7 +36,10 @@ DEFAULT = LogicChoice("dl2")
 
 
 def resolve(choice: LogicChoice) -> Logic:
-    """A logic's options are the parameters of its function, less a trailing underscore."""
+    """Builds the chosen logic.
+
+    A logic's options are the parameters of its function, less a trailing underscore.
+    """
     if choice.name not in LOGICS:
         hint = nearest(choice.name, LOGICS) or f"choose from {', '.join(LOGICS)}"
         raise Fault(f"unknown logic `{choice.name}`", hint, choice.span)

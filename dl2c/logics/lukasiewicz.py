@@ -31,7 +31,7 @@ def lukasiewicz() -> Logic:
 
 
 def distance() -> Logic:
-    """For the antecedents of `augment`, where a comparison must not fire when it is false."""
+    """Returns the logic of an `augment`'s antecedent, in which a false comparison never fires."""
     return replace(
         lukasiewicz(), compare=lambda *comparison: _flag(holds(*comparison)), compare_integers=None
     )

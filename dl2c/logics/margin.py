@@ -29,7 +29,9 @@ def _compare(relation: str, a: Node, b: Node) -> Node:
 
 
 def _compare_probabilities(relation: str, a: Node, b: Node) -> Node:
-    """A probability has no slope near 0 or 1, so until it is violated its logit is measured."""
+    """Compares logits until the comparison is violated, since a probability is flat near 0
+    and 1.
+    """
     gap, odds = _compare(relation, a, b), [logarithms.logit(a), logarithms.logit(b)]
     if "<" not in relation or not any(odds):
         return gap
@@ -43,7 +45,10 @@ def _compare_probabilities(relation: str, a: Node, b: Node) -> Node:
 
 
 def after_condition(margin: Node, met: Node) -> Node:
-    """A point where `met` is negative ranks below every other, and climbs toward meeting it."""
+    """Joins a margin with that of its antecedent.
+
+    A point where `met` is negative ranks below every other, and climbs toward meeting it.
+    """
     far_below = ops.mul(ops.add(ops.log(ops.neg(met)), 100), _UNMET)
     return ops.where(ops.lt(met, 0), ops.slopes(far_below, met, ops.constant(True, BOOL)), margin)
 
@@ -81,7 +86,7 @@ def _forall(body: Node, guard: Node | None, axes: Axes) -> Node:
 
 
 def _pull(part: Node, worst: Node) -> Node:
-    """The value of `and` is its worst part, but its slope is that of a soft maximum.
+    """Joins the parts of `and` so that the value is the worst, and the gradient a soft maximum's.
 
     The nearest boundary is often not the one that can be reached, so near rivals pull too.
     """

@@ -44,7 +44,7 @@ def _quantify(body: Node, guard: Node | None, axes: Axes, p: float) -> Node:
 
 
 def _compare_unsaturated(relation: str, a: Node, b: Node) -> Node:
-    """A probability that has rounded to 0 or 1 has no slope, but its logit does."""
+    """Compares logits, which keep a gradient where a probability has rounded to 0 or 1."""
     return _compare(relation, *logarithms.as_logits(a, b))
 
 

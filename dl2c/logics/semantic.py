@@ -7,5 +7,8 @@ from dl2c.logics.record import Logic
 
 
 def semantic() -> Logic:
-    """It reads the formula whole, so its connectives serve only to rank for `forall top`."""
+    """Returns the semantic loss's logic.
+
+    It reads the formula whole, so its connectives serve only to rank for `forall top`.
+    """
     return replace(s_product(), negation=None, counts=True, expands_linf=False)

@@ -60,7 +60,10 @@ class Degrees:
         return self._known[formula, False]
 
     def _parts(self, node: Node, negated: bool) -> list[Signed]:
-        """A `not` that is still here goes down to the atoms, where 1 - truth is most precise."""
+        """Returns the operands, each with whether it is negated.
+
+        A `not` that is still here goes down to the atoms, where 1 - truth is most precise.
+        """
         residuated = node.op is ops.implies and self._logic.implies
         if negated and (residuated or node.op is ops.compare):
             return [(node, False)]
@@ -72,7 +75,9 @@ class Degrees:
         return [(arg, negated != (node.op is ops.not_)) for arg in node.args if arg.dtype is TRUTH]
 
     def _or_denial(self, implication: Node, degree: Node) -> Node:
-        """`a -> false` is `not a`. A t-norm's own value has no gradient, and may be infinite."""
+        """Treats `a -> false` as `not a`, since a t-norm's own value has no gradient there, and may
+        be infinite.
+        """
         given, then = implication.args
         formulas = graph.walk([then], lambda node: node.dtype is not TRUTH)
         if not any(map(self._is_plain, formulas)):

@@ -38,7 +38,9 @@ class Sources:
         self._equal: dict[Hashable, Node] = {}
 
     def kind(self, node: Node) -> str:
-        """The declared kind of an input or of a model's result, and `real` for anything else."""
+        """Returns the declared kind of an input or of a model's result, and `real` for anything
+        else.
+        """
         if node.op is ops.input_:
             return self._kinds[node["key"]]
         if ops.is_result(node):

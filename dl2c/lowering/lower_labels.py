@@ -71,7 +71,9 @@ class _Splitter:
         return self._translations[node]
 
     def spoilt(self, root: Node) -> Node | None:
-        """The formula that says that a fixed atom is unknown, and that nothing fixed excuses it."""
+        """Returns the formula that says that a fixed atom is unknown, and that nothing fixed
+        excuses it.
+        """
         found: dict[Node, Node] = {}
         for node in graph.walk([root], lambda x: x.dtype is not TRUTH or x not in self.labelled):
             if node.dtype is not TRUTH:
@@ -105,7 +107,9 @@ class _Splitter:
         return bool(self._threshold(node))
 
     def _threshold(self, node: Node) -> tuple[Node, bool] | None:
-        """For a comparison of a probability with one half: the former, and if it must be above."""
+        """If the node compares a probability with one half, returns the probability and whether it
+        must be the greater.
+        """
         relation = node["relation"] if node.op is ops.compare else _ORDERS.get(node.op, "")
         if "<" not in relation:
             return None

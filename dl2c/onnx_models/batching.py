@@ -46,7 +46,10 @@ class GraphInput:
         return x.reshape(len(x) // group, *sizes)
 
     def _sizes(self, shape: Sequence[int | None], given: Sequence[int], group: int) -> list[int]:
-        """A sample may lack the batch axis, have every axis, or just have the right size."""
+        """Returns the shape that the graph wants.
+
+        A sample may lack the batch axis, have every axis, or just have the right size.
+        """
         axes = [self.batch_axis, *range(len(shape))]
         readings = [[*given[:axis], group, *given[axis:]] for axis in axes]
         for sizes in [*readings, list(given), [size or 1 for size in shape]]:

@@ -18,7 +18,9 @@ _NAME_LISTS = {
 
 
 def number_the_names(onnx: Any, model: Any) -> None:
-    """A class or category becomes its position in the file's list, and `ZipMap` does nothing."""
+    """Replaces each class or category with its position in the file's list, and disables
+    `ZipMap`.
+    """
     graph, text, integer = model.graph, onnx.TensorProto.STRING, onnx.TensorProto.INT64
     nodes = [node for node in graph.node if node.domain == _ML]
     if not nodes:

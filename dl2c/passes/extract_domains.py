@@ -72,7 +72,7 @@ def extract_domains(rule: CheckedRule, logic: Logic) -> CheckedRule:
 
 
 def _without_search_in_antecedent(part: Part) -> Part:
-    """No witness can show that `exists z` holds in general, so such a rule always counts."""
+    """Makes a rule count as fired if its antecedent searches, since no witness can settle that."""
     if any(node.op in (ops.forall, ops.exists) for node in graph.walk([part.fires])):
         return replace(part, fires=ops.holds(ops.constant(True, BOOL)))
     return part
@@ -105,7 +105,7 @@ def _outermost_searches(root: Node) -> list[Node]:
 
 @recursive
 def _extract(quantifier: Node, header: _Extracted) -> tuple[Node, list[Node]]:
-    """The formula that remains, and what a counterexample must meet besides the boxes."""
+    """Returns the formula that remains, and what a counterexample must meet besides the boxes."""
     clause = _clause(quantifier)
     is_implication = bool(clause.given)
     _substitute_equalities(clause, header.definitions)
@@ -181,7 +181,10 @@ def _assume_limits(
 
 
 def _narrow_earlier_variables(assumption: Node, found: dict[Node, SearchedVariable]) -> None:
-    """In `a = 0 and b = 1 or a = 1 and b = 0`, which restricts b, a too has only two values."""
+    """Narrows the variables that a later one's region mentions.
+
+    In `a = 0 and b = 1 or a = 1 and b = 0`, which restricts b, a too has only two values.
+    """
     present = set(graph.walk([assumption]))
     nodes = [node for node in found if node in present]
     for place, node in enumerate(nodes[:-1]):
@@ -192,7 +195,10 @@ def _narrow_earlier_variables(assumption: Node, found: dict[Node, SearchedVariab
 
 
 def _started(variable: SearchedVariable, starts: Sequence[Node]) -> SearchedVariable:
-    """A start is an equality on some elements, so it is solved as a box of width 0."""
+    """Returns the variable with its start.
+
+    A start is an equality on some elements, so it is solved as a box of width 0.
+    """
     pinned = SearchedVariable(variable.name, variable.node)
     for start in starts:
         present = [node for node in graph.walk([start]) if node.op is ops.variable]
@@ -279,7 +285,7 @@ def _is_interval(node: Node) -> bool:
 
 
 def _last_variable(assumption: Node, found: dict[Node, SearchedVariable]) -> Node | None:
-    """An assumption that relates two variables restricts the later one."""
+    """Returns the last searched variable in an assumption, which is the one that it restricts."""
     present = set(graph.walk([assumption]))
     return next((node for node in reversed(found) if node in present), None)
 

@@ -98,7 +98,9 @@ def _constant(root: Node) -> Any:
 
 
 def _verdicts(formula: Node) -> dict[Node, bool | None]:
-    """For each part, the truth that it has on all inputs without NaN, if that is plain to see."""
+    """Returns, for each part, the truth that it has on all inputs without NaN, if that is plain to
+    see.
+    """
     verdicts: dict[Node, bool | None] = {}
     for node in graph.walk([formula]):
         parts = [verdicts[arg] for arg in node.args if arg in verdicts]
@@ -172,7 +174,9 @@ def _covers_everything(node: Node, is_or: bool) -> bool:
 
 
 def _sloped(formula: Node) -> set[Node]:
-    """The nodes whose gradient reaches a model or, in a rule with no model, an input or a param."""
+    """Returns the nodes whose gradient reaches a model or, in a rule with no model, an input or a
+    param.
+    """
     nodes = graph.walk([formula])
     learned = {node for node in nodes if node.op in (ops.output, ops.pulled, ops.weight)}
     sloped = learned or {node for node in nodes if node.op in ops.BINDINGS and node.dtype is REAL}

@@ -81,7 +81,7 @@ def _distance(premises: _Premises, degrees: Degrees) -> Node:
 
 
 def _neurons(literal: Node) -> tuple[Node, Node | int]:
-    """The pre-activations that a literal is about, and which way it pushes them."""
+    """Returns the pre-activations that a literal is about, and which way it pushes them."""
     atom, sign = (literal.args[0], -1) if literal.op is ops.not_ else (literal, 1)
     if atom.op is ops.is_class and atom["kind"] in ("logits", "real"):
         axes = tuple(range(atom.rank))
@@ -127,7 +127,7 @@ def _layer(neurons: Node, literal: Node) -> Node:
 
 
 def _check_order(edits: tuple[LayerAddend, ...]) -> None:
-    """What can be told without the model. The runtime checks the order of its layers."""
+    """Checks what it can of the order of the layers. The runtime checks the rest on the model."""
     host = edits[0].target.args[0]
     for node in graph.walk(root for edit in edits for root in (edit.target, edit.addend)):
         if node.op is ops.call and node is not host and node["model"] == host["model"]:

@@ -40,7 +40,10 @@ def lower_logic(rule: ConstraintRule, logic: Logic) -> ConstraintRule:
 
 
 def lower_query(rule: QueryRule, logic: Logic) -> QueryRule:
-    """The body says that no point is an answer. `satisfied` becomes "this point may be one"."""
+    """Lowers a query.
+
+    The body says that no point is an answer. `satisfied` becomes "this point may be one".
+    """
     (search,) = (_prepared(search, rule.body) for search in rule.searches)
     rule = replace(rule, searches=(replace(search, open=None),)).transform(
         lambda roots: lower_nested(roots, logic)
@@ -72,7 +75,7 @@ def _with_margins(search: SearchHeader) -> SearchHeader:
 
 
 def _past_clamps(goal: Node) -> Node:
-    """In `N(clamp(x + d, 0, 1))`, an element that is clamped keeps a slope to come back by."""
+    """Keeps a gradient for clamped elements, as in `N(clamp(x + d, 0, 1))`, so they can return."""
     arguments = [x for node in graph.walk([goal]) if node.op is ops.call for x in node.args]
     moving = graph.dependents(arguments, lambda node: node.op is ops.variable)
     clamps = {
@@ -87,7 +90,7 @@ def _past_clamps(goal: Node) -> Node:
 
 
 def _past_rounding(goal: Node) -> Node:
-    """A search takes `floor`, `round` and `sign` to rise with their operand."""
+    """Gives `floor`, `round` and `sign` a rising gradient, so that a search can follow them."""
 
     def sloped(node: Node) -> Node | None:
         if node.op not in ops.STEPWISE or not node.dtype.is_float:
@@ -166,7 +169,7 @@ def _ranked(goal: Node) -> tuple[Node, ...]:
 
 
 def _settled(formula: Node, moving: set[Node]) -> Node | None:
-    """A formula with no moving part that implies `formula`, if its disjuncts give one."""
+    """Returns a formula with no moving part that implies `formula`, if its disjuncts give one."""
     nodes = graph.walk([formula], lambda node: node.op is not ops.or_ or node not in moving)
     parts = [node for node in nodes if node not in moving]
     return ops.or_(*parts) if parts else None

@@ -170,7 +170,10 @@ def _pools_in_scipy(rows: Tensor) -> Tensor:
 
 
 def _pools_in_torch(rows: Tensor) -> Tensor:
-    """The same on any device. Each round merges every pair of pools that is out of order."""
+    """Returns the length of each pool, as `_pools_in_scipy` does, but on any device.
+
+    Each round merges every pair of pools that is out of order.
+    """
     starts, means = torch.ones_like(rows, dtype=torch.bool), rows
     while (falls := means[:, :-1] > means[:, 1:]).any():
         starts[:, 1:] &= ~falls
@@ -197,7 +200,10 @@ def _missing(shifted: Tensor, lower: Any, upper: Any, total: Tensor) -> tuple[Te
 
 
 def _shift_past_one_bound(values: Tensor, *box_and_total: Any) -> tuple[Tensor, Tensor]:
-    """The sum is convex or concave in the shift, so the steps end once its slope repeats."""
+    """Finds the shift that gives bounded values their total.
+
+    The sum is convex or concave in the shift, so the steps end once its slope repeats.
+    """
     shift, before = (box_and_total[-1] - values.sum(2, keepdim=True)) / values.shape[2], None
     for _ in range(_MOST_SHIFTS):
         missing, count = _missing(values + shift, *box_and_total)

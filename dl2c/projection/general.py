@@ -254,7 +254,10 @@ def _guard(rows: Rows) -> Tensor:
 
 
 def _rounded(found: Tensor, scale: Tensor, dtype: torch.dtype, way: int) -> Tensor:
-    """Way 0 rounds to the nearest float. The others move a little, to try the floats nearby."""
+    """Rounds a solution to the outputs' precision.
+
+    Way 0 rounds to the nearest float. The others move a little, to try the floats nearby.
+    """
     if way:
         eps = max(torch.finfo(dtype).eps, ACCURACY)
         places = torch.arange(1, found.shape[1] + 1, device=found.device)

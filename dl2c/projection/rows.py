@@ -84,7 +84,7 @@ class Conditions:
         return is_plain and all(x.width == 1 for x in self.linear)
 
     def box(self, room: float = 0) -> OutputBounds:
-        """The bounds on single outputs, moved inward by `room` roundings of their size."""
+        """Returns the bounds on single outputs, moved inward by `room` roundings of their size."""
         if room not in self._boxes:
             found = [(x, _ends(x, self.dtype, room)) for x in self.linear if x.width == 1]
             lower, upper = (

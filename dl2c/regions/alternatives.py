@@ -69,7 +69,7 @@ def table_of(variable: SearchedVariable, formula: Node, outer: Shape) -> BoxTabl
 
 
 def _quantified(variable: SearchedVariable, formula: Node, outer: Shape) -> BoxTable | None:
-    """For `exists`, whose alternatives stay one tensor. Its terms may only pick elements."""
+    """Returns the table of an `exists`, as one tensor. Its terms may only pick elements."""
     (body, *guard), (count,), axis = formula.args, formula["over"], len(outer)
     moving, size = moving_with(variable, formula), sizes.count(variable.node.shape)
     if not moving.isdisjoint(guard) or not sizes.at_most(1, count):
@@ -120,7 +120,7 @@ def _is_larger(count: sizes.Size, variable: SearchedVariable, most: int) -> bool
 
 
 def _respelled(atom: Node, moving: set[Node]) -> Node:
-    """`abs(t) >= c`, `abs(t) = c`, `a * b = 0`, `t * t = t` and `t * t = 1`, each as an `or`."""
+    """Rewrites `abs(t) >= c`, `abs(t) = c`, `a * b = 0`, `t * t = t` and `t * t = 1` as an `or`."""
     if atom.op is not ops.compare or atom["relation"] == "!=":
         return atom
     relation = atom["relation"]

@@ -60,7 +60,7 @@ def strictly_below(x: Node) -> Node:
 
 
 def solve(term: Node, interval: Interval, moving: Container[Node]) -> Interval | None:
-    """The box on the variable under `term`. `moving` holds the nodes that depend on it."""
+    """Returns the box on the variable under `term`. `moving` holds the nodes that depend on it."""
     while True:
         interval = interval.map(lambda high: _tightest(high, term.shape))  # noqa: B023
         if term.op is ops.variable:
@@ -73,7 +73,7 @@ def solve(term: Node, interval: Interval, moving: Container[Node]) -> Interval |
 
 
 def _undo(node: Node, path: int, interval: Interval) -> Interval | None:
-    """The interval for operand `path` that keeps `node` in `interval`."""
+    """Returns the interval for operand `path` that keeps `node` in `interval`."""
     op, x = node.op, node.args[path]
     other = _opaque(node.args[1 - path]) if len(node.args) == 2 and op is not ops.take else None
     if op is ops.neg:
@@ -149,7 +149,7 @@ def _unscale(interval: Interval, factor: Node, divide: bool) -> Interval:
 
 
 def _tightest(high: Node, shape: Shape) -> Node:
-    """An element that is compared with several bounds obeys the least."""
+    """Returns the tightest bound on each element, where it is compared with several."""
     extra = high.rank - len(shape)
     spread = tuple(
         axis

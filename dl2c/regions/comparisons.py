@@ -69,7 +69,7 @@ class Comparison:
 
 
 def spread(flag: Node, shape: Shape) -> Node:
-    """A quantifier's guard, laid out along the axes of the quantifiers inside it too."""
+    """Lays out a quantifier's guard along the axes of the quantifiers inside it too."""
     return ops.restore_axes(flag, range(flag.rank, len(shape)))
 
 
@@ -80,7 +80,9 @@ def moving_with(variable: SearchedVariable, assumption: Node) -> set[Node]:
 def comparisons_of(
     assumption: Node, moving: set[Node], outer: Shape = ()
 ) -> list[Comparison] | None:
-    """The comparisons with a moving side and a fixed one, if the assumption is just their `and`."""
+    """Returns the comparisons with a moving side and a fixed one, if the assumption is just their
+    `and`.
+    """
     found: list[Comparison] = []
     pending = [(assumption, Comparison(assumption, None, None, False, outer))]
     while pending:
@@ -130,7 +132,9 @@ def _rejoined(comparisons: list[Comparison]) -> list[Comparison]:
 
 
 def under_all(assumption: Node) -> tuple[Node, Shape, list[Node]]:
-    """What stands under the outermost finite `forall`s, with their axes and their guards."""
+    """Returns what stands under the outermost finite `forall`s, with their axes and their
+    guards.
+    """
     shape, guards = tuple[sizes.Size, ...](), list[Node]()
     while assumption.op is ops.all_:
         shape, guards = shape + assumption["over"], guards + list(assumption.args[1:])
@@ -139,7 +143,9 @@ def under_all(assumption: Node) -> tuple[Node, Shape, list[Node]]:
 
 
 def places_of(term: Node, variable: SearchedVariable) -> Node | None:
-    """Where each element of the term is in the flattened variable, if it only picks elements."""
+    """Returns where each element of the term is in the flattened variable, if it only picks
+    elements.
+    """
     source = term
     while source.op in ops.MOVES and not any(x.batched for x in source.args[1:]):
         source = source.args[0]
@@ -157,7 +163,10 @@ def without_views(term: Node) -> Node:
 
 
 def without_new_axes(term: Node) -> Node:
-    """The term without the axes of size 1 that a quantifier adds. Its elements keep their order."""
+    """Returns the term without the axes of size 1 that a quantifier adds.
+
+    Its elements keep their order.
+    """
     kept = [axis for axis in term["axes"] if axis is not None] if term.op is ops.view else None
     return term.args[0] if kept is not None and kept == sorted(kept) else term
 

@@ -29,7 +29,9 @@ def match(variable: SearchedVariable, assumption: Node) -> Match | None:
 
 
 def measured(variable: SearchedVariable, assumption: Node) -> tuple[int, Node, Node] | None:
-    """The norm, the term that it is taken of, and the radius, if the assumption bounds a norm."""
+    """Returns the norm, the term that it is taken of, and the radius, if the assumption bounds a
+    norm.
+    """
     comparison = only_comparison(variable, assumption)
     if not comparison or comparison.low or sizes.count(comparison.shape) != 1:
         return None
@@ -46,7 +48,7 @@ def measured(variable: SearchedVariable, assumption: Node) -> tuple[int, Node, N
 
 
 def _centre_of(offset: Node, variable: SearchedVariable) -> Node | None:
-    """The flattened x, if the offset is the whole variable minus x, or the reverse."""
+    """Returns the flattened x, if the offset is the whole variable minus x, or the reverse."""
     shape = variable.node.shape
     if offset is variable.node:
         return ops.constant(0, REAL)
@@ -60,7 +62,7 @@ def _centre_of(offset: Node, variable: SearchedVariable) -> Node | None:
 
 @recursive
 def _measure(term: Node) -> tuple[int, bool, Node] | None:
-    """The norm, whether the term is its square, and what it is taken of."""
+    """Returns the norm, whether the term is its square, and what it is taken of."""
     inner = term.args[0] if term.args else term
     if term.op in (ops.norm1, ops.norm2):
         return 1 + (term.op is ops.norm2), False, inner

@@ -14,7 +14,7 @@ from dl2c.regions.comparisons import comparisons_of, moving_with
 def restricted(
     variable: SearchedVariable, assumption: Node, outer: Shape = ()
 ) -> SearchedVariable | None:
-    """The variable with `assumption` added to its box, if a box can express all of it.
+    """Returns the variable with `assumption` added to its box, if a box can express all of it.
 
     `outer` lists the axes of quantifiers around the assumption.
     """

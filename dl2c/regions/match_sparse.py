@@ -42,7 +42,7 @@ def _unwrapped(term: Node) -> Node:
 
 
 def _differing(test: Node) -> tuple[Node, ...] | None:
-    """The terms a and b, if the test is `a != b`, `a - b != 0` or `abs(a - b) > 0`."""
+    """Returns the terms a and b, if the test is `a != b`, `a - b != 0` or `abs(a - b) > 0`."""
     relation = (
         test["relation"] if test.op is ops.compare else {ops.ne: "!=", ops.lt: "<"}.get(test.op)
     )

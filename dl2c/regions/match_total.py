@@ -47,7 +47,7 @@ def match(variable: SearchedVariable, assumption: Node) -> Match | None:
 
 
 def groups_of(term: Node, reduction: object, variable: SearchedVariable) -> Node | None:
-    """The places of the elements that each result of the reduction takes, as rows."""
+    """Returns the places of the elements that each result of the reduction takes, as rows."""
     term = without_new_axes(term)
     places = places_of(term.args[0], variable) if term.op is reduction else None
     if not places:

@@ -11,12 +11,15 @@ _ARITHMETIC = (
 
 
 def as_reals(formula: Node) -> Node:
-    """For matching a region. Beyond 2^24 it may differ from the formula, which is checked too."""
+    """Rewrites integer arithmetic in reals, for matching a region.
+
+    Beyond 2^24 it may differ from the formula, which is checked too.
+    """
     return _rewritten(formula, keeps_values=False)
 
 
 def with_slopes(formula: Node) -> Node:
-    """For a margin. Each integer keeps its exact value, and takes the slope of its real twin."""
+    """Gives each integer the gradient of the same term in reals, and keeps its exact value."""
     return _rewritten(formula, keeps_values=True)
 
 

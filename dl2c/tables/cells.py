@@ -147,7 +147,10 @@ class Cells:
         return value.astype(np.int64)
 
     def _name(self, cell: Any, known: Sequence[NameMatcher]) -> str:
-        """A table may store indices into a list of names of its own, in another order."""
+        """Returns the text of a cell.
+
+        A table may store indices into a list of names of its own, in another order.
+        """
         text = "" if cell is None else as_text(cell.item() if hasattr(cell, "item") else cell)
         own = self._table.index_names.get(self._place, ())
         is_index = text.isdecimal() and int(text) < len(own)

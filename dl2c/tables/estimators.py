@@ -112,7 +112,10 @@ class EstimatorModel:
 
 
 def _order(classes: Sequence[str], class_lists: Sequence[Sequence[str]]) -> list[int]:
-    """scikit-learn sorts its classes. Where the spec lists the same names, its order counts."""
+    """Returns the order of the classes.
+
+    scikit-learn sorts its classes. Where the spec lists the same names, its order counts.
+    """
     lookup = NameMatcher(classes)
     for names in class_lists:
         places = [place for name in names for place in lookup.places(name)]

@@ -13,7 +13,9 @@ from dl2c_runtime.extras import require
 
 
 def is_instance(value: Any, package: str, *classes: str) -> bool:
-    """A package that was never imported has no instances, so this imports nothing."""
+    """Tests for a class without importing its package, since that has no instances until
+    imported.
+    """
     module = sys.modules.get(package)
     return isinstance(value, tuple(getattr(module, x) for x in classes if hasattr(module, x)))
 

@@ -49,7 +49,7 @@ def class_lists(spec: str, models: Iterable[Any] = ()) -> list[list[str]]:
 
 
 def as_text(value: Any) -> str:
-    """A whole number reads the same whether it was stored as an integer or as a float."""
+    """Writes a value as text, with a whole number the same whether it is an integer or a float."""
     return re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip())
 
 

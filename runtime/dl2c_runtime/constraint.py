@@ -103,7 +103,9 @@ class Constraint(Exported, Generic[Keywords]):
     def value_and_grad(
         self, /, *positional: Keywords.args, **bindings: Keywords.kwargs
     ) -> tuple[Result, dict[str, Tensor]]:
-        """The result with no autograd graph, and the gradient of `loss.sum()` by input name."""
+        """Returns the result with no autograd graph, and the gradient of `loss.sum()` by input
+        name.
+        """
         if torch.is_inference_mode_enabled():
             with torch.inference_mode(False):
                 usable = {k: x.clone() if isinstance(x, Tensor) else x for k, x in bindings.items()}
@@ -172,11 +174,11 @@ class Constraint(Exported, Generic[Keywords]):
         return {stage.name: stage.tier for plan in (*plans, self.plan) for stage in plan.stages}
 
     def violations(self) -> Violations:
-        """A new tally of how often this constraint, and each of its rules, is violated."""
+        """Returns a new tally of how often this constraint, and each of its rules, is violated."""
         return Violations(self.rules)
 
     def metric(self, measure: str = "satisfied", rule: int | None = None, **options: Any) -> Any:
-        """A torchmetrics metric of the whole constraint, or of one of its rules."""
+        """Returns a torchmetrics metric of the whole constraint, or of one of its rules."""
         return require("dl2c_runtime.metric", "metrics").ViolationMetric(
             self.rules, measure, rule, **options
         )
@@ -198,7 +200,7 @@ class Constraint(Exported, Generic[Keywords]):
         self.budget = Budget(**state)
 
     def extension(self, package: str) -> Any:
-        """What that package of dl2c builds for this rule. Training never imports it."""
+        """Returns what that package of dl2c builds for this rule. Training never imports it."""
         if package not in self._extensions:
             self._extensions[package] = self.origin()(extension=(package, self.name))[self.name]
         return self._extensions[package]

@@ -106,7 +106,7 @@ def rows(tensor: Tensor) -> Tensor:
 
 
 def taken(tensor: Tensor, chosen: Tensor) -> Tensor:
-    """The chosen rows. A tensor whose rows are all one is not copied."""
+    """Returns the chosen rows. A tensor whose rows are all one is not copied."""
     if len(tensor) == 1 or tensor.stride(0) == 0:
         return tensor[:1].expand(len(chosen), *tensor.shape[1:])
     return tensor.index_select(0, chosen)

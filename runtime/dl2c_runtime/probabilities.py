@@ -63,7 +63,7 @@ def refuse_probabilities(model: str, scores: Tensor) -> bool:
 
 
 def _slack(values: Tensor) -> float:
-    """How far rounding may take a sum of probabilities from its true value."""
+    """Returns how far rounding may take a sum of probabilities from its true value."""
     return 1e-2 if values.dtype in HALVES else 1e-5
 
 

@@ -125,7 +125,7 @@ class _Runnable(Exported):
         self._options = Options(**state)
 
     def options(self, **changes: Any) -> Self:
-        """A copy with another `timeout`, `seed`, `solver`, `device` or `progress`."""
+        """Returns a copy with another `timeout`, `seed`, `solver`, `device` or `progress`."""
         for name in changes.keys() - _OPTIONS:
             raise TypeError(f"there is no option {name}; there are {', '.join(_OPTIONS)}")
         configured = copy.copy(self)
@@ -133,7 +133,10 @@ class _Runnable(Exported):
         return configured
 
     def __call__(self, bindings: Mapping[str, Any] | None = None, /, **named: Any) -> Answer:
-        """A keyword is an option if it names one, and otherwise a binding."""
+        """Searches for an answer.
+
+        A keyword is an option if it names one, and otherwise a binding.
+        """
         options = replace(
             self._options, **{name: named.pop(name) for name in _OPTIONS if name in named}
         )
@@ -286,7 +289,7 @@ class Query(_Runnable):
         return answer, interrupt
 
     def _check(self, given: Env, values: dict[str, Any]) -> Answer:
-        """An answer must hold on the caller's own models, and on the references that they offer."""
+        """Checks an answer on the caller's own models, and on the references that they offer."""
         answer = self._evaluate(given, values)
         if answer.found and given[_REFERENCES]:
             return self._evaluate(given.updated(given[_REFERENCES]), values)
@@ -308,7 +311,7 @@ class Query(_Runnable):
         return Answer(status, found, returned, failures, records=records, _point=values)
 
     def _misfits(self, env: Env) -> Iterator[Failure]:
-        """A model that takes integers would see another point, if it were given other numbers."""
+        """Yields a failure for each model that takes integers and would get other numbers."""
         variables = self._search.variables if self._search else ()
         searched = {place for variable in variables for place in variable.passed_to}
         for call in (step for step in self._answer.steps if isinstance(step, Call)):

@@ -29,7 +29,7 @@ def shapes(label: str, tensors: Mapping[str, Tensor]) -> str:
 
 
 def brief(x: Tensor) -> str:
-    """The elements of a small tensor, and the shape and range of a large one."""
+    """Returns the elements of a small tensor, and the shape and range of a large one."""
     if not is_readable(x):
         return f"{list(x.shape)} elements"
     if x.numel() > _MOST_SHOWN:

@@ -75,7 +75,7 @@ def is_lazy(x: Tensor) -> bool:
 
 
 def argument_names(op: "torch._ops.OpOverload") -> dict[str, object]:
-    """The arguments of an ATen operation in order, each with its default."""
+    """Returns the arguments of an ATen operation in order, each with its default."""
     return {argument.name: argument.default_value for argument in op._schema.arguments}
 
 

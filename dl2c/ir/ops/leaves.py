@@ -51,7 +51,7 @@ def value_of(node: Node) -> np.ndarray | None:
 
 
 def size_text(size: sizes.Size) -> str:
-    """`size` inside a torch template. The emitter names each size, and each long expression."""
+    """Writes `size` for a torch template. The emitter names each size and each long expression."""
     if sizes.is_clipped(size):
         return f"{{sizes[={sizes.text(size, lambda name: f'<{name}>')}]}}"
     return sizes.text(size, lambda name: f"{{sizes[{name}]}}")

@@ -303,7 +303,7 @@ def _take_type(x: Node, index: Node, axis: int) -> Type:
 
 
 def _spread_index(node: Node, index: Node, shape: Shape) -> str:
-    """The index as torch's gather and scatter want it: one entry for each element."""
+    """Returns the index as torch's gather and scatter want it: one entry for each element."""
     text = "{1}" + _subscript(index.batched, put(["None"] * node.rank, node["axis"], ":"))
     full = Type(INT, shape, node.batched)
     return text if index.type == full else f"{text}.expand({shape_text(full)})"

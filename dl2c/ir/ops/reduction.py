@@ -123,7 +123,10 @@ norm2 = _reduction(
 
 
 def _composite(name: str, expand: Callable[[Node, Axes], Node]) -> Op:
-    """A reduction that passes recognise by name. Its derivative is that of its expansion."""
+    """Returns a reduction that passes recognise by name.
+
+    Its derivative is that of its expansion.
+    """
     return Op(name, reduced_type, expand=expand)
 
 
@@ -230,7 +233,10 @@ batch_sum = Op("batch_sum", lambda x: x.type._replace(batched=False), torch="{0}
 
 
 def pick(scores: Node, label: Node) -> Node:
-    """The score at `label` along the last axis, which stays with size 1. Other axes broadcast."""
+    """Returns the score at `label` along the last axis, which stays with size 1.
+
+    Other axes broadcast.
+    """
     shape = (*broadcast(scores.shape[:-1], label.shape[:-1]), 1)
     known = value_of(label)
     if known is not None and known.size == 1:

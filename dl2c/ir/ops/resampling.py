@@ -22,7 +22,9 @@ def _batched_alike(*operands: Node) -> list[Node]:
 
 
 def _slopes(name: str, place: int) -> Op:
-    """The gradient of operand `place`, from the images, the grid and the result's cotangent."""
+    """Returns the gradient of operand `place`, from the images, the grid and the result's
+    cotangent.
+    """
     return Op(
         name,
         lambda *args: args[place].type,

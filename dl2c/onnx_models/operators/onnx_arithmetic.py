@@ -98,7 +98,7 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _sign(x: Tensor) -> Tensor:
-    """It has the slope of tanh, so that a binarised network can be searched and trained."""
+    """Returns the sign with the gradient of tanh, so that a binarised network can be searched."""
     if not x.is_floating_point():
         return x.sign()
     return x.detach().sign() + slope_of(x.tanh())

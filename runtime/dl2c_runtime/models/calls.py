@@ -111,7 +111,10 @@ class Call:
         return called(model, own, self.keywords)
 
     def _with_layers(self, model: Any, arguments: Sequence[Any], found: dict[Site, Any]) -> Any:
-        """A layer is the output of the submodule of that name, or else a field of the result."""
+        """Runs the model and collects its layers.
+
+        A layer is the output of the submodule of that name, or else a field of the result.
+        """
         thread, originals = threading.get_ident(), dict[Site, Tensor]()
 
         def keep(site: Site, value: Tensor) -> None:
@@ -217,7 +220,9 @@ def first_weight(model: Any) -> Tensor | None:
 
 
 def input_dtypes(model: Any, arguments: int) -> Sequence[torch.dtype] | None:
-    """The types to which a model casts that many arguments, if it says, as an ONNX model does."""
+    """Returns the types to which a model casts that many arguments, if it says, as an ONNX model
+    does.
+    """
     return model.dl2c_input_dtypes(arguments) if _casts(model) else None
 
 

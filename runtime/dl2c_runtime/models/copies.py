@@ -34,7 +34,7 @@ def source_of(model: Any) -> Any:
 
 
 def local_model(model: Any) -> Any:
-    """The model without the wrapper that would make each pass talk to other processes."""
+    """Returns the model without the wrapper that would make each pass talk to other processes."""
     return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
 
 
@@ -57,7 +57,9 @@ class Copier:
         return self.value(model)
 
     def value(self, value: Any) -> Any:
-        """A value that a forward pass may change, with nothing of the caller's changing too."""
+        """Returns a value that a forward pass may change, with nothing of the caller's changing
+        too.
+        """
         kind = type(value)
         if kind in _UNCHANGING:
             return value
@@ -83,7 +85,7 @@ class Copier:
         return self._copies.get(id(value), value)
 
     def _function(self, function: Any) -> Any:
-        """A hook that writes to the model must write to the copy, whose forward pass reads it."""
+        """Copies a hook, so that whatever it writes goes to the model's copy, which reads it."""
         if type(function) is MethodType and isinstance(function.__self__, nn.Module):
             return MethodType(function.__func__, self.value(function.__self__))
         if type(function) is partial:
@@ -108,7 +110,7 @@ class Copier:
         return twin
 
     def _if_owned(self, value: Any) -> Any:
-        """The copy, if the value is a module of the model or an attribute of one."""
+        """Returns the copy, if the value is a module of the model or an attribute of one."""
         if self._owned is None:
             modules = [module for root in self._roots for module in root.modules()]
             self._owned = {id(x) for module in modules for x in (module, *vars(module).values())}

@@ -114,7 +114,9 @@ def field(result: Any, name: str) -> Any:
 
 
 def declared_result(model: str, result: Any, site: Site) -> Any:
-    """One of several results: by name from a dict or an object, and by position from a tuple."""
+    """Returns one of several results: by name from a dict or an object, and by position from a
+    tuple.
+    """
     name, (position, count) = site.layer or "", site.place
     if isinstance(result, Tensor | tuple | list) and name not in getattr(result, "_fields", ()):
         items = [result] if isinstance(result, Tensor) else result
@@ -129,7 +131,7 @@ def declared_result(model: str, result: Any, site: Site) -> Any:
 
 
 def tensor_in(result: Any, label: str) -> Tensor:
-    """The result itself, its `logits`, the scores beside a label, or its first item."""
+    """Returns the result itself, its `logits`, the scores beside a label, or its first item."""
     found = result if isinstance(result, Tensor) else field(result, _main_field(result))
     if found is None and isinstance(result, tuple) and result:
         found = result[0]

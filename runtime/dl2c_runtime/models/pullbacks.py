@@ -143,7 +143,9 @@ class Pullback:
         )
 
     def _check_second_derivatives(self, results: list[Tensor], sources: list[Tensor]) -> None:
-        """Autograd takes the second derivative of a `once_differentiable` function to be 0."""
+        """Refuses a `once_differentiable` function, whose second derivative autograd takes
+        to be 0.
+        """
         pending: list[Any] = [x.grad_fn for x in results]
         seen = {None, *(x.grad_fn for x in sources)}
         while pending:

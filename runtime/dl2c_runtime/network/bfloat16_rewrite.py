@@ -93,7 +93,9 @@ def _narrow_convolution(node: Any, growth: float) -> None:
 
 
 def _packed(prepared: Any, settings: list[Any], size: list[int] | None) -> tuple[Any, ...]:
-    """The weight, the bias, and the weight in the order that oneDNN's forward pass reads it."""
+    """Returns the weight, the bias, and the weight in the order that oneDNN's forward pass reads
+    it.
+    """
     weight, bias = prepared[0].bfloat16(), None if prepared[1] is None else prepared[1].bfloat16()
     return weight, bias, onednn_weight(weight, settings, size)
 

@@ -156,7 +156,7 @@ class _Reader:
 
 
 def _call(node: Any) -> tuple[str, dict[str, Any]]:
-    """The name of the node's ATen operation, and each of its arguments by name."""
+    """Returns the name of the node's ATen operation, and each of its arguments by name."""
     if getattr(node.target, "namespace", None) != "aten":
         raise _NotDense
     defaults = argument_names(node.target)

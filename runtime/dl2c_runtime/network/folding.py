@@ -16,7 +16,10 @@ _SMALL_INPUT = 16
 
 
 def fold(graph: fx.Graph, growth: float) -> None:
-    """The graph must not write to tensors. Batches are `growth` times the recorded one."""
+    """Folds each frozen BatchNorm into the layer before it.
+
+    The graph must not write to tensors. Batches are `growth` times the recorded one.
+    """
     moving = varying(graph)
     for node in calls_of(graph, aten.convolution):
         x, weight, bias, *_, is_transposed, _, _ = node.args
@@ -41,7 +44,7 @@ def fold(graph: fx.Graph, growth: float) -> None:
 
 
 def _only_norm(node: fx.Node, moving: set[fx.Node]) -> fx.Node | None:
-    """The BatchNorm with fixed statistics that alone reads the node, if there is one."""
+    """Returns the BatchNorm with fixed statistics that alone reads the node, if there is one."""
     norm, *others = node.users
     is_frozen = norm.target is aten._native_batch_norm_legit_no_training.default or (
         norm.target is aten.native_batch_norm.default and not norm.args[5]
@@ -53,7 +56,7 @@ def _only_norm(node: fx.Node, moving: set[fx.Node]) -> fx.Node | None:
 def _prepared(
     weight: Tensor, bias: Tensor | None, statistics: tuple[Tensor, ...] | None, most: float
 ) -> tuple[Tensor, Tensor | None, tuple[Tensor, ...] | None]:
-    """The weight, the bias, and the statistics if they are still to be applied."""
+    """Returns the weight, the bias, and the statistics if they are still to be applied."""
     if weight.numel() > most:
         return weight, bias, statistics
     if statistics:

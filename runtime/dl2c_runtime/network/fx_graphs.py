@@ -91,7 +91,10 @@ def copied(graph: fx.Graph) -> fx.Graph:
 
 
 def compiled(graph: fx.Graph, hoists: bool) -> Network:
-    """With `hoists`, what only the constants enter is computed once, when they are given."""
+    """Turns the graph into a function.
+
+    With `hoists`, what only the constants enter is computed once, when they are given.
+    """
     moving = varying(graph) if hoists else {x for x in graph.nodes if x.target != "constants"}
     moving |= {node for node in graph.nodes if node.op == "output"}
     fixed = [node for node in graph.nodes if node not in moving]

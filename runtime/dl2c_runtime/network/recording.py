@@ -68,7 +68,7 @@ def record(
 def outline(
     forward: Callable[[Sequence[Tensor]], Sequence[Tensor]], arguments: Sequence[Tensor]
 ) -> tuple[list[Any], list[Tensor]]:
-    """As `record`, but far cheaper, since it lists only the torch functions that Python calls.
+    """Lists the torch functions that the model calls, which costs far less than `record`.
 
     Passes with equal outlines have equal recordings, if the outlines show all their constants.
     """

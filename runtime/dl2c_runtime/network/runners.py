@@ -210,7 +210,7 @@ def may_gain_from_bfloat16(model: Any) -> bool:
 
 
 def _growth(argument: Tensor) -> float:
-    """Returns this batch's size over the recorded one's, as a power of two."""
+    """Returns how many times the recorded batch this one is, rounded up to a power of two."""
     return 2 ** len(argument).bit_length() / SIZES[0]
 
 

@@ -24,10 +24,11 @@ _RESHAPES = (
 
 
 def smooth(graph: fx.Graph, ranked: Collection[int]) -> None:
-    """The graph runs with gradients on throughout, which already undoes any `no_grad`.
+    """Rewrites the graph so that flat and saturating steps have a gradient.
 
-    The results at the places in `ranked` are only compared among their own elements. So they may
-    be taken before a final activation, which keeps their order and hides the size of each gap.
+    The graph runs with gradients on throughout, which already undoes any `no_grad`. The results at
+    the places in `ranked` are only compared among their own elements. So they may be taken before a
+    final activation, which keeps their order and hides the size of each gap.
     """
     moving, output = varying(graph), next(iter(reversed(graph.nodes)))
     results: Any = output.args[0]
@@ -90,7 +91,9 @@ def _smooth_integers(graph: fx.Graph, moving: set[fx.Node]) -> None:
 
 
 def _final_activations(result: fx.Node) -> tuple[list[fx.Node], bool]:
-    """The saturating steps that a result is made of, and whether it is one with no other use."""
+    """Returns the saturating steps that a result is made of, and whether it is one with no other
+    use.
+    """
     pending, found, is_alone = [result], [], True
     for node in pending:
         operator = getattr(node.target, "overloadpacket", None)

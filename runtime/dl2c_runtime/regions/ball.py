@@ -96,7 +96,8 @@ def build(box: Box, centre: Tensor, radius: Tensor, norm: int) -> Ball:
 
 
 def _shrink(offset: Tensor, near: Tensor, far: Tensor, radius: Tensor, norm: int) -> Tensor:
-    """The projection of `offset` on the ball around 0, with element sizes from `near` to `far`.
+    """Returns the projection of `offset` on the ball around 0, with element sizes from `near` to
+    `far`.
 
     The answer is clamp(s * size) for L2 and clamp(size - s) for L1, for one s in each row. The
     measure of that point is piecewise linear in one parameter, which is solved for here.

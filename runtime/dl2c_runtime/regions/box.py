@@ -22,7 +22,10 @@ class Box(NamedTuple):
         return Box(torch.maximum(self.lower, other.lower), torch.minimum(self.upper, other.upper))
 
     def lacks_values(self) -> Tensor:
-        """For each element, whether no finite value fits. NaN fits, so that it reaches the loss."""
+        """Returns, for each element, whether no finite value fits.
+
+        NaN fits, so that it reaches the loss.
+        """
         largest = torch.finfo(self.lower.dtype).max
         return self.lower.clamp(min=-largest) > self.upper.clamp(max=largest)
 
@@ -57,7 +60,9 @@ class Box(NamedTuple):
 
 
 def rounded_inward(lower: Tensor, upper: Tensor, dtype: torch.dtype) -> Box:
-    """The floats of `dtype` between the bounds, or the nearest one if only other reals are."""
+    """Returns the floats of `dtype` between the bounds, or the nearest one if only other
+    reals are.
+    """
     if lower.dtype is upper.dtype is dtype:
         return Box(lower, upper)
     low, high = -_rounded_down(-lower, dtype), _rounded_down(upper, dtype)

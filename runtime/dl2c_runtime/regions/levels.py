@@ -44,7 +44,7 @@ class Levels(Restriction):
         return Box(*(ends.take_along_dim(places, 1)[:, 0] for ends in levels))
 
     def _within(self, box: Box) -> tuple[Box, Tensor]:
-        """The part of each level that is in the box, and whether there is one."""
+        """Returns the part of each level that is in the box, and whether there is one."""
         levels = Box(self.lowers, self.uppers) & Box(box.lower[:, None], box.upper[:, None])
         return levels, self._fits(levels)
 

@@ -97,7 +97,9 @@ class Order(Restriction):
         return Box(self.up(box.lower, no_gap), -self.down(-box.upper, no_gap))
 
     def project(self, points: Tensor, region: Region) -> Tensor:
-        """The mean of the envelopes from above and below, after isotonic regression on chains."""
+        """Returns the mean of the envelopes from above and below, after isotonic regression on
+        chains.
+        """
         lower, upper = map(widened, region.box)
         inside = (self.chains(widened(points)) if self.chains else widened(points)).clamp(
             lower, upper

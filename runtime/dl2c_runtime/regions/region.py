@@ -33,7 +33,7 @@ class Restriction:
         return False
 
     def grain(self, box: Box) -> Tensor | None:
-        """For each element, the least step that is sure to reach another value, or 0."""
+        """Returns each element's least step that is sure to reach another value, or 0."""
         return None
 
     def reach(self, half_widths: Tensor) -> Tensor:
@@ -43,13 +43,13 @@ class Restriction:
         raise NotImplementedError
 
     def scattered(self, points: Tensor, noise: Tensor, region: "Region") -> Tensor:
-        """Better points to project than these, which are spread over the box."""
+        """Turns points that are spread over the box into ones that spread well once projected."""
         return points
 
     def direction(
         self, steepest: Tensor, gradient: Tensor, points: Tensor, region: "Region"
     ) -> Tensor:
-        """The direction for a step, where the one so far does not suit the projection."""
+        """Returns the direction for a step, where the one so far does not suit the projection."""
         return steepest
 
     def choices(self, region: "Region") -> Tensor:
@@ -57,11 +57,13 @@ class Restriction:
         raise NotImplementedError
 
     def chosen(self, picks: Tensor, region: "Region") -> Box:
-        """The box that is left by picking one alternative, counted from 0, for each choice."""
+        """Returns the box that is left by picking one alternative, counted from 0, for each
+        choice.
+        """
         raise NotImplementedError
 
     def around(self, points: Tensor, box: Box) -> Box | None:
-        """A box to search in place of this restriction, if a step should not leave it."""
+        """Returns a box to search in place of this restriction, if a step should not leave it."""
         return None
 
     def by_lane(self) -> dict[str, Tensor]:
@@ -104,7 +106,7 @@ class Region:
 
     @cached_property
     def grain(self) -> Tensor | None:
-        """For each element, the least step that is sure to reach another value, or 0."""
+        """Returns each element's least step that is sure to reach another value, or 0."""
         grains = [own for x in self.restrictions if (own := x.grain(self.box)) is not None]
         return torch.stack(grains).amax(0) if grains else None
 
@@ -116,7 +118,7 @@ class Region:
         return points.clamp(*self.box)
 
     def scattered(self, noise: Tensor, spread: Spread | None = None) -> Tensor:
-        """Points to project, from noise that is uniform in [0, 1]."""
+        """Returns points to project, from noise that is uniform in [0, 1]."""
         case = self
         for place, restriction in enumerate(self.restrictions):
             if restriction.is_discrete:
@@ -133,14 +135,16 @@ class Region:
         return points
 
     def direction(self, points: Tensor, gradient: Tensor) -> Tensor:
-        """Steepest ascent, in the norm that suits the region, and in units of its reach."""
+        """Returns the direction of steepest ascent in the region's norm, in units of its reach."""
         steepest = gradient.sign()
         for restriction in self.restrictions:
             steepest = restriction.direction(steepest, gradient, points, self)
         return steepest
 
     def around(self, points: Tensor) -> "Region":
-        """The part that steps from these points should stay in, such as one box of a union."""
+        """Returns the part that steps from these points should stay in, such as one box of
+        a union.
+        """
         boxes = [x.around(points, self.box) for x in self.restrictions]
         if not any(boxes):
             return self
@@ -159,7 +163,7 @@ class Region:
 
 
 def unit_rms(vectors: Tensor) -> Tensor:
-    """Each row scaled so that its elements that are not 0 have a root mean square of 1."""
+    """Scales each row so that its elements that are not 0 have a root mean square of 1."""
     vectors = (vectors / vectors.abs().amax(1, keepdim=True)).nan_to_num_(0.0)
     mean = vectors.square().sum(1, keepdim=True) / (vectors != 0).sum(1, keepdim=True)
     return (vectors * mean.rsqrt()).nan_to_num_(0.0)

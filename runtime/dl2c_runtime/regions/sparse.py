@@ -27,7 +27,9 @@ class Sparse(Restriction):
     def direction(
         self, steepest: Tensor, gradient: Tensor, points: Tensor, region: Region
     ) -> Tensor:
-        """Toward the faces for the changes that promise most, and back to the centre for others."""
+        """Points to the box's faces in the most promising elements, and to the centre in the
+        others.
+        """
         far = region.box.upper.where(gradient > 0, region.box.lower)
         gains = gradient * (far - self.centre).where(far.isfinite(), steepest)
         back = ((self.centre - points) / (2 * region.reach)).nan_to_num_(0.0, 0.0, 0.0)

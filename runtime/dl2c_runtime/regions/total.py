@@ -19,7 +19,9 @@ class Total(Restriction):
     is_discrete = True
 
     def bounds(self, box: Box) -> Box:
-        """An element is at most what the others leave, with some room for rounding."""
+        """Narrows each element to what the others leave of the total, with an allowance for
+        rounding.
+        """
         lower, upper = (widened(end[:, self.places]) for end in box)
         ends = []
         for own, other, total, sign in (
@@ -107,7 +109,7 @@ def build(box: Box, places: Tensor, least: Tensor, most: Tensor) -> Total:
 
 
 def _levelled(values: Tensor, lower: Tensor, upper: Tensor, totals: Tensor) -> Tensor:
-    """The values shifted alike and clamped, so that they have the total."""
+    """Returns the values shifted alike and clamped, so that they have the total."""
     # The sum is piecewise linear in the shift, with a kink where an element meets a bound.
     kinks, order = torch.cat([lower - values, upper - values], 2).sort(dim=2, stable=True)
     slopes = torch.where(order < values.shape[2], 1, -1).cumsum(2)[:, :, :-1]

@@ -46,7 +46,9 @@ class GraphDevice:
             yield
 
     def static(self, like: Sequence[Tensor], step: int, may_grow: bool) -> list[Tensor] | None:
-        """Static tensors for a step that allocates `step` bytes, or None if there is no room."""
+        """Returns static tensors for a step that allocates `step` bytes, or None if there is no
+        room.
+        """
         starts = [0]
         for x in like:
             starts.append(starts[-1] + -(-x.nbytes // _ALIGNMENT) * _ALIGNMENT)

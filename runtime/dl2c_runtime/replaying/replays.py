@@ -80,7 +80,8 @@ class Replays:
     def run(
         self, step: Step, problem: Problem, points: Tensor, state: Any, fixed: Any, times: int = 1
     ) -> tuple[Any, Sequence[Tensor]] | None:
-        """The state after `times` steps and the results of the last, or None if it cannot tell.
+        """Returns the state after `times` steps and the results of the last, or None if it cannot
+        tell.
 
         If there is a state, the results are those of one more step, so that they can be checked.
         """
@@ -114,7 +115,10 @@ class Replays:
             return None
 
     def evaluated(self, problem: Problem, points: Tensor, has_slopes: bool) -> Any:
-        """A query's margins, verdicts and perhaps slopes, or None. Some are checked."""
+        """Returns a query's margins, verdicts and perhaps gradients, or None.
+
+        It checks some calls.
+        """
         step = _with_slopes if has_slopes else _without_slopes
         if not (self._is_query and (done := self.run(step, problem, points, (), points))):
             return None
@@ -257,7 +261,10 @@ def _without_slopes(problem: Problem, state: Any, points: Tensor) -> tuple[Any, 
 
 @contextmanager
 def _refusing_on_errors() -> Iterator[None]:
-    """A model may not bear being watched. A fault of its own recurs in the eager step."""
+    """Gives up on replays if a watched model fails.
+
+    An error of its own recurs in the plain step.
+    """
     try:
         yield
     except Exception as error:

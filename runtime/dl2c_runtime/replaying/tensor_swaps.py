@@ -12,7 +12,7 @@ _PLAIN = (bool, int, float, str, type(None))
 
 
 def flattened(tree: Any) -> tuple[list[Tensor], Hashable]:
-    """Its tensors, and all else that it holds. Anything that might change unseen is refused."""
+    """Returns a record's tensors, and all else in it. It refuses what might change unseen."""
     tensors: list[Tensor] = []
     marks: list[Any] = []
 
@@ -31,7 +31,7 @@ def flattened(tree: Any) -> tuple[list[Tensor], Hashable]:
 
 
 def filled(tree: Any, tensors: Iterable[Tensor]) -> Any:
-    """A copy with these tensors, and with nothing that the original has cached."""
+    """Returns a copy with these tensors, and with nothing that the original has cached."""
     rest = iter(tensors)
     return _mapped(tree, lambda leaf: next(rest) if isinstance(leaf, Tensor) else leaf, [])
 

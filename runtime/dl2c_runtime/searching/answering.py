@@ -149,7 +149,7 @@ class Answering:
         return max(1, min(_MOST_RESTARTS, fitting))
 
     def _samples(self) -> int:
-        """How many points to draw at once, or 0 where they would cover nothing."""
+        """Returns how many points to draw at once, or 0 where they would cover nothing."""
         if len(self._root.space.free) > FEW_DIMENSIONS:
             return 0
         self._root.margins(self._starts(self._root, 0))

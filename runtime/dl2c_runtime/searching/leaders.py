@@ -25,7 +25,10 @@ class Leaders:
         return self.margins if problem.owners is None else self.margins[problem.owners]
 
     def offer(self, problem: Problem, points: Tensor, margins: Tensor) -> None:
-        """A tie goes to the newcomer, so that a search can walk across a plateau."""
+        """Keeps each better point.
+
+        A tie goes to the new one, so that a search can cross a plateau.
+        """
         if problem.owners is not None:
             owners, offered = problem.owners, margins
             margins = offered.new_full(self.margins.shape, -torch.inf)
@@ -37,10 +40,10 @@ class Leaders:
         self.margins = torch.maximum(margins, self.margins)
 
     def unsettled(self, problem: Problem) -> Tensor:
-        """The lanes whose samples have no counterexample yet, the nearest to one first."""
+        """Returns the lanes whose samples have no counterexample yet, the nearest to one first."""
         return nearest_first(self.margins_of(problem))
 
 
 def nearest_first(margins: Tensor) -> Tensor:
-    """The places of the margins that show no counterexample, from the largest down."""
+    """Returns the places of the margins that show no counterexample, from the largest down."""
     return margins.argsort(descending=True, stable=True)[int((margins > SETTLED).sum()) :]

@@ -93,7 +93,9 @@ class Problem:
 
     @property
     def cost(self) -> float:
-        """Of one point, in elements: its largest tensor, and a share of its models' weights."""
+        """The cost of one point in elements: its largest tensor, and a share of its models'
+        weights.
+        """
         if not self.state.cost:
             env = self.space.env
             own = [
@@ -185,7 +187,10 @@ class Problem:
         return joined([widened(env[x.key]) for call in self.calls for x in call.outputs])
 
     def slopes(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """The margins and their gradients. The first call finds out where slopes can be had."""
+        """Returns the margins and their gradients.
+
+        The first call finds out where slopes can be had.
+        """
         if self.state.slopes == "untested" and not points.is_meta:
             return self._tested_slopes(points)
         if self.state.replays and (replayed := self._replayed(points, has_slopes=True)):
@@ -195,13 +200,15 @@ class Problem:
         return self._watched(points, env), gradient
 
     def condition(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """A margin that is negative where the antecedent fails, and its gradient."""
+        """Returns a margin that is negative where the antecedent fails, and its gradient."""
         assert self.state.condition
         env, gradient = self.differentiated(self.state.condition, points)
         return env[MARGIN], gradient
 
     def is_flat(self, margins: Tensor, gradient: Tensor) -> Tensor:
-        """For each lane, whether its slope is 0 or NaN although its margin could change."""
+        """Returns, for each lane, whether its slope is 0 or NaN although its margin could
+        change.
+        """
         lower, upper = self.space.box
         has_slope = (gradient * (lower < upper)).abs().sum(1) > 0
         return ~has_slope & ((margins.abs() < FIXED) | (margins < UNMET))

@@ -241,7 +241,9 @@ class _Refutation:
             on_unsettled(lambda part: self._climb(part, self._leaders.of(part), 20, _FINE_RATE))
 
     def _unsettled(self, problem: Problem) -> Problem | None:
-        """The lanes that are worth more work: in an audit, those with no counterexample yet."""
+        """Returns the lanes that are worth more work: in an audit, those with no counterexample
+        yet.
+        """
         if not self._is_audit:
             return problem
         lanes = self._leaders.unsettled(problem)

@@ -12,7 +12,7 @@ _NARROWING = 3
 
 
 def rounds(problem: Problem, leaders: Leaders) -> Iterator[tuple[Problem, int]]:
-    """The lanes and the steps of each round. It reads the margins that the last one left."""
+    """Yields the lanes and the steps of each round. It reads the margins that the last one left."""
     left, width, steps, fruitless = leaders.unsettled(problem), problem.lanes, _FIRST_STEPS, 0
     for index in range(_MOST_ROUNDS):
         if not len(left) or fruitless == _FRUITLESS_ROUNDS:

@@ -51,7 +51,8 @@ class Search:
         generator: torch.Generator | None,
         folds: bool,
     ) -> tuple[Problem, Tensor | None]:
-        """The problem with a lane for each sample, and where the formula can be false at all.
+        """Returns the problem with a lane for each sample, and where the formula can be false at
+        all.
 
         `folds` is false for a query, whose evaluations are replayed one at a time on a GPU.
         """

@@ -105,11 +105,13 @@ class Space:
         )
 
     def scale(self, points: Tensor) -> Tensor:
-        """A length for each element: its reach, or the size of the point where a side is open."""
+        """Returns a length for each element: its reach, or the size of the point where a side is
+        open.
+        """
         return self.reach.where(self.reach != math.inf, points.abs().clamp(min=1))
 
     def beside_bounds(self, points: Tensor) -> Tensor:
-        """For a check, which measures rounding against the bounds since a point may lie near 0."""
+        """Returns the points with their bounds, which give a check of rounding its scale near 0."""
         return torch.cat([points, *self.box], 1)
 
     def values(self, points: Tensor) -> dict[str, Tensor]:
@@ -180,7 +182,9 @@ class Space:
         return joined([region.direction(part, slope) for region, part, slope in parts])
 
     def around(self, points: Tensor) -> "Space":
-        """The part that steps from these points should stay in, such as one box of a union."""
+        """Returns the part that steps from these points should stay in, such as one box of
+        a union.
+        """
         if self.is_box:
             return self
         parts = zip(self.regions, self.split(points), strict=True)
@@ -198,7 +202,7 @@ class Space:
         return replace(self, regions=[region.take(lanes) for region in self.regions], env=env)
 
     def discrete(self) -> Iterator[tuple[int, int]]:
-        """The place of each restriction that offers choices: its region's, then its own."""
+        """Yields the place of each restriction that offers choices: its region's, then its own."""
         for index, (variable, region) in enumerate(zip(self.variables, self.regions, strict=True)):
             for place, restriction in enumerate(() if variable.update else region.restrictions):
                 if restriction.is_discrete:
@@ -234,7 +238,9 @@ class Space:
 
 
 def _shift(points: Tensor, old: Box, new: Box) -> Tensor:
-    """How far the points must move to keep their place between the ends of a box that moves."""
+    """Returns how far the points must move to keep their place between the ends of a box that
+    moves.
+    """
     share = ((points - old.lower) / (old.upper - old.lower)).clamp(0, 1).nan_to_num(0.5)
     share = share.masked_fill(old.lower.isinf(), 1).masked_fill(old.upper.isinf(), 0)
     lower, upper = ((a - b).nan_to_num(0.0, 0.0, 0.0) for a, b in zip(new, old, strict=True))

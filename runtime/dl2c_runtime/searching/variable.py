@@ -68,7 +68,10 @@ class Variable:
         return self.shape(*[env[size] for size in self.sizes])
 
     def precision(self, usual: torch.dtype, env: Env) -> torch.dtype:
-        """The narrowest that its models take, if they all say. Whole numbers are held as reals."""
+        """Returns the narrowest type that its models take, if they all say.
+
+        Integers are held as reals.
+        """
         types = self.input_dtypes(env)
         if types and None not in types:
             usual = min((_holder(x, env) for x in types if x), key=lambda x: x.itemsize)
@@ -76,7 +79,9 @@ class Variable:
         return usual if is_real else torch.promote_types(usual, torch.float32)
 
     def input_dtypes(self, models: Mapping[str, Any]) -> list[torch.dtype | None]:
-        """For each place in `passed_to`, the type that the model takes there, if it says."""
+        """Returns, for each place in `passed_to`, the type that the model takes there, if
+        it says.
+        """
         told = ((input_dtypes(models.get(name), n), place) for name, place, n in self.passed_to)
         return [types[place] if types else None for types, place in told]
 
@@ -88,7 +93,9 @@ class Variable:
         ]
 
     def region(self, env: Env, dtype: torch.dtype) -> Region:
-        """Its region for points of that precision. It also notes in `env` if that is inhabited."""
+        """Returns its region for points of that precision, and notes in `env` where that is not
+        empty.
+        """
         if self.update:
             self.update(env)
         lower, upper = (

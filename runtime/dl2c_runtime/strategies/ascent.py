@@ -154,7 +154,10 @@ class Ascent:
         return margins
 
     def move(self, margins: Tensor, gradient: Tensor, noise: Tensor | None = None) -> None:
-        """The step as torch code. It changes no tensor in place. `noise` is the next, if given."""
+        """Takes the step in torch code, and changes no tensor in place.
+
+        `noise` is the next, if given.
+        """
         own, space = self.climbers, self.problem.space
         self._keep_best(margins)
         flat, again = self._restarts(margins, gradient)
@@ -294,7 +297,9 @@ class Ascent:
         return sizes if space.grain is None else whole_steps(sizes, space.grain, own.noise)
 
     def _far_points(self, anywhere: Tensor) -> Tensor:
-        """Mostly the mirror images of the points, where other conjuncts tend to be the worst."""
+        """Returns mostly mirror images of the points, where other conjuncts tend to be the
+        worst.
+        """
         own, space = self.climbers, self.problem.space
         mirrored = space.box.lower + (space.box.upper - own.points)
         is_drawn = anywhere[:, None] | ((own.noise * 64).frac_() < steering.SCATTERED_SHARE)
@@ -317,7 +322,7 @@ def _one_step(
 
 
 def random_starts(problem: Problem, at_anchors: bool = False) -> Tensor:
-    """Random points, each at a random distance from the input that its region surrounds.
+    """Returns random points, each at a random distance from the input that its region surrounds.
 
     Uniform points are all about as noisy, and a model can learn to go flat on them.
     """
@@ -351,7 +356,7 @@ def random_starts(problem: Problem, at_anchors: bool = False) -> Tensor:
 
 
 def _noise_for_restarts(problem: Problem) -> Tensor:
-    """Each row is uniform. Long rows are shifts of one row, which saves most of the draws."""
+    """Returns uniform noise. Long rows are shifts of one row, which saves most of the draws."""
     lanes, size = problem.lanes, problem.space.size
     if size < _LONG_ROW:
         return problem.noise()
@@ -359,7 +364,7 @@ def _noise_for_restarts(problem: Problem) -> Tensor:
 
 
 def whole_steps(sizes: Tensor, grain: Tensor, noise: Tensor) -> Tensor:
-    """A step that is too short to reach another value is now and then long enough instead."""
+    """Lengthens, at random, some of the steps that are too short to reach another value."""
     return torch.where(sizes < grain, grain * (noise * grain < sizes), sizes)
 
 

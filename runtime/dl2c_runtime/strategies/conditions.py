@@ -40,7 +40,9 @@ def has_models(problem: Problem) -> bool:
 
 
 def newton_step(space: Space, points: Tensor, gains: Tensor, gradient: Tensor) -> Tensor:
-    """The nearest points at which a linear function would have gained that much, projected."""
+    """Returns the nearest points at which a linear function would have gained that much,
+    projected.
+    """
     scale = space.scale(points)
     slopes = space.box.unblocked(points, gradient).to(gains.dtype) * scale
     largest = slopes.abs().amax(1, keepdim=True)

@@ -66,7 +66,7 @@ class Curvature:
     def minimum(
         self, x: Tensor, downhill: Tensor, size: Tensor, reach: Tensor, lower: Tensor, upper: Tensor
     ) -> Tensor:
-        """The point to search toward, where the projected gradient is -size * downhill.
+        """Returns the point to search toward, where the projected gradient is -size * downhill.
 
         For a row with no pairs, it is the projection of x + reach * downhill.
         """
@@ -100,7 +100,9 @@ class Curvature:
         return where(is_uphill, cauchy.addcmul(newton, share).clamp_(lower, upper), projected)
 
     def _inverse_m(self, w: Tensor) -> Tensor:
-        """The paper's [[-D, Lᵀ], [L, SᵀS]], with the two rows of each pair side by side."""
+        """Returns the matrix [[-D, Lᵀ], [L, SᵀS]] of L-BFGS-B, with each pair's rows side
+        by side.
+        """
         slots = self._stamps.shape[1]
         blocks = (w @ w.mT).view(-1, slots, 2, slots, 2)
         products, is_used = blocks[:, :, 1, :, 0], self._stamps > 0
@@ -155,7 +157,9 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
 
 
 def length(vectors: Tensor) -> Tensor:
-    """The Euclidean norm along the last axis, even where the squares overflow or underflow."""
+    """Returns the Euclidean norm along the last axis, even where the squares overflow or
+    underflow.
+    """
     largest = vectors.abs().amax(-1, keepdim=True)
     return largest * torch.linalg.vector_norm(vectors / largest, dim=-1, keepdim=True)
 

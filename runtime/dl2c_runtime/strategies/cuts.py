@@ -47,7 +47,9 @@ def close_in(problem: Problem, leaders: Leaders, steps: int) -> None:
 
 
 def _shortest_step(normals: Tensor, shortfalls: Tensor) -> Tensor:
-    """Nearly the shortest step that gains each shortfall along its normal, by active sets."""
+    """Approximates, by active sets, the shortest step that gains each shortfall along its
+    normal.
+    """
     gram, is_active = normals @ normals.mT, shortfalls > 0
     ridge = _RIDGE * torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
     for _ in range(4):

@@ -31,13 +31,15 @@ def finite_slopes(problem: Problem, points: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def strides(problem: Problem, points: Tensor) -> Tensor:
-    """Half the width of the region, or the mean size of the point where that is infinite."""
+    """Returns half the width of the region, or the mean size of the point where that is
+    infinite.
+    """
     reach = problem.space.reach
     return reach.where(reach != torch.inf, points.abs().mean(1, keepdim=True).clamp(min=0.1))
 
 
 def sign_steps(problem: Problem, points: Tensor, first_rate: float = FIRST_RATE) -> Steps:
-    """They use the whole of a small box at once, and cross kinks at which L-BFGS-B stops."""
+    """Takes steps along the gradient's sign, which cross the kinks at which L-BFGS-B stops."""
     problem = problem.around(points)
     space, (margins, gradient) = problem.space, finite_slopes(problem, points)
     best, most, drift = points, margins, torch.zeros_like(gradient)
@@ -98,7 +100,7 @@ class UnitProblem:
 
 
 def lbfgsb_steps(problem: Problem, starts: Tensor) -> Steps:
-    """L-BFGS-B as it is published. A region that is no box is met by projecting each trial."""
+    """Takes the steps of L-BFGS-B. In a region that is no box, it projects each trial point."""
     unit = UnitProblem(problem, starts)
     zeros = torch.zeros_like(unit.lower)
     for offsets, values in lbfgsb(unit.evaluate, zeros, unit.lower, unit.upper):

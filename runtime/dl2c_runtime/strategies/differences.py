@@ -37,7 +37,7 @@ class Differences:
         return Differences(self.groups)
 
     def plan(self, problem: Problem, points: Tensor) -> Plan:
-        """The margin's plan, with the estimated slopes on the models' outputs."""
+        """Returns the margin's plan, with the estimated slopes on the models' outputs."""
         if self._age % _LIFETIME == 0:
             self._estimate(replace(problem, estimator=Differences(0)), points)
         self._age += 1

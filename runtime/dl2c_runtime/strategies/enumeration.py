@@ -17,7 +17,7 @@ class TooManyCases(Exception):
 
 
 def count_cases(space: Space) -> tuple[float, bool]:
-    """About how many cases a lane has at most, and whether they seem to be single points."""
+    """Estimates the most cases that a lane has, and says whether they seem to be single points."""
     first, counts = space, torch.ones(space.lanes, device=space.env.device)
     for index, place in space.discrete():
         restriction, region = space.regions[index].restrictions[place], space.regions[index]

@@ -103,7 +103,7 @@ def _aimed_steps(
     upper: Tensor,
     curvature: Curvature,
 ) -> Iterates:
-    """The model gives each step's direction, and the distance that remains gives its length.
+    """Takes steps in the quadratic model's direction, as long as the distance that remains.
 
     On a sum of hinges, curvature says where the kinks are but little about how far to go. A trial
     that fails has usually crossed a kink, so its pair is kept too, and turns the next direction.

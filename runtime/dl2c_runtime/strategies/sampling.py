@@ -106,5 +106,5 @@ def _try(problem: Problem, leaders: Leaders, points: Tensor) -> None:
 
 
 def _met(problem: Problem, points: Tensor) -> Tensor:
-    """Draws points that meet the antecedent, which costs less than steps through a model."""
+    """Moves the points to where the antecedent holds, unless that takes steps through a model."""
     return points if conditions.has_models(problem) else conditions.meet(problem, points, False)[0]

@@ -117,7 +117,9 @@ class WholeClimb(NamedTuple):
         return found
 
     def is_trusted(self, given: Given, moved: Callable[[Tensor, Tensor], Tensor]) -> bool:
-        """The first call compares one step with the model, and with `moved`, the torch code."""
+        """Returns the first call compares one step with the model, and with `moved`, the torch
+        code.
+        """
         key, checks = (self.program, self.network.size_class), self.network.checks
         if key not in checks:
             space, plain = self.problem.space, self.problem.space.env.backend
@@ -141,7 +143,9 @@ class WholeClimb(NamedTuple):
         return checks.get(key, False)
 
     def _is_the_model(self, starts: Tensor, found: Climbed) -> bool:
-        """A model may differ from its recording, say by treating large batches otherwise."""
+        """Checks the kernel against the model, which may treat large batches otherwise than
+        recorded.
+        """
         problem = self.problem
         try:
             first, gradient = problem.differentiated(problem.state.margin, starts)
