@@ -55,6 +55,17 @@ class Dense(LinearMap):
             values = values.reshape(-1, self.fan_in)
         return values @ weight if bias is None else torch.addmm(bias, values, weight)
 
+    def gradients(
+        self, slopes: Tensor, values: Tensor, weight: Tensor, wanted: Sequence[bool]
+    ) -> Sequence[Tensor | None]:
+        """Of the three operands of `with_bias`, where they are wanted."""
+        rows = values if values.shape[1:] == (self.fan_in,) else values.reshape(-1, self.fan_in)
+        return (
+            (slopes @ weight.T).view(values.shape) if wanted[0] else None,
+            (slopes.T @ rows).T if wanted[1] else None,
+            slopes.sum(0) if wanted[2] else None,
+        )
+
     def _product(self, rows: Tensor, matrices: Tensor) -> Tensor:
         if self._stack == 1 and rows.shape[1] == matrices.shape[1]:
             return _matrix_product(rows, matrices[0])
@@ -129,9 +140,20 @@ class Convolution(LinearMap):
         return weight.reshape(self._kernel).clone(memory_format=layout)
 
     def with_bias(self, values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if values.shape[1:] != self._input[1:]:
-            values = values.reshape(-1, *self._input[1:])
-        return torch.convolution(values, weight, bias, *self._settings)
+        return torch.convolution(self._images(values), weight, bias, *self._settings)
+
+    def gradients(
+        self, slopes: Tensor, values: Tensor, weight: Tensor, wanted: Sequence[bool]
+    ) -> Sequence[Tensor | None]:
+        first, *others = torch.ops.aten.convolution_backward(
+            slopes, self._images(values), weight, self._result[1:2], *self._settings, wanted
+        )
+        return first.reshape(values.shape) if wanted[0] else None, *others
+
+    def _images(self, values: Tensor) -> Tensor:
+        if self._input[1] == 1:  # only the strides can say that a lone channel is last
+            return values.reshape(-1, *self._input[2:], 1).movedim(-1, 1)
+        return values.reshape(-1, *self._input[1:])
 
     def _by_phases(self, images: Tensor, kernel: Tensor) -> Tensor:
         """The transpose as a forward convolution for each offset within a stride. It is faster."""

@@ -4,13 +4,15 @@
 rounding, for the usual case of one map and a bias whose weights are given as they are.
 """
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
+from dl2c.proving.bounding.activations import Relu
 from dl2c.proving.bounding.exact_values import Exact, Level, mapped
 from dl2c.proving.bounding.linear_maps import Convolution, Dense
 from dl2c.proving.bounding.quantities import Affine, Given, Quantity, Selection
@@ -18,9 +20,11 @@ from dl2c.proving.bounding.relaxation import Relaxation
 from dl2c.proving.bounding.rounding_errors import Arithmetic, magnitude, unit
 from dl2c.proving.bounding.tensors import Bounded
 from dl2c_runtime.regions.box import Box
+from dl2c_runtime.stages.internals import direct_apply
 
 _MOST_FOLDED = 2**20  # coefficients of the differences of one layer's outputs
 
+_unless_zero = torch.ops.aten.threshold_backward.default
 Supplied = Mapping[Exact, Tensor]
 
 
@@ -41,9 +45,12 @@ class IntervalLayer:
         self.linear = linear
         self.size, self._weight, self._bias = affine.size, weight, bias
         self.error = affine.error(at, 0)
-        # Far above the floor, since gradients are multiplied by it and must not become denormal.
-        self.floor = at.arithmetic.floor**0.4
-        self.least_weight = at.arithmetic.floor  # covers one that underflows when it is halved
+        # The least weight covers one that underflows when it is halved. The floor is far above
+        # what underflow needs, since gradients are multiplied by it and must not become denormal.
+        least, dtype = at.arithmetic.floor, at.arithmetic.dtype
+        numbers = torch.tensor([0.5, least, least**0.4], dtype=dtype, device=at.arithmetic.device)
+        self.half, self.least_weight, self.floor = numbers
+        self.follows_relu = isinstance(self.operand, Relu)
         self.is_dense = isinstance(self.linear, Dense)
 
     @classmethod
@@ -72,49 +79,97 @@ class IntervalLayer:
         return weight, bias if bias is None or bias.ndim == 1 else bias.flatten()
 
     def bounds(
-        self, box: Box, supplied: Supplied, is_rectified: bool, ball: Reach | None
+        self, box: Box, supplied: Supplied, rectifies: bool, ball: Reach | None
     ) -> tuple[Box, Tensor]:
-        """Also returns the negated radius. `is_rectified` says that the box is nowhere below 0."""
+        """Also returns sums of its negated radii. If it `rectifies`, it includes a ReLU."""
         weight, bias = self.weights(supplied)
-        half, apply = weight * 0.5, self.linear.with_bias
-        sizes, slack = half.abs().add_(self.least_weight), None
-        if bias is not None:
-            slack = bias.detach().abs().add_(self.floor).mul_(-self.error)
+        *ends, radii = _apply_layer(self, rectifies and not ball, *box, weight, bias)
+        if not ball:
+            return Box(*ends), radii
+        lower, upper, _ = _apply_layer(self, False, *ball.centre, weight, bias)
+        if ball.norm == 1 and self.is_dense:
+            steepest = weight.abs().amax(0).repeat(self.size // weight.shape[1])
+        else:
+            ones = weight.new_ones(1, self.operand.size)
+            steepest = (self.linear.with_bias(ones, weight.square(), None) + self.floor**2).sqrt()
+        reach = ball.radius * steepest.reshape(1, -1) * (1 + 3 * self.error)
+        reach = reach.expand(len(ball.centre.lower), -1).reshape(lower.shape)
+        found = Box(*ends) & Box(lower - reach, upper + reach)
+        return Box(*(end.relu() for end in found)) if rectifies else found, radii
 
-        def halves(own: Box, is_rectified: bool) -> tuple[Tensor, Tensor]:
-            lower, upper = own
-            if is_rectified:
-                width = torch.sub(lower, upper, alpha=1 + 2 * self.error)
-            else:
-                width = torch.sub(lower - upper, magnitude(own), alpha=2 * self.error)
-            radius = apply(width.sub_(self.floor), sizes, slack)
-            return apply(lower + upper, half, bias), radius - self.floor if bias is None else radius
 
-        centre, negated = halves(box, is_rectified)
-        found = Box(centre + negated, centre - negated)
-        if ball:
-            centre, radius = halves(ball.centre, False)
-            if ball.norm == 1 and self.is_dense:
-                steepest = weight.abs().amax(0).repeat(self.size // weight.shape[1])
-            else:
-                squares = apply(weight.new_ones(1, self.operand.size), weight.square(), None)
-                steepest = (squares + self.floor**2).sqrt()
-            reach = ball.radius * steepest.reshape(1, -1) * (1 + 3 * self.error)
-            radius = radius - reach.expand(len(ball.centre.lower), -1).reshape(radius.shape)
-            found = found & Box(centre + radius, centre - radius)
-        return found, negated
+def _with_no_graph(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """As `once_differentiable`, whose cost it spares the usual backward pass."""
+    guarded = once_differentiable(backward)
+    return lambda *operands: (guarded if torch.is_grad_enabled() else backward)(*operands)
+
+
+def _sum_and_difference(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """In the memory of the operands, since new memory costs more than the arithmetic does."""
+    return a.add_(b), torch.sub(a, b, alpha=2, out=b)
+
+
+class _LayerStep(torch.autograd.Function):
+    """Its backward pass leaves out the slopes of the allowance, and so needs few passes."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        layer: IntervalLayer,
+        rectifies: bool,
+        lower: Tensor,
+        upper: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        # Twice the centre and twice the negated radius meet halved weights.
+        sums, half, floor = lower + upper, weight * layer.half, layer.floor
+        if layer.follows_relu:
+            widths = torch.sub(lower, upper, alpha=1 + 2 * layer.error)
+        else:
+            widths = (lower - upper).sub_(magnitude(Box(lower, upper)), alpha=2 * layer.error)
+        sizes = half.abs().add_(layer.least_weight)
+        slack = None if bias is None else torch.sub(-floor, bias.abs(), alpha=layer.error)
+        centre = layer.linear.with_bias(sums, half, bias)
+        negated = layer.linear.with_bias(widths.sub_(floor), sizes, slack)
+        negated = negated.sub_(floor) if bias is None else negated
+        radii = negated.sum(tuple(range(1, negated.ndim)))
+        ends = _sum_and_difference(centre, negated)
+        ctx.save_for_backward(sums, widths, half, sizes, *(x.relu_() for x in ends if rectifies))
+        ctx.linear = layer.linear
+        ctx.mark_non_differentiable(radii)
+        return *ends, radii
+
+    @staticmethod
+    @_with_no_graph
+    def backward(ctx: Any, of_lower: Tensor, of_upper: Tensor, _: Any) -> tuple[Any, ...]:
+        sums, widths, half, sizes, *ends = ctx.saved_tensors
+        if ends:
+            of_lower, of_upper = (
+                _unless_zero(of_lower, ends[0], 0),
+                _unless_zero(of_upper, ends[1], 0),
+            )
+        else:
+            of_lower, of_upper = of_lower.clone(), of_upper.clone()
+        of_centre, of_negated = _sum_and_difference(of_lower, of_upper)
+        *_, wants_lower, wants_upper, wants_weight, wants_bias = ctx.needs_input_grad
+        wanted, slopes = [wants_lower or wants_upper, wants_weight], ctx.linear.gradients
+        of_sums, of_weight, of_bias = slopes(of_centre, sums, half, [*wanted, wants_bias])
+        of_widths, of_sizes, _ = slopes(of_negated, widths, sizes, [*wanted, False])
+        if wants_weight:
+            of_weight = of_weight.addcmul_(of_sizes, half.sign()).mul_(0.5)
+        of_ends = _sum_and_difference(of_sums, of_widths) if wanted[0] else (None, None)
+        return None, None, *of_ends, of_weight, of_bias
 
 
 class OutputDifferences:
     """Upper bounds on differences of a dense layer's outputs, from differences of its weights."""
 
-    def __init__(
-        self, layer: IntervalLayer, a: Bounded, b: Bounded, arithmetic: Arithmetic
-    ) -> None:
-        self.layer, self._error = layer, layer.error + 2 * arithmetic.error(1)
+    def __init__(self, layer: IntervalLayer, a: Bounded, b: Bounded, arithmetic: Arithmetic) -> None:
+        self.layer, self.error = layer, layer.error + 2 * arithmetic.error(1)
         first, second = (functional.one_hot(x.all_places.flatten(), layer.size) for x in (a, b))
-        self._signs = (first - second).T.to(arithmetic.device, arithmetic.dtype).contiguous()
-        self._halves, self._terms = self._signs / 2, -self._signs.abs()
+        self.signs = (first - second).T.to(arithmetic.device, arithmetic.dtype).contiguous()
+        self.halves, self.terms = self.signs / 2, -self.signs.abs()
 
     @staticmethod
     def suits(layer: IntervalLayer | None, a: Bounded, b: Bounded) -> bool:
@@ -123,29 +178,54 @@ class OutputDifferences:
         is_small = a.size * max(layer.size, layer.operand.size) <= _MOST_FOLDED
         return is_small and layer.size == layer.linear.fan_out
 
-    def upper(self, box: Box, supplied: Supplied, is_rectified: bool) -> tuple[Tensor, Tensor]:
-        """Also returns the negated allowance for the rounding of each output."""
-        (weight, bias), (lower, upper) = self.layer.weights(supplied), box
-        sums, apply = lower + upper, self.layer.linear.with_bias
-        centre = apply(sums, weight * 0.5, bias)
-        with torch.no_grad():
-            size = (upper if is_rectified else magnitude(box)) + self.layer.floor
-            sizes = weight.abs().add_(self.layer.least_weight)
-            slack = apply(size, sizes, None if bias is None else bias.abs())
-            slack = slack.add_(self.layer.floor).mul_(-self._error)
-            allowance = slack @ self._terms
-        gaps = torch.addmm(allowance, centre, self._signs)
-        return gaps.addmm_(upper - lower, (weight @ self._halves).abs()), slack
+    def upper(self, box: Box, supplied: Supplied) -> tuple[Tensor, Tensor]:
+        """Also returns the sum of the negated allowances for the outputs' rounding."""
+        return _apply_differences(self, *box, *self.layer.weights(supplied))
+
+
+class _DifferenceStep(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, own: OutputDifferences, lower: Tensor, upper: Tensor, weight: Tensor, bias: Any
+    ) -> tuple[Tensor, Tensor]:
+        layer, sums, widths = own.layer, lower + upper, upper - lower
+        half, folded = weight * layer.half, weight @ own.halves
+        size = (upper if layer.follows_relu else magnitude(Box(lower, upper))) + layer.floor
+        sizes = weight.abs().add_(layer.least_weight)
+        slack = layer.linear.with_bias(size, sizes, None if bias is None else bias.abs())
+        slack = torch.sub(-layer.floor, slack, alpha=own.error)
+        gaps, spans = slack @ own.terms, folded.abs()
+        gaps.addmm_(layer.linear.with_bias(sums, half, bias), own.signs).addmm_(widths, spans)
+        ctx.save_for_backward(sums, widths, half, folded, spans)
+        ctx.own, radii = own, slack.sum(1)
+        ctx.mark_non_differentiable(radii)
+        return gaps, radii
+
+    @staticmethod
+    @_with_no_graph
+    def backward(ctx: Any, of_gaps: Tensor, _: Any) -> tuple[Any, ...]:
+        (sums, widths, half, folded, spans), own = ctx.saved_tensors, ctx.own
+        wanted = [True, True, ctx.needs_input_grad[4]]
+        of_sums, of_half, of_bias = own.layer.linear.gradients(
+            of_gaps @ own.signs.T, sums, half, wanted
+        )
+        of_widths, of_folded = of_gaps @ spans.T, (widths.T @ of_gaps).mul_(folded.sign())
+        of_weight = of_half.addmm_(of_folded, own.halves.T, beta=0.5)
+        of_upper, of_lower = _sum_and_difference(of_sums, of_widths)
+        return None, of_lower, of_upper, of_weight, of_bias
+
+
+_apply_layer, _apply_differences = map(direct_apply, (_LayerStep, _DifferenceStep))
 
 
 def unless_overflowing(radii: list[Tensor], lanes: int) -> Tensor:
     """A column of zeros, with NaN for each lane in which a layer's sum might have overflowed.
 
-    Each negated radius is at most minus a few roundings of the sum of its terms' sizes.
+    Each of the negated radii holds several roundings of the sum of its terms' sizes.
     """
-    totals = [x.detach().sum((1, 2, 3)) if x.ndim == 4 else x.detach() for x in radii]
-    first, *others = (x.reshape(lanes, -1).sum(1, True) for x in totals)
-    return sum(others, first).mul_(1 / unit(first.dtype)).mul_(0)
+    first, *others = (x if len(x) == lanes else x.view(lanes, -1).sum(1) for x in radii)
+    scaled = torch.add(first, sum(others, first), alpha=1 / unit(first.dtype))
+    return (scaled - scaled)[:, None]
 
 
 def _given(quantity: Quantity | None, dtype: torch.dtype) -> Exact | None:

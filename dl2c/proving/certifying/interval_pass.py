@@ -141,7 +141,7 @@ class IntervalPass:
                 readers[operand].append(quantity)
         for root in roots:
             readers[root].append(None)
-        # A layer whose only reader is a ReLU is rectified in place.
+        # A layer whose only reader is a ReLU does that ReLU's work too.
         self._rectified = {
             x for x in self._layers if len(readers[x]) == 1 and isinstance(readers[x][0], Relu)
         }
@@ -164,9 +164,8 @@ class IntervalPass:
         for x in self._order:
             if layer := self._layers.get(x):
                 operand = layer.operand
-                is_rectified = isinstance(operand, Relu)
                 box = _of_each_lane(found[operand], lanes, operand.size)
-                box, radius = layer.bounds(box, supplied, is_rectified, balls.get(operand))
+                box, radius = layer.bounds(box, supplied, x in self._rectified, balls.get(operand))
                 radii.append(radius)
                 if x in self._rectified:
                     found[x] = box
@@ -175,7 +174,7 @@ class IntervalPass:
                 box = boxes.get(x.member.key) or self._region(x, at, env, balls)
                 box = self._own_floats(box, x.member.dtype)
             elif isinstance(x, Relu) and x.operands[0] in self._rectified:
-                box = Box(*(end.relu_() for end in found.pop(x.operands[0])))
+                box = found.pop(x.operands[0])
             else:
                 found[x] = _with_finite_slopes(x, at) if isinstance(x, Curved) else x.bounds(at)
                 continue
@@ -202,7 +201,7 @@ class IntervalPass:
         if bound.differences:
             operand = bound.differences.layer.operand
             box = _of_each_lane(at[operand], lanes, operand.size)
-            upper, radius = bound.differences.upper(box, supplied, isinstance(operand, Relu))
+            upper, radius = bound.differences.upper(box, supplied)
             radii.append(radius)
             return upper
         upper = at[bound.quantity].upper
