@@ -184,6 +184,13 @@ def test_a_rule_with_no_input_is_one_sample_and_can_be_learned():
     assert (model(torch.rand(5000, 4) * 2 - 1)[:, 0] >= 1).all()
 
 
+def test_a_count_that_bounds_cannot_settle_has_a_finite_loss():
+    model = mlp()
+    out = rule(NEAR + "count(N(z) > 0) <= 1")(N=model, **(data := batch(model, 48)))
+    assert out.loss.isfinite().all() and out.proved.any()
+    assert ((model(data["x"]) > 0).sum(1) <= 1)[out.proved].all()
+
+
 def test_records_and_whole_numbers():
     head = (
         "record R { a: real in [0, 1]\n b: int in [0, 3]\n c: onehot {u, v} }\n"
@@ -269,6 +276,7 @@ def tied():
         (stock, lambda m: m[0].register_forward_hook(lambda _, __, out: -out)),
         (stock, lambda m: m.double()),
         (tied, lambda m: setattr(m[5], "weight", nn.Parameter(torch.eye(8)))),
+        (lambda: torch.jit.script(mlp()), lambda m: next(m.parameters()).data.neg_()),
         (Scaled, lambda m: setattr(m, "scale", -1.0)),
         (Scaled, lambda m: m.shift.add_(torch.arange(3))),
     ],
@@ -286,6 +294,15 @@ def test_a_bound_follows_the_model_in_eval_mode(make, change):
     torch.testing.assert_close(model.state_dict(), state)
     expected = F.cross_entropy(model.eval()(data["x"]), data["y"], reduction="none")
     assert_same_with_gradients(out.loss, expected, model)
+
+
+def test_plain_tensors_in_the_place_of_weights_are_read_on_each_step():
+    model, data = mlp(), batch(mlp())
+    for shift in (0.0, 1.0, 2.0):
+        model[2]._parameters["bias"] = torch.tensor([shift, 0, 0])  # as `functional_call` does
+        expected = F.cross_entropy(model(data["x"]), data["y"], reduction="none")
+        found = rule(logic="product")(N=model, **data, eps=0.0).loss
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("make", [mlp, Scaled])

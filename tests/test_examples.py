@@ -109,5 +109,7 @@ def test_supervised(name, load):
 def test_the_demo_raises_robust_accuracy():
     done = subprocess.run([sys.executable, EXAMPLES / "digits.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    plain, ruled = (float(line.split()[-1].rstrip("%")) for line in done.stdout.splitlines()[-2:])
+    shares = [float(word[:-1]) for word in done.stdout.split() if word.endswith("%")]
+    _, plain, _, ruled, _, certified, proved, refuted = shares
     assert ruled >= plain + 8
+    assert 72 <= proved <= certified and proved + refuted >= 98

@@ -39,6 +39,11 @@ def test_digits_are_learned_from_sums_alone(run, digits):
     assert found["rule"]["digit_accuracy"] > 0.9
 
 
+def test_training_on_bounds_proves_most_images(run):
+    found = run("certified_mnist", "--only radius-0.1")["radius-0.1"]
+    assert 0.7 < found["proved"] <= found["accuracy"]
+
+
 def test_a_hierarchy_is_broken_less_after_training_and_never_after_decoding(run):
     found = run("hierarchy", "--weight 3")
     assert found["baseline"]["violated"] > 0.3

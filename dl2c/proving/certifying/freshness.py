@@ -41,8 +41,18 @@ class _WeightSharer(Copier):
     """Its copies hold the caller's own weights, so that gradients reach them."""
 
     def value(self, value: Any) -> Any:
-        is_weight = isinstance(value, Tensor) and value.requires_grad
-        return value if is_weight or isinstance(value, nn.Parameter) else super().value(value)
+        if isinstance(value, Tensor) and _is_weight(value):
+            return value
+        twin = super().value(value)
+        if isinstance(value, torch.jit.ScriptModule):  # it was copied whole
+            for part, original in zip(twin.modules(), value.modules(), strict=True):
+                for name, weight in original.named_parameters(recurse=False):
+                    setattr(part, name, weight)
+        return twin
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) or tensor.requires_grad
 
 
 class Translations(Generic[Built]):
@@ -98,10 +108,7 @@ class Translations(Generic[Built]):
                 _keep(self._by_attributes, known._replace(test=(form, attributes), sources=sources))
         env.update(known.sizes)
         # A later pass in training mode may write to a buffer that the backward pass still needs.
-        own = (
-            x if isinstance(x, nn.Parameter) or x.requires_grad else x.clone() for x in constants
-        )
-        return known.built, list(own)
+        return known.built, [x if _is_weight(x) else x.clone() for x in constants]
 
     def _after_a_pass(
         self, env: Env, form: Any, build: Callable[[Env, Recording, Sequence[Tensor]], Built]
@@ -171,6 +178,8 @@ def _attributes(models: Sequence[Any], tensors: list[Tensor]) -> list[Any] | Non
                 pending += value.values()
             elif name == PARAMETERS or (name == BUFFERS and isinstance(module, NormLayer)):
                 for key, x in value.items():
+                    if x is not None and name == "_parameters" and not _is_weight(x):
+                        return None  # a recording would read a copy of it
                     if x is not None:  # its place shows which weights are tied
                         place = places.setdefault(id(x), len(tensors))
                         seen += key, place, x.shape, x.dtype, x.device

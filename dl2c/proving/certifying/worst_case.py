@@ -108,7 +108,14 @@ class _Rewriter:
         if node.op is ops.shortlisted:
             return self.formula(node.args[1], is_best)
         if node.op is ops.known:
-            return ops.known(self.formula(node.args[0], is_best), self._flag(node.args[1], False))
+            own, flag = self.formula(node.args[0], is_best), node.args[1]
+            if flag not in self._bounded:
+                return ops.known(own, flag)
+            # Bounds that are too wide to tell are no reason for a loss of NaN.
+            is_sure = self._flag(flag, False)
+            if is_best:
+                return ops.or_(own, ops.holds(ops.invert(is_sure)))
+            return ops.and_(own, ops.holds(is_sure))
         # The operand that works against the formula: an antecedent, or the guard of `forall`.
         opposed = {ops.not_: 0, ops.implies: 0, ops.all_: 1}.get(node.op)
         rewrite: dict[DType, Callable[[Node, bool], Node]] = {TRUTH: self.formula, BOOL: self._flag}
