@@ -186,7 +186,7 @@ def test_a_rule_with_no_input_is_one_sample_and_can_be_learned():
 
 def test_a_count_that_bounds_cannot_settle_has_a_finite_loss():
     model = mlp()
-    out = rule(NEAR + "count(N(z) > 0) <= 1")(N=model, **(data := batch(model, 48)))
+    out = rule(NEAR + "count(N(z) > 0) < 2")(N=model, **(data := batch(model, 48)))
     assert out.loss.isfinite().all() and out.proved.any()
     assert ((model(data["x"]) > 0).sum(1) <= 1)[out.proved].all()
 

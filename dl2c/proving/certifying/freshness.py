@@ -100,7 +100,8 @@ class Translations(Generic[Built]):
             def run(stand_ins: dict[str, Any]) -> tuple[_Known, list[Tensor]]:
                 own = env.updated(params | stand_ins)
                 _add_points(constraint, own)
-                return self._after_a_pass(own, [form, own.dtype], build)
+                with torch.jit.optimized_execution(False):  # or a script would detach its weights
+                    return self._after_a_pass(own, [form, own.dtype], build)
 
             known, constants = isolated(models, env.device, run, _WeightSharer())
             if attributes is not None:
@@ -178,7 +179,7 @@ def _attributes(models: Sequence[Any], tensors: list[Tensor]) -> list[Any] | Non
                 pending += value.values()
             elif name == PARAMETERS or (name == BUFFERS and isinstance(module, NormLayer)):
                 for key, x in value.items():
-                    if x is not None and name == "_parameters" and not _is_weight(x):
+                    if x is not None and name == PARAMETERS and not _is_weight(x):
                         return None  # a recording would read a copy of it
                     if x is not None:  # its place shows which weights are tied
                         place = places.setdefault(id(x), len(tensors))

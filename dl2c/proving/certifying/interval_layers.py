@@ -20,7 +20,7 @@ from dl2c.proving.bounding.relaxation import Relaxation
 from dl2c.proving.bounding.rounding_errors import Arithmetic, magnitude, unit
 from dl2c.proving.bounding.tensors import Bounded
 from dl2c_runtime.regions.box import Box
-from dl2c_runtime.stages.internals import direct_apply
+from dl2c_runtime.torch_internals import direct_apply
 
 _MOST_FOLDED = 2**20  # coefficients of the differences of one layer's outputs
 
@@ -165,7 +165,9 @@ class _LayerStep(torch.autograd.Function):
 class OutputDifferences:
     """Upper bounds on differences of a dense layer's outputs, from differences of its weights."""
 
-    def __init__(self, layer: IntervalLayer, a: Bounded, b: Bounded, arithmetic: Arithmetic) -> None:
+    def __init__(
+        self, layer: IntervalLayer, a: Bounded, b: Bounded, arithmetic: Arithmetic
+    ) -> None:
         self.layer, self.error = layer, layer.error + 2 * arithmetic.error(1)
         first, second = (functional.one_hot(x.all_places.flatten(), layer.size) for x in (a, b))
         self.signs = (first - second).T.to(arithmetic.device, arithmetic.dtype).contiguous()
