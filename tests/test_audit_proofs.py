@@ -64,6 +64,33 @@ def test_a_proved_sample_is_not_searched():
     assert evaluations() < evaluations(prove=0) / 4
 
 
+def test_proofs_do_no_more_work_than_their_setup_and_the_search(attempts):
+    layers = [nn.Linear(40, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1)]
+    hard = "forall z[40]: normInf(z - x) <= 1 -> N(z) < 1.5"
+    found = audited(hard, N=nn.Sequential(*layers))
+    assert found.undecided == 1 and "default effort" in found.reason
+    assert sum(work for _, _, _, work, *_ in attempts) < 0.1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_computed_box_keeps_every_point_that_passes_its_antecedent(dtype):
+    """The bound is the first float past `x + eps` that passes, so the strict rule is broken."""
+    text = "forall z[1]: normInf(z - x) <= 0.3 -> z < top"
+    rule = dl2c.compile(f"input x: real[1] input top: real constraint c: {text}").c
+    x = torch.linspace(-0.7, 0.4, 200, dtype=dtype)[:, None]
+    tops = [x + 0.3]
+    for _ in range(8):
+        tops.append(tops[-1].nextafter(torch.ones_like(x)))
+    top = torch.stack([own.where((own - x).abs() <= 0.3, -9) for own in tops]).amax(0)[:, 0]
+    assert not proving.bound(rule, {"x": x, "top": top}, None, 0.05).proved.any()
+    assert proving.bound(rule, {"x": x, "top": x[:, 0] + 0.3001}, None, 0.05).proved.all()
+
+
+def test_a_rule_with_no_input_is_proved():
+    rule = dl2c.compile("constraint c: forall z[2] in [-2, 2]: sin(z[0]) * z[1] < 2.001").c
+    assert dl2c.audit(rule)["c"].proved == 1 and dl2c.audit(rule, prove=0)["c"].proved == 0
+
+
 def test_a_proof_hides_no_vacuity_and_invents_none():
     ball = "forall z[40]: normInf(z - x) <= 0.1 and N(z) > {} -> N(z) < 99"
     never = audited(ball.format(50))

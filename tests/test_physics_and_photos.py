@@ -34,10 +34,8 @@ def test_a_learned_lyapunov_function_holds_on_a_dense_grid_and_is_proved():
     assert holds(trained) and not holds(untrained)
     prove = pendulum.stable.options(timeout=60).prove
     assert prove(N=trained).proved and prove(N=untrained).refuted
-    assert [dl2c.audit(pendulum.stable, N=x)["stable"].satisfied for x in (trained, untrained)] == [
-        1,
-        0,
-    ]
+    found = [dl2c.audit(pendulum.stable, N=x)["stable"] for x in (trained, untrained)]
+    assert [(x.satisfied, x.proved) for x in found] == [(1, 1), (0, 0)]
 
 
 def test_photos_in_a_folder_get_the_verdicts_of_a_grid_for_fewer_evaluations(tmp_path):

@@ -4,11 +4,11 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dl2c_runtime import Constraint, Result
 from dl2c_runtime.options import Budget
@@ -18,11 +18,15 @@ from dl2c_runtime.searching.refuting import add_witnesses
 if TYPE_CHECKING:
     from dl2c.proving import Proof
 
-# About what the search of a batch costs where it finds nothing: a fixed part in the prover's
-# nominal seconds, and this many evaluations of the rule for each sample.
-_FIXED_WORK, _POINTS = 0.1, 150
-# A trial shows whether proofs get anywhere on a model, at a small part of that cost.
-_TRIAL_SAMPLES, _TRIAL_WORK, _TRIAL_POINTS = 16, 0.05, 50
+# Work is in the prover's nominal seconds. A batch's first bounds get a fixed part, which their
+# setup needs, and the evaluations that the search's first two rounds would give each sample.
+_FIXED_WORK, _POINTS = 0.04, 40
+_WORK_OF_A_STEP = 3e-4  # of the search, besides that of its points
+_LEAST_FURTHER_WORK = 0.03  # that is worth the setup of a second attempt
+_WORK_WITH_NO_INPUT = 2.0  # since the one sample is the whole audit
+# A trial on a few samples comes first, if the batch times its models' weights exceeds this.
+_TRIAL_SAMPLES, _MOST_WITHOUT_TRIAL = 16, 2**23
+_WEIGHTS_AN_ELEMENT, _UNSEEN_WEIGHTS = 64, 2**20  # for an input's elements, and a plain function
 _PAUSES = (1, 8, 64, math.inf)  # in batches, after each failure in a row
 _STREAM_BATCHES = 8  # that a data set of unknown length is at first taken to have
 _OUT_OF_TIME = "the time ran out"
@@ -44,6 +48,11 @@ class _Prospects:
     pause: float = 0  # batches until the next trial
     reason: str | None = None
 
+    def is_due(self) -> bool:
+        """Counts a batch, and says if the pause is over."""
+        self.pause -= 1
+        return self.pause < 0
+
     def note(self, proof: "Proof") -> None:
         self.is_promising = bool(proof.proved.any())
         self.pause = 0 if self.is_promising else _PAUSES[self.failures]
@@ -51,12 +60,22 @@ class _Prospects:
         self.reason = (proof.reason or _OUT_OF_TIME).replace(_OUT_OF_TIME, _OUT_OF_WORK)
 
 
+@dataclass
+class _Account:
+    """The work that the searches of one constraint have done, less that of its proofs."""
+
+    brief: _Prospects = field(default_factory=_Prospects)
+    further: _Prospects = field(default_factory=_Prospects)
+    balance: float = 0.0
+    work_a_point: float = 0.0
+
+
 class Decider:
     """With `seconds` of None, proofs get only counted work, so that an audit repeats exactly."""
 
     def __init__(self, constraints: Sequence[Constraint], seconds: float | None) -> None:
         self._are_off, self._seconds_left = seconds == 0, seconds
-        self._prospects = {own.name: _Prospects() for own in constraints}
+        self._accounts = {own.name: _Account() for own in constraints}
         # Each searched constraint has the same claim to time. This is the part that is still due.
         self._claims = {own.name: 1.0 for own in constraints if own.variables}
         self._seen = Counter[str]()
@@ -81,17 +100,17 @@ class Decider:
         seconds = self._share(constraint, count)
         batch = _Samples(constraint, given, count)
         before = self._seconds_left
-        proof = self._brief_proof(batch, seconds)
+        account, proof = self._accounts[constraint.name], self._brief_proof(batch, seconds)
+        searched = _search_work(constraint, account.work_a_point)
         if proof is None or proof.undecided.all():
             result = constraint(**given)
             proved = torch.zeros_like(result.satisfied)
         else:
             result, proved = _searched(batch, proof, unsearched), proof.proved
-        decision = Decision(
-            result, proved & result.satisfied, self._prospects[constraint.name].reason
-        )
+        account.balance += _search_work(constraint, account.work_a_point) - searched
+        decision = Decision(result, proved & result.satisfied, account.brief.reason)
         if seconds is None or before is None or self._seconds_left is None:
-            return decision
+            return self._with_further_proof(batch, decision)
         return self._with_long_proof(batch, decision, seconds - (before - self._seconds_left))
 
     def _share(self, constraint: Constraint, count: int) -> float | None:
@@ -111,41 +130,60 @@ class Decider:
         return 0.0 if self.interrupt else seconds
 
     def _brief_proof(self, batch: "_Samples", seconds: float | None) -> "Proof | None":
-        """Bounds the batch with about the work of its search, unless that has been in vain."""
-        prospects = self._prospects[batch.constraint.name]
-        prospects.pause -= 1
-        if prospects.pause >= 0 or seconds == 0:
+        """Bounds the whole batch in the cheapest ways, unless that has been in vain."""
+        prospects = self._accounts[batch.constraint.name].brief
+        if not prospects.is_due() or seconds == 0 or not batch.constraint.signature.inputs:
             return None
         limit = None if seconds is None else seconds / 4
-        if not prospects.is_promising:
+        if not prospects.is_promising and batch.cost() > _MOST_WITHOUT_TRIAL:
             rows = batch.divided(torch.arange(batch.size)[:: -(-batch.size // _TRIAL_SAMPLES)])
-            trial = self._bound(batch.take(rows), limit, _TRIAL_WORK, _TRIAL_POINTS)
+            trial = self._bound(batch.take(rows), limit, _FIXED_WORK, _POINTS)
             prospects.note(trial)
-            if not prospects.is_promising:
+            if len(rows) == batch.size or not prospects.is_promising:
                 return trial if len(rows) == batch.size else None
         proof = self._bound(batch, limit, _FIXED_WORK, _POINTS)
         prospects.note(proof)
         return proof
 
+    def _with_further_proof(self, batch: "_Samples", decision: Decision) -> Decision:
+        """Spends what the searches have earned on the samples that are still undecided."""
+        account = self._accounts[batch.constraint.name]
+        work = account.balance if batch.constraint.signature.inputs else _WORK_WITH_NO_INPUT
+        rows, reason = _undecided(decision), decision.reason or _OUT_OF_WORK
+        is_worthwhile = len(rows) and work >= _LEAST_FURTHER_WORK and _OUT_OF_WORK in reason
+        if not (is_worthwhile and account.further.is_due()):
+            return decision
+        rows = batch.divided(rows)
+        few = batch.divided(rows[:: -(-len(rows) // _TRIAL_SAMPLES)])
+        if not account.further.is_promising and len(few) < len(rows):
+            share = _LEAST_FURTHER_WORK + (work - _LEAST_FURTHER_WORK) * len(few) / len(rows)
+            decision = self._with_counted_proof(batch, decision, few, share)
+            rows, work = batch.divided(_undecided(decision)), account.balance
+            if not (account.further.is_promising and len(rows) and work >= _LEAST_FURTHER_WORK):
+                return decision
+        return self._with_counted_proof(batch, decision, rows, work)
+
+    def _with_counted_proof(
+        self, batch: "_Samples", decision: Decision, rows: Tensor, work: float
+    ) -> Decision:
+        prospects = self._accounts[batch.constraint.name].further
+        prospects.note(proof := self._bound(batch.take(rows), None, work, 0))
+        return _joined(batch, decision, rows, proof)._replace(reason=prospects.reason)
+
     def _with_long_proof(self, batch: "_Samples", decision: Decision, seconds: float) -> Decision:
         """Spends the batch's seconds on the samples that its search left undecided."""
-        result, proved, _ = decision
-        rows = (result.satisfied & ~proved).nonzero()[:, 0]
+        rows = _undecided(decision)
         if not len(rows) or seconds <= 0:
             return decision._replace(
                 reason="it was interrupted" if self.interrupt else _OUT_OF_TIME
             )
         rows = batch.divided(rows)
-        part = batch.take(rows)
-        proof = self._bound(part, seconds, None, 0)
-        if proof.refuted.any():
-            result = _merged(result, rows, part.result_at(proof.witness), proof.refuted)
-        proved = proved.index_put((rows,), proved[rows] | proof.proved)
-        return Decision(result, proved & result.satisfied, proof.reason)
+        return _joined(batch, decision, rows, self._bound(batch.take(rows), seconds, None, 0))
 
     def _bound(
         self, batch: "_Samples", seconds: float | None, work: float | None, points: int
     ) -> "Proof":
+        """With `points` for each sample, the attempt is a brief one."""
         from dl2c import proving  # here, since an audit with no search needs none of it
 
         def progress(proved: int, refuted: int) -> None:
@@ -153,9 +191,12 @@ class Decider:
 
         began = time.perf_counter()
         try:
-            return proving.bound(
-                batch.constraint, batch.given, seconds, work, progress, points * batch.size
-            )
+            effort = work, progress, points * batch.size, bool(points)
+            proof = proving.bound(batch.constraint, batch.given, seconds, *effort)
+            account = self._accounts[batch.constraint.name]
+            account.balance -= proof.work
+            account.work_a_point = proof.work_a_point
+            return proof
         except KeyboardInterrupt as interrupt:
             proof = vars(interrupt).pop("partial", None)
             if proof is None or work is not None:
@@ -179,6 +220,20 @@ class _Samples(NamedTuple):
         is_divisible = all(isinstance(x, Tensor) and x.shape[:1] == (self.size,) for x in inputs)
         return rows if is_divisible else torch.arange(self.size, device=rows.device)
 
+    def cost(self) -> int:
+        """Returns a rough count of the multiplications in one evaluation of the batch."""
+        signature = self.constraint.signature
+        models = [self.given.get(name) for name in signature.models]
+        weights = sum(
+            sum(x.numel() for x in own.parameters())
+            if isinstance(own, nn.Module)
+            else _UNSEEN_WEIGHTS
+            for own in models
+        )
+        inputs = (self.given[name] for name in signature.inputs)
+        elements = sum(x.numel() for x in inputs if isinstance(x, Tensor))
+        return self.size * weights + _WEIGHTS_AN_ELEMENT * elements
+
     def take(self, rows: Tensor) -> "_Samples":
         if len(rows) == self.size:
             return self
@@ -193,6 +248,25 @@ class _Samples(NamedTuple):
         env.update({x.key: witness[x.name].to(env[x.key]) for x in constraint.variables})
         constraint.plan(env)
         return constraint.result(env)
+
+
+def _search_work(constraint: Constraint, work_a_point: float) -> float:
+    """Returns the work of all its searches so far."""
+    histories = (search.history for search in constraint.searches)
+    return sum(x.evaluations * _WORK_OF_A_STEP + x.points * work_a_point for x in histories)
+
+
+def _undecided(decision: Decision) -> Tensor:
+    return (decision.result.satisfied & ~decision.proved).nonzero()[:, 0]
+
+
+def _joined(batch: _Samples, decision: Decision, rows: Tensor, proof: "Proof") -> Decision:
+    """Adds what a later proof of these rows has found."""
+    result, proved, _ = decision
+    if proof.refuted.any():
+        result = _merged(result, rows, batch.take(rows).result_at(proof.witness), proof.refuted)
+    proved = proved.index_put((rows,), proved[rows] | proof.proved)
+    return Decision(result, proved & result.satisfied, proof.reason)
 
 
 def _searched(batch: _Samples, proof: "Proof", unsearched: Collection[str]) -> Result:

@@ -23,6 +23,7 @@ def bound(
     work: float | None = None,
     progress: Callable[[int, int], None] | None = None,
     points: int = 0,
+    is_brief: bool = False,
 ) -> Proof:
     """Works as `prove` does, but searches only from the points that its bounds suggest.
 
@@ -31,8 +32,16 @@ def bound(
     the budget is not begun, so a model that is far too large costs only its tracing.
 
     The work of evaluating the rule at that many `points` is added to `work`, once it is known.
+    If it `is_brief`, it ends after one pass of linear bounds, unless few elements are searched.
     """
     prover: Prover = constraint.extension("proving")
     return prover.prove(
-        constraint, bindings, seconds, work, progress, searches=False, points=points
+        constraint,
+        bindings,
+        seconds,
+        work,
+        progress,
+        searches=False,
+        points=points,
+        is_brief=is_brief,
     )

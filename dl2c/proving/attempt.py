@@ -16,6 +16,7 @@ from dl2c.proving.claims import Claim
 from dl2c.proving.frontier import Branches, Frontier
 from dl2c.proving.goal import Goal
 from dl2c.proving.input_splits import Enumeration, InputSplits, free_sides
+from dl2c.proving.narrowing import RowBounder, plainly
 from dl2c.proving.neuron_splits import NeuronSplits
 from dl2c.proving.tracing import computed
 from dl2c_runtime.env import Env
@@ -41,9 +42,18 @@ class Splits(Protocol):
 class Attempt:
     """Call `work`, and go through it for as long as there is time. The fields are always valid."""
 
-    def __init__(self, claims: Sequence[Claim], env: Env, likes: Mapping[str, Tensor]) -> None:
-        """The env holds the bindings, and `likes` any one point of each variable."""
-        self._claims, self._env, self._likes = claims, env, likes
+    def __init__(
+        self,
+        claims: Sequence[Claim],
+        env: Env,
+        likes: Mapping[str, Tensor],
+        is_brief: bool = False,
+    ) -> None:
+        """The env holds the bindings, and `likes` any one point of each variable.
+
+        If it `is_brief`, a claim with many searched elements gets no tuning and no branches.
+        """
+        self._claims, self._env, self._likes, self._is_brief = claims, env, likes, is_brief
         self._closed = torch.zeros(len(claims), env.batch, dtype=torch.bool, device=env.device)
         # The driver clears a sample's flag when it is refuted, and the prover when it gives up.
         self.is_wanted = torch.ones(env.batch, dtype=torch.bool, device=env.device)
@@ -133,7 +143,11 @@ class Attempt:
         counts = free_sides(goal, bounder.roots(self._open(place)[:64])).sum(1)
         has_few = bool((counts <= FEW_ELEMENTS).all())
         if not has_few:
-            yield from self._by_intervals(place, bounder, most)
+            yield from self._in_one_pass(place, bounder, most, None)
+        if self._is_brief and not has_few:
+            if any(x.mixing > 1 and not x.is_opaque for x in bounder.narrowed):
+                yield from self._in_one_pass(place, bounder, max(1, most // 8), plainly)
+            return
         for number in itertools.count():
             if not len(self._open(place)):
                 return
@@ -145,22 +159,30 @@ class Attempt:
             yield from self._round(place, goal, splits, torch.inf if is_alone else quota)
             yield _END_OF_ROUND
 
-    def _by_intervals(self, place: int, bounder: Bounder, most: int) -> Work[None]:
-        """This is all that a model which was trained on intervals needs."""
+    def _in_one_pass(
+        self, place: int, bounder: Bounder, most: int, narrower: RowBounder | None
+    ) -> Work[None]:
+        """With no `narrower`, this is all that a model which was trained on intervals needs."""
         goal = bounder.goal
         for samples in self._open(place).split(most):
             branches = within_domain(goal.domain, bounder.roots(samples))
-            if len(branches):
-                at = yield from bounder.relaxed(branches, None)
+            if not len(branches):
+                self._closed[place, samples] = True
+                continue
+            at = yield from bounder.relaxed(branches, narrower)
+            for is_shallow in (False,) if narrower else (True, False):
                 places, is_real, rows = bounder.open_rows(at, branches)
-                for is_shallow in (True, False) if places.shape[1] else ():
-                    yield goal.computation.seconds(
-                        goal.gaps, rows.shape[:2].numel() * (not is_shallow)
-                    )
+                if places.shape[1]:
+                    count = 0 if is_shallow else rows.shape[:2].numel()
+                    yield goal.computation.seconds(goal.gaps, count)
                     bound = at.linear_bound(goal.gaps, rows, is_shallow=is_shallow)
                     bounder.learn(branches, places, is_real, bound.value)
-            is_left = torch.isin(samples, branches.owners[bounder.is_open(branches)])
-            self._closed[place, samples[~is_left]] = True
+                lanes = bounder.is_open(branches).nonzero()[:, 0]
+                self._closed[place, samples[~torch.isin(samples, branches.owners[lanes])]] = True
+                if not len(lanes):
+                    break
+                if is_shallow and 4 * len(lanes) < 3 * len(branches):
+                    at, branches = at.take(lanes), branches.take(lanes)
 
     def _round(self, place: int, goal: Goal, splits: Splits, quota: float) -> Work[None]:
         """Works on each open sample until it is proved, or has had its quota of branches."""

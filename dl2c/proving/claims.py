@@ -16,7 +16,7 @@ from dl2c.ir.types import BOOL
 from dl2c.logics import BOOLEAN
 from dl2c.lowering.degrees import lower_nested, verdict
 from dl2c.plan_builder import PlanBuilder
-from dl2c.proving.outward import is_strict, outward
+from dl2c.proving.outward import is_strict, only_shifts, outward
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class OuterRegion:
     results: Results
     strict_ends: Sequence[bool]  # whether reals may lie beyond its last floats, on each side
     has_strict_tables: bool  # the same for the ends of its levels and unions
+    only_shifts: bool  # exact values, as `x + eps` does
 
 
 class _Builder(PlanBuilder):
@@ -87,7 +88,8 @@ class Claim:
                 for ends in ([variable.lower], [variable.upper], limits)
             )
             results = self.results("end", outward(list(parts.values())))
-            found.append(OuterRegion(variable, list(parts), results, strict, has_strict_tables))
+            flags = has_strict_tables, only_shifts(list(parts.values()))
+            found.append(OuterRegion(variable, list(parts), results, strict, *flags))
         return found
 
     def results(self, name: str, nodes: Sequence[Node]) -> Results:

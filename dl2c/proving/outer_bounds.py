@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dl2c.ir.rule import SearchedVariable
-from dl2c.proving.bounding.exact_values import Level
+from dl2c.proving.bounding.exact_values import Exact, Level
 from dl2c.proving.bounding.quantities import SearchedElements
 from dl2c.proving.bounding.relaxation import Computation, Relaxation
 from dl2c.proving.bounding.rounding_errors import (
@@ -22,16 +22,18 @@ from dl2c.proving.bounding.rounding_errors import (
     without_nan,
 )
 from dl2c.proving.bounding.tensors import Bounded, bounded, exact_sum
+from dl2c.proving.bounding.translation import Operand
 from dl2c.proving.claims import OuterRegion
 from dl2c.proving.domain import Domain, Member
 from dl2c.proving.outward import ROOM
-from dl2c.proving.tracing import Tracer
+from dl2c.proving.tracing import Tracer, computed
 from dl2c_runtime.regions.ball import Ball
 from dl2c_runtime.regions.box import Box
 from dl2c_runtime.regions.region import Region, Restriction
 from dl2c_runtime.searching.variable import Within
 
 _ROUNDINGS_OF_ROOM = 4
+_ROUNDINGS_OF_AN_END = 3  # more, if torch itself computes a sum and adds the room to it
 _LOWER_ENDS, _UPPER_ENDS = ("lower", "lowers", "least"), ("upper", "uppers", "most", "radius")
 _DOUBT_OF_UNITS = 4e-6  # of an ellipsoid, which its own spare room covers
 Parts = Mapping[str, tuple[Box, Bounded]]
@@ -62,8 +64,7 @@ class DomainBuilder:
         whole = Bounded(self.source, (self.source.size,), like.dtype)
         own = whole.at(torch.arange(first, first + size, device="cpu").view(1, *member.shape))
         env.dtype = like.dtype
-        env[ROOM] = like.new_full((), _ROUNDINGS_OF_ROOM * unit(like.dtype))
-        parts = dict(zip(outer.parts, map(bounded, tracer.results(outer.results)), strict=True))
+        parts = dict(zip(outer.parts, map(bounded, self._parts(outer, like)), strict=True))
         is_inhabited = torch.ones(env.batch, dtype=torch.bool, device=env.device)
         if any(parts[name].level is Level.SEARCHED for name in ("lower", "upper") if name in parts):
             own, member = _between(own, parts), replace(member, follows=True)
@@ -77,6 +78,22 @@ class DomainBuilder:
         tracer.arguments[key], env[variable.inhabited_key] = own, is_inhabited
         self._members.append(member)
         self._boxes.append(box)
+
+    def _parts(self, outer: OuterRegion, like: Tensor) -> Sequence[Operand]:
+        """The usual box around an input is simply computed, which costs far less than bounds."""
+        tracer, env = self._tracer, self._tracer.env
+        dtypes = {env[key].dtype for key in outer.results.reads} if outer.only_shifts else None
+        is_computed = dtypes == {like.dtype} and like.dtype in (torch.float32, torch.float64)
+        roundings = _ROUNDINGS_OF_ROOM + is_computed * _ROUNDINGS_OF_AN_END
+        env[ROOM] = like.new_full((), roundings * unit(like.dtype))
+        if not is_computed:
+            return tracer.results(outer.results)
+        tracer.coarsest = min(tracer.coarsest, like.dtype, key=lambda x: x.itemsize)
+        found = zip(outer.parts, computed(outer.results, env.updated({})), strict=True)
+        return [
+            tracer.of_samples(x) if outer.variable.domain[name].batched else Exact.holding(x)
+            for name, x in found
+        ]
 
     def _bounds(self, parts: Mapping[str, Bounded]) -> Parts:
         tracer, computation = self._tracer, Computation([x.quantity for x in parts.values()])

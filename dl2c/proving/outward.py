@@ -38,6 +38,21 @@ def outward(ends: Sequence[Node]) -> list[Node]:
     return graph.rewrite(ends, rewritten)
 
 
+def only_shifts(ends: Sequence[Node]) -> bool:
+    """Whether nothing in these ends rounds, but for sums that `outward` leaves room around."""
+    exact: tuple[object, ...] = (
+        ops.input_,
+        ops.param,
+        ops.const,
+        ops.rounded,
+        ops.neg,
+        ops.maximum,
+        ops.minimum,
+    )
+    exact += (ops.add_down, ops.expand, ops.min_, ops.scatter_min, ops.iota, *ops.MOVES)
+    return all(node.op in exact for node in graph.walk(ends))
+
+
 def is_strict(ends: Iterable[Node]) -> bool:
     """Whether some end steps to the next float, which skips the reals between."""
     return any(node.op is ops.below for node in graph.walk(ends))

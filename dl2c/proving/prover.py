@@ -35,6 +35,7 @@ class Proof:
     seconds: float = 0.0
     work: float = field(default=0.0, compare=False)  # of the proof, in nominal seconds
     branches: int = field(default=0, compare=False)
+    work_a_point: float = field(default=0.0, compare=False)  # of one evaluation of the rule
 
     @property
     def undecided(self) -> Tensor:
@@ -62,6 +63,7 @@ class Prover:
         progress: Callable[[int, int], None] | None = None,
         searches: bool = True,
         points: int = 0,
+        is_brief: bool = False,
     ) -> Proof:
         """On Ctrl-C, the exception's `partial` holds what was known by then, or None."""
         began, runs = time.perf_counter(), list[_Run]()
@@ -73,7 +75,7 @@ class Prover:
             own = env.updated({key: detached(x) for key, x in env.items()} | dict(stand_ins))
             if constraint.variables:
                 own[BATCH] = own.batch
-            runs.append(_Run(self.claims, constraint, own, deadline, progress))
+            runs.append(_Run(self.claims, constraint, own, deadline, progress, is_brief))
             try:
                 runs[0].until_decided(math.inf if work is None else work, points, searches)
             except KeyboardInterrupt as interrupt:
@@ -96,11 +98,12 @@ class _Run:
         env: Env,
         deadline: float,
         progress: Callable[[int, int], None] | None,
+        is_brief: bool,
     ) -> None:
         self._constraint, self._deadline, self._progress = constraint, deadline, progress
         self._refuter = Refuter(constraint, env, constraint.budget)
         likes = {variable.key: env[variable.key] for variable in constraint.variables}
-        self._attempt = Attempt(claims, env.updated({}), likes)
+        self._attempt = Attempt(claims, env.updated({}), likes, is_brief)
         self._work = 0.0
 
     @property
@@ -175,4 +178,5 @@ class _Run:
         why = "; ".join(reasons + [otherwise] * bool(is_left.any())) or None
         witness = self._constraint.witness(self._refuter.env.updated({}))
         seconds = time.perf_counter() - began
-        return Proof(proved, refuted, witness, why, seconds, self._work, self._attempt.branches)
+        counts = self._work, self._attempt.branches, self._attempt.seconds_a_point
+        return Proof(proved, refuted, witness, why, seconds, *counts)

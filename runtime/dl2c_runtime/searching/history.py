@@ -16,10 +16,17 @@ TIERS = Counter[str]()
 class History:
     calls: int = 0
     steps: int = 0
+    # What its strategies have been given, whichever tier ran them. An audit's proofs get as much.
+    evaluations: int = 0  # of a batch of points
+    points: int = 0  # in those batches, where one with a slope counts twice
     replay: FastPath = field(default_factory=lambda: FastPath("dl2c's CUDA graph of a search"))
     # These two serve `replays.py`. The first is by shape, and the second by recording.
     accounts: OrderedDict[Hashable, Any] = field(default_factory=OrderedDict)
     networks: OrderedDict[Hashable, Any] = field(default_factory=OrderedDict)
+
+    def count(self, evaluations: int, lanes: int) -> None:
+        self.evaluations += evaluations
+        self.points += evaluations * lanes
 
 
 def remember(cache: OrderedDict[Hashable, Any], key: Hashable, value: Any, most: int) -> None:

@@ -87,6 +87,7 @@ class _Refutation:
         try:
             for part in enumeration.cases(problem, count):
                 if enumeration.are_points(part.space):
+                    self._state.history.count(1, part.lanes)
                     points = part.space.project(part.space.box.lower)
                     self._leaders.offer(part, points, part.margins(points))
                 else:
@@ -100,6 +101,7 @@ class _Refutation:
         """Searches on a grid where that suits, and says if the budget asks for no more."""
         if self._effort <= 1 or not refinement.suits(problem):
             return False
+        self._state.history.count(_GRID_EFFORT * Budget.steps, 2 * problem.lanes)
         refinement.refine(problem, self._leaders, self._is_audit)
         return self._budget.adaptive or self._effort <= _GRID_EFFORT
 
@@ -136,6 +138,7 @@ class _Refutation:
         is_exact: bool = False,
     ) -> None:
         problem = replace(problem, estimator=problem.estimator and problem.estimator.renewed())
+        self._state.history.count(steps, 2 * problem.lanes)
         ascent = Ascent(problem, starts, steps, self._budget.step_size, rate)
         if found := ascent.climbed_at_once(steps, SETTLED if self._stops_early else math.inf):
             self._leaders.offer(problem, found.best, found.score)
@@ -190,6 +193,7 @@ class _Refutation:
         for _ in range(4):
             if not len(tried):
                 return
+            self._state.history.count(steps, 2 * len(tried))
             close_in(
                 problem.take(tried) if self._state.is_divisible else problem, self._leaders, steps
             )
@@ -214,8 +218,9 @@ class _Refutation:
         # A search that cannot repeat its samples pays a whole model call for each point.
         effort = max(1, int(self._effort / (1 if self._state.is_divisible else 8)))
 
-        def on_unsettled(strategy: Callable[[Problem], None]) -> None:
+        def on_unsettled(strategy: Callable[[Problem], None], points: int = 0) -> None:
             if part := self._unsettled(problem):
+                self._state.history.count(1, part.lanes * points)
                 strategy(part)
 
         shifts, count = self._whole.noise(), 8 * effort * (1 + (problem.cost < _CHEAP))
@@ -230,13 +235,10 @@ class _Refutation:
             )
 
         for first in range(0, 4 * count * covers, count):
-            on_unsettled(lambda part: cover(part, first))  # noqa: B023
+            on_unsettled(lambda part: cover(part, first), count)  # noqa: B023
+        mutants = 16 if covers or self._state.slopes == "none" else 4
         for _ in range(4 + effort):
-            on_unsettled(
-                lambda part: sampling.mutate(
-                    part, self._leaders, 16 if covers or self._state.slopes == "none" else 4
-                )
-            )
+            on_unsettled(lambda part: sampling.mutate(part, self._leaders, mutants), mutants)
         if self._state.slopes != "none":
             on_unsettled(lambda part: self._climb(part, self._leaders.of(part), 20, _FINE_RATE))
 
