@@ -13,19 +13,19 @@ from dl2c_runtime.extras import require
 _SHOWN_SIDE = 224
 
 
-def read(path: Path, shapes: Sequence[tuple[int, ...]], white: float) -> Tensor:
+def read(path: Path, shapes: Sequence[tuple[int, ...]], white_level: float) -> Tensor:
     """Reads an image in the first of the shapes that fits it, or else with its channels first."""
     with require("PIL.Image", "files").open(path) as stored:
         image = require("PIL.ImageOps", "files").exif_transpose(stored)
     if image.mode.startswith("I;16"):
-        colour = torch.from_numpy(np.asarray(image, np.float32) * white / 65535).expand(3, -1, -1)
+        colour = torch.from_numpy(np.asarray(image, np.float32) * white_level / 65535).expand(3, -1, -1)
     elif image.mode in ("I", "F"):
         raise ValueError("its pixels have no fixed range; save it as .npy")
     else:
         pixels = torch.from_numpy(np.array(image.convert("RGBA"))).permute(2, 0, 1)
         if (pixels[3] < 255).any():
             raise ValueError("it has transparent pixels, whose colour depends on the background")
-        colour = pixels[:3].float() * white / 255
+        colour = pixels[:3].float() * white_level / 255
     is_grey = bool((colour == colour[0]).all())
     greys = [colour[:1], colour[0], colour[0, :, :, None], colour[0].flatten()]
     for shape in shapes:
@@ -50,20 +50,20 @@ def is_image(tensor: Tensor) -> bool:
     return pixels.ndim == 3 and pixels.shape[2] in (1, 3) and min(pixels.shape[:2]) >= 4
 
 
-def in_8_bits(tensor: Tensor, white: float) -> Tensor:
-    return (_levels(tensor, white) * white / 255).to(tensor.dtype)
+def in_8_bits(tensor: Tensor, white_level: float) -> Tensor:
+    return (_levels(tensor, white_level) * white_level / 255).to(tensor.dtype)
 
 
-def encode(tensor: Tensor, white: float) -> bytes:
-    return _png(_levels(_channels_last(tensor), white))
+def encode(tensor: Tensor, white_level: float) -> bytes:
+    return _png(_levels(_channels_last(tensor), white_level))
 
 
-def compare(start: Tensor, answer: Tensor, white: float) -> bytes:
+def compare(start: Tensor, answer: Tensor, white_level: float) -> bytes:
     """Returns the start, the answer, and their difference stretched around mid-grey."""
     start, answer = _channels_last(start), _channels_last(answer)
     change = answer - start
     stretched = (change / change.abs().max().clamp(min=1e-30) + 1) / 2
-    panels = [_levels(start, white), _levels(answer, white), _levels(stretched, 1)]
+    panels = [_levels(start, white_level), _levels(answer, white_level), _levels(stretched, 1)]
     zoom = max(1, _SHOWN_SIDE // max(start.shape[:2]))
     panels = [x.repeat_interleave(zoom, 0).repeat_interleave(zoom, 1) for x in panels]
     border = torch.full_like(panels[0][:, :1], 255).expand(-1, 4, -1)
@@ -77,8 +77,8 @@ def _channels_last(tensor: Tensor) -> Tensor:
     return tensor.permute(1, 2, 0) if tensor.ndim == 3 and len(tensor) in (1, 3) else tensor
 
 
-def _levels(tensor: Tensor, white: float) -> Tensor:
-    return (tensor.float().nan_to_num() * 255 / white).round().clamp(0, 255)
+def _levels(tensor: Tensor, white_level: float) -> Tensor:
+    return (tensor.float().nan_to_num() * 255 / white_level).round().clamp(0, 255)
 
 
 def _png(levels: Tensor) -> bytes:

@@ -150,8 +150,8 @@ class Auditor:
             for name in self._inputs
         }
         inputs = self._convert(given, partners)
-        for name, white in (self._convert.scales or {}).items():
-            self._notes[f"the bytes of {name} are scaled to [0, {white:g}]"] = None
+        for name, white_level in (self._convert.scales or {}).items():
+            self._notes[f"the bytes of {name} are scaled to [0, {white_level:g}]"] = None
         self._largest_batch = max(self._largest_batch, len(batch.indices))
         read = [inputs[name] for name in sorted(inputs.keys() - partners)]
         labels = [batch.fields[key] for key in self._columns.labels if key not in keys.values()]

@@ -215,9 +215,9 @@ def _visible(image: Tensor, others: Sequence[Tensor]) -> Tensor:
     """Images of one shape share a scale, so that a change of brightness shows."""
     alike = torch.stack([x for x in others if x.shape == image.shape])
     low, high = float(alike.min()), float(alike.max())
-    for least, white in ((0, 1), (32, 255)):
-        if low >= -0.1 * white and least <= high <= 1.3 * white:
-            return (image / white).clamp(0, 1)
+    for least, white_level in ((0, 1), (32, 255)):
+        if low >= -0.1 * white_level and least <= high <= 1.3 * white_level:
+            return (image / white_level).clamp(0, 1)
     return (image - low) / (high - low or 1)
 
 

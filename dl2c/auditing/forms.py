@@ -46,8 +46,8 @@ class Converter:
             self.scales = pixels.scales(reals, self._constraints, self._pixel_max)
             self.scales |= {x: self.scales[y] for x, y in sources.items() if y in self.scales}
         for name, value in tensors.items():
-            if white := self.scales.get(name):
-                value = pixels.scaled(name, value, white, self._precision or torch.float32)
+            if white_level := self.scales.get(name):
+                value = pixels.scaled(name, value, white_level, self._precision or torch.float32)
             values[name] = _in_shape(self._in_type(name, value), self._inputs[name])
         return values
 

@@ -37,12 +37,12 @@ def scales(
         return dict.fromkeys(chosen, pixel_max)
     stated, found = stated_whites(constraints) if whole else {}, {}
     for name, value in whole.items():
-        white, top = stated.get(name), _largest(value)
+        white_level, top = stated.get(name), _largest(value)
         if value.dtype is torch.uint8 and name in arrays:
-            if white is None or (white == 1 and top == 1):
+            if white_level is None or (white_level == 1 and top == 1):
                 raise ValueError(f"the bytes of input {name} may be pixels or counts; {_CHOICES}")
-            found[name] = white
-        elif white == 1 and top > 1 and name in arrays:
+            found[name] = white_level
+        elif white_level == 1 and top > 1 and name in arrays:
             raise ValueError(
                 f"input {name} holds integers up to {top:g}, but the spec keeps it in [0, 1]; "
                 f"if they are pixels, {_CHOICES}"
@@ -50,13 +50,13 @@ def scales(
     return found
 
 
-def scaled(name: str, levels: Tensor, white: float, precision: torch.dtype) -> Tensor:
+def scaled(name: str, levels: Tensor, white_level: float, precision: torch.dtype) -> Tensor:
     values = levels.to(torch.promote_types(precision, torch.float32))
-    if white == 255:
+    if white_level == 255:
         return values.to(precision)
     if levels.dtype is not torch.uint8 and ((values < 0) | (values > 255)).any():
         raise ValueError(f"input {name} is scaled as pixels, but it has values outside 0 to 255")
-    return (values * white / 255).to(precision)
+    return (values * white_level / 255).to(precision)
 
 
 def is_integer(value: Any) -> bool:

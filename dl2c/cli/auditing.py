@@ -100,7 +100,7 @@ def audit(
         if no_labels and (labels or min_accuracy is not None):
             raise ValueError("--no-labels rules out --labels and --min-accuracy")
         inputs = [*compiler.read(spec).paths, *([Path(data)] if data else []), *files_in(bind)]
-        loader = Loader(_shapes(rules), lambda: pixel_max or _white(rules), trust_pickles)
+        loader = Loader(_shapes(rules), lambda: pixel_max or _white_level(rules), trust_pickles)
         bindings = loader.bindings(bind)
         is_interrupted = False
         try:
@@ -170,7 +170,7 @@ def _shapes(rules: Sequence[Any]) -> dict[str, tuple[int, ...]]:
     return {name: tuple(x) for name, x in declared.items() if x and str not in map(type, x)}
 
 
-def _white(rules: Sequence[Any]) -> float:
+def _white_level(rules: Sequence[Any]) -> float:
     from dl2c.auditing.pixels import stated_whites
 
     stated = set(stated_whites(rules).values())

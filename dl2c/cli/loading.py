@@ -29,14 +29,14 @@ class Loader:
     def __init__(
         self,
         shapes: Mapping[str, tuple[int, ...]],
-        white: Callable[[], float],
+        white_level: Callable[[], float],
         trusts_pickles: bool = False,
     ) -> None:
         """An image takes the layout of one of the `shapes`, which are by name.
 
-        `white` is called only if there is an image.
+        `white_level` is called only if there is an image.
         """
-        self._shapes, self._white = shapes, white
+        self._shapes, self._white_level = shapes, white_level
         self._trusts_pickles = trusts_pickles
         self._files: dict[Path, Any] = {}  # each is run once, whatever number of models it has
 
@@ -104,7 +104,7 @@ class Loader:
             return _member(vars(importlib.import_module(str(path))), member)
         if not path.suffix:
             raise ValueError(f"expected {_FORMS}")
-        return images.read(path, shapes, self._white())
+        return images.read(path, shapes, self._white_level())
 
 
 def files_in(pairs: Sequence[str]) -> list[Path]:

@@ -67,13 +67,13 @@ def query(
             write_file(result, b"unknown\n", _VERDICT)
         if is_property:  # a large one takes seconds, which are no part of the search
             vnnlib.read_property(source)
-        white = pixel_max or _white(outline)
+        white_level = pixel_max or _white_level(outline)
         folder = OutputFolder(output, inputs) if output else None
         if folder:  # before the search, as far as the names are known
             bound = {pair.partition("=")[0] for pair in bind}
             folder.check(_names({k: x for k, x in outline.shapes.items() if k not in bound}))
         try:
-            bindings = loading.Loader(outline.shapes, lambda: white, trust_pickles).bindings(bind)
+            bindings = loading.Loader(outline.shapes, lambda: white_level, trust_pickles).bindings(bind)
             with Console(stderr=True).status("searching") as status:
                 answer = api.query(
                     source,
@@ -100,7 +100,7 @@ def query(
                 folder.check(_names({name: x.shape for name, x in answer.values.items()}))
                 files = dict(_arrays(answer))
                 if not is_property:  # whose inputs are seldom plain pixels
-                    files |= _pictures(answer, white)
+                    files |= _pictures(answer, white_level)
                 prefix = "" if answer.found else _CLOSEST
                 folder.write({prefix + name: content for name, content in files.items()})
         finally:  # an answer that cannot be saved is still shown
@@ -108,7 +108,7 @@ def query(
     raise SystemExit(INTERRUPTED if interrupted else 0 if answer.found else NOT_FOUND)
 
 
-def _white(outline: Any) -> int:
+def _white_level(outline: Any) -> int:
     """Returns the value of a white pixel: 255 if that bounds an unknown image, or else 1."""
     shapes = [outline.shapes.get(name) for name in outline.in_bytes]  # None if a size has a name
     return 255 if any(shape is None or _is_image(shape) for shape in shapes) else 1
@@ -141,16 +141,16 @@ def _arrays(answer: Any) -> Iterator[tuple[str, bytes]]:
         yield f"{name}.npy", buffer.getvalue()
 
 
-def _pictures(answer: Any, white: float) -> Iterator[tuple[str, bytes]]:
+def _pictures(answer: Any, white_level: float) -> Iterator[tuple[str, bytes]]:
     from dl2c import images
 
     for name, tensor in answer.values.items():
         if images.is_image(tensor):
-            yield f"{name}.png", images.encode(tensor, white)
+            yield f"{name}.png", images.encode(tensor, white_level)
             start = answer.start.get(name, tensor)
-            yield f"{name}.compared.png", images.compare(start, tensor, white)
+            yield f"{name}.compared.png", images.compare(start, tensor, white_level)
             with redirect_stdout(sys.stderr):
-                if answer.found and not answer.holds_at(**{name: images.in_8_bits(tensor, white)}):
+                if answer.found and not answer.holds_at(**{name: images.in_8_bits(tensor, white_level)}):
                     say(f"dl2c: warning: rounding to 8 bits loses the answer; use {name}.npy")
 
 
