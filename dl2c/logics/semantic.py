@@ -1,4 +1,4 @@
-"""The semantic loss, -log P(the formula holds). `passes/lower_labels.py` builds it."""
+"""The semantic loss, -log P(the formula holds). `lowering/lower_labels.py` builds it."""
 
 from dataclasses import replace
 

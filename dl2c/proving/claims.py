@@ -30,7 +30,7 @@ class Results:
 
 @dataclass(frozen=True)
 class OuterRegion:
-    """Where a variable may lie. `parts` names its results, as `Variable.domain` does."""
+    """Where a variable may lie. `parts` names its results as a variable's `domain` does."""
 
     variable: SearchedVariable
     parts: Sequence[str]

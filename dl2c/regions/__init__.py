@@ -1,7 +1,7 @@
 """Recognises the assumptions that say where a searched variable may lie.
 
-A box comes first. Each other kind of region has a file here with a function `match`, and a file of
-the same name in the runtime's `regions/`.
+A box comes first. Each other kind of region has a file `match_KIND.py` here with a function
+`match`, and a file `KIND.py` in the runtime's `regions/`.
 """
 
 from collections.abc import Callable
