@@ -18,7 +18,9 @@ def read(path: Path, shapes: Sequence[tuple[int, ...]], white_level: float) -> T
     with require("PIL.Image", "files").open(path) as stored:
         image = require("PIL.ImageOps", "files").exif_transpose(stored)
     if image.mode.startswith("I;16"):
-        colour = torch.from_numpy(np.asarray(image, np.float32) * white_level / 65535).expand(3, -1, -1)
+        colour = torch.from_numpy(np.asarray(image, np.float32) * white_level / 65535).expand(
+            3, -1, -1
+        )
     elif image.mode in ("I", "F"):
         raise ValueError("its pixels have no fixed range; save it as .npy")
     else:

@@ -34,3 +34,10 @@ def backend(request):
     on_gpu = torch.cuda.is_available() and request.param != "simd"
     with torch.device("cuda" if on_gpu else "cpu"):
         yield request.param
+
+
+@pytest.fixture
+def rules_alone(monkeypatch):
+    """Takes the gradient away from an experiment's labels, so that only its rules can teach."""
+    own = torch.nn.functional.cross_entropy
+    monkeypatch.setattr(torch.nn.functional, "cross_entropy", lambda *x, **k: 0 * own(*x, **k))

@@ -58,7 +58,32 @@ def test_chunking_makes_fewer_invalid_sentences_and_none_after_decode(run):
     assert all(x["satisfied"] + x["violated"] == pytest.approx(1) for x in scores.values())
     violated = {name: own["violated"] for name, own in scores.items()}
     assert max(violated["augment"], violated["semantic"]) < violated["baseline"]
-    assert scores["product"]["accuracy"] > 0.7 and scores["product"] != scores["baseline"]
+    assert scores["product"]["accuracy"] > 0.7
+
+
+def test_the_chunking_rule_alone_teaches_valid_tags(run, rules_alone):
+    scores = run("chunking", "--only", "baseline", "product", "semantic")
+    before = scores.pop("baseline")["satisfied"]
+    assert all(own["satisfied"] > before + 0.4 for own in scores.values())
+
+
+@pytest.mark.parametrize("variant", ["godel", "semantic"])
+def test_the_srl_rules_alone_lower_their_loss(variant, run, rules_alone, load, monkeypatch):
+    """The toy task is so easy that its baseline obeys the rules, so scores cannot show this."""
+
+    def fit(model, optimiser, steps, loss, *_, **__):
+        for _ in range(5):
+            optimiser.zero_grad()
+            losses.append(loss(steps))
+            losses[-1].backward()
+            optimiser.step()
+        raise InterruptedError  # to skip the scoring
+
+    losses = []
+    monkeypatch.setattr(load("common.experiment"), "fit", fit)
+    with pytest.raises(InterruptedError):
+        run("srl", "--only", variant)
+    assert losses[-1] < losses[0] / 2
 
 
 def test_srl_learns_roles(run):
@@ -114,6 +139,20 @@ def test_relations_get_arguments_of_the_right_types(run):
     scores = run("relations")
     assert_decode_obeys(scores)
     assert all(min(x["f1"], x["satisfied"]) > 0.9 for x in scores.values())
+
+
+def test_the_rule_outweighs_relations_that_are_labelled_wrongly(run, load, monkeypatch):
+    relations = load("relations")
+    gold, scales = relations.gold, relations.SCALES
+
+    def everyone_kills_everything(batch):
+        kind, relation, first = gold(batch)
+        return kind, torch.full_like(relation, len(relations.RELATIONS) - 1), first
+
+    monkeypatch.setattr(relations, "gold", everyone_kills_everything)
+    monkeypatch.setitem(scales, "smoke", scales["smoke"]._replace(weight=10))
+    scores = run("relations", "--only", "baseline", "loss")
+    assert scores["baseline"]["satisfied"] < 0.1 and scores["loss"]["satisfied"] > 0.9
 
 
 def test_decode_repairs_the_relations_of_an_untrained_model(load):

@@ -59,9 +59,10 @@ def test_shortest_paths_are_learned_with_no_labels(run):
     assert found["passing-qll"]["mse"] < found["constant"]["mse"] / 2
 
 
-def test_the_mlp_for_shortest_paths_runs(run):
-    found = run("shortest_paths", "--only mlp-supervised mlp-dl2")
-    assert found["mlp-supervised"]["mse"] != found["mlp-dl2"]["mse"]
+def test_the_mlp_for_shortest_paths_learns_from_either_teacher(run):
+    untrained = run("shortest_paths", "--only mlp-dl2 --steps 1 --mlp-rate 0")["mlp-dl2"]["mse"]
+    found = run("shortest_paths", "--only mlp-supervised mlp-dl2 --steps 60 --mlp-rate 0.02")
+    assert found["mlp-supervised"]["mse"] < found["mlp-dl2"]["mse"] < 0.9 * untrained
 
 
 def test_flux_error_falls(run):
@@ -83,20 +84,38 @@ def test_the_two_attacks_on_robustness_agree(run):
         assert scores["survives_apgd"] == pytest.approx(scores["satisfied"], abs=0.2)
 
 
+def test_the_rule_alone_teaches_robustness(run, rules_alone):
+    pytest.importorskip("art")
+    found = run("robustness", "--only baseline product --steps 30")
+    assert found["product"]["satisfied"] > found["baseline"]["satisfied"] + 0.4
+
+
 @pytest.mark.parametrize(
-    "cell",
+    ("cell", "params"),  # so strict that a briefly trained network breaks the rule
     [
-        "fashion robustness_t",
-        "mnist robustness_g",
-        "mnist lipschitz_t",
-        "fashion lipschitz_g",
-        "cifar10 similarity_t",
-        "cifar10 similarity_g",
-        "mnist segment_g",
+        ("fashion robustness_t --weight 30", {"eps1": 30, "eps2": 0.01}),
+        ("mnist lipschitz_t --weight 30", {"L": 0.01}),
+        ("fashion lipschitz_g --weight 30", {"L": 0.01}),
+        ("cifar10 similarity_g", {}),
+        ("mnist segment_g --weight 0.3", {}),
     ],
 )
-def test_a_supervised_constraint_trains_above_chance(run, cell):
-    assert run("supervised", f"{cell} --only rule")["rule"]["accuracy"] > 0.15
+def test_a_supervised_constraint_is_met_more_often_after_training(run, cell, params, monkeypatch):
+    dataset, name, *_ = cell.split()
+    for param, value in params.items():
+        monkeypatch.setitem(
+            importlib.import_module("supervised").CELLS[dataset][name][0], param, value
+        )
+    found = run("supervised", cell)
+    assert found["rule"]["satisfied"] > found["baseline"]["satisfied"] + 0.25
+    assert found["baseline"]["accuracy"] > 0.15
+
+
+@pytest.mark.parametrize("cell", ["mnist robustness_g --epochs 12", "cifar10 similarity_t"])
+def test_a_constraint_that_reads_the_label_teaches_on_its_own(run, cell, rules_alone, monkeypatch):
+    monkeypatch.setitem(importlib.import_module("supervised").GREY["robustness_g"][0], "eps", 0.05)
+    found = run("supervised", cell)
+    assert found["rule"]["satisfied"] > found["baseline"]["satisfied"] + 0.15
 
 
 def test_a_cell_that_the_paper_lacks_is_refused(run, capsys):

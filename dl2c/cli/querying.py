@@ -73,7 +73,9 @@ def query(
             bound = {pair.partition("=")[0] for pair in bind}
             folder.check(_names({k: x for k, x in outline.shapes.items() if k not in bound}))
         try:
-            bindings = loading.Loader(outline.shapes, lambda: white_level, trust_pickles).bindings(bind)
+            bindings = loading.Loader(outline.shapes, lambda: white_level, trust_pickles).bindings(
+                bind
+            )
             with Console(stderr=True).status("searching") as status:
                 answer = api.query(
                     source,
@@ -150,7 +152,9 @@ def _pictures(answer: Any, white_level: float) -> Iterator[tuple[str, bytes]]:
             start = answer.start.get(name, tensor)
             yield f"{name}.compared.png", images.compare(start, tensor, white_level)
             with redirect_stdout(sys.stderr):
-                if answer.found and not answer.holds_at(**{name: images.in_8_bits(tensor, white_level)}):
+                if answer.found and not answer.holds_at(
+                    **{name: images.in_8_bits(tensor, white_level)}
+                ):
                     say(f"dl2c: warning: rounding to 8 bits loses the answer; use {name}.npy")
 
 
