@@ -26,14 +26,19 @@ class _Gathered(NamedTuple):
         return ops.reshape(taken, shape=(*head, *self.group, *tail))
 
     def own_axis(self, axis: int) -> int | None:
-        """The axis of the source that an axis of the value is, unless it is in the group."""
+        """Returns the axis of the source that an axis of the value is, unless it is in the
+        group.
+        """
         if axis < self.axis:
             return axis
         return axis - len(self.group) + 1 if axis >= self.axis + len(self.group) else None
 
 
 def before_gathers(roots: Sequence[Node]) -> list[Node]:
-    """Equal indices must be one node, as they are after `graph.merged`."""
+    """Moves elementwise work in front of the gathers that repeat its elements.
+
+    Equal indices must be one node, as they are after `graph.merged`.
+    """
     if not any(map(_repeats, graph.walk(roots, ops.is_given))):
         return list(roots)
     gathered: dict[Node, _Gathered] = {}
@@ -58,7 +63,7 @@ def _repeats(node: Node) -> bool:
 
 
 def _moved(node: Node, gathered: dict[Node, _Gathered]) -> _Gathered | None:
-    """The same move on the source, if it leaves the gathered axes together."""
+    """Returns the same move on the source, if it leaves the gathered axes together."""
     known = gathered.get(node.args[0]) if node.op in ops.MOVES else None
     if not known or node.op is ops.expand:
         return None
@@ -93,7 +98,7 @@ def _moved(node: Node, gathered: dict[Node, _Gathered]) -> _Gathered | None:
 
 
 def _computed(node: Node, gathered: dict[Node, _Gathered]) -> _Gathered | None:
-    """The same op on the sources, if no other operand varies along the gathered axes."""
+    """Returns the same op on the sources, if no other operand varies along the gathered axes."""
     if not (node.op.triton or node.op is ops.slopes):
         return None
     known = next((gathered[x] for x in node.args if x in gathered and x.rank == node.rank), None)

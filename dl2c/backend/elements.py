@@ -47,7 +47,7 @@ class Elements:
             raise TooLong
 
     def compute(self, node: Node, position: Position) -> Lane:
-        """An element of a value that is not held anywhere."""
+        """Computes an element of a value that is not held anywhere."""
         if 0 in node.shape or node.op is ops.const:
             return self.literal(0 if 0 in node.shape else node["value"].array.item(), node.dtype)
         if node.op.read:

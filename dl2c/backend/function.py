@@ -25,7 +25,7 @@ def size_names(nodes: Sequence[Node]) -> list[str]:
 
 
 def sections(results: Sequence[Node], gradients: Sequence[Node]) -> list[Section]:
-    """Each section comes after all that it reads."""
+    """Splits a function's nodes into sections. Each section comes after all that it reads."""
     always = body(results)
     seen = set(always)
     users: dict[Node, tuple[int, ...]] = {}
@@ -56,7 +56,7 @@ def with_stores(
 
 
 def expanded(roots: Sequence[Node], is_native: Callable[[Op], object]) -> list[Node]:
-    """With each op that is not native replaced by its expansion."""
+    """Replaces each op that is not native with its expansion."""
 
     def expand(node: Node) -> Node | None:
         if node.op.expand is None or is_native(node.op):
@@ -68,7 +68,7 @@ def expanded(roots: Sequence[Node], is_native: Callable[[Op], object]) -> list[N
 
 
 def detached_from_calls(roots: Sequence[Node], key: Callable[[Node], str]) -> list[Node]:
-    """With what other steps give replaced by locals, so that the stage stands alone."""
+    """Replaces what other steps compute with locals, so that the stage stands alone."""
     roots = [root.with_args(root.args[:1]) if root.op is ops.top else root for root in roots]
     outputs = [node for node in body(roots) if node.op in ops.FROM_STEPS]
     return graph.substitute(roots, {x: ops.local(key=key(x), type=x.type) for x in outputs})

@@ -86,7 +86,9 @@ class Planner:
         return self._steps(stage, done=set(graph.walk([rule.body, rule.satisfied or holds])))
 
     def answer(self, query: QueryRule) -> list[Step]:
-        """Of a query: each conjunct's verdict and shortfall, its variables, and what it returns."""
+        """Plans a query's answer: each conjunct's verdict and shortfall, its variables, and its
+        results.
+        """
         parts = query.parts
         rows = {
             "#holds": [part.holds for part in parts],
@@ -98,7 +100,7 @@ class Planner:
         return self._steps(PlannedStage("answer", results, "none"))
 
     def edit(self, edit: LayerAddend) -> list[Step]:
-        """The augmented model is already running, so its call is no step."""
+        """Plans what an `augment` adds. Its model is already running, so that call is no step."""
         self._note_output(edit.target)
         return self._steps(
             PlannedStage("addend", {"#addend": edit.addend}, "chain"), done={edit.target.args[0]}
@@ -291,7 +293,10 @@ def _side_by_side(nodes: Sequence[Node]) -> Node:
 
 
 def _frontier(roots: Sequence[Node], moving: set[Node]) -> list[Node]:
-    """The fixed values that moving ones read. Views, constants and inputs are free to redo."""
+    """Returns the fixed values that moving ones read.
+
+    Views, constants and inputs are free to redo.
+    """
 
     def is_edge(node: Node) -> bool:
         return node not in moving and node.op not in ops.VIEWS

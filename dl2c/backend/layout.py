@@ -43,7 +43,7 @@ def call(function: str, *arguments: Code, **keywords: Code | None) -> Group:
 
 
 def items(value: Any, raw: bool = False) -> Code:
-    """A Python value as code. With `raw`, a list's items are code already."""
+    """Writes a Python value as code. With `raw`, a list's items are code already."""
     if isinstance(value, list | tuple):
         parts = list(value) if raw else [items(item) for item in value]
         brackets = "()" if isinstance(value, tuple) and len(value) > 1 else "[]"

@@ -64,7 +64,10 @@ else:"""
 
 
 def write_module(spec: Spec, options: Mapping[str, str | int | None], is_read: bool) -> str:
-    """`is_read` is false for a module that only runs, whose tables need no layout."""
+    """Returns the text of the generated module.
+
+    `is_read` is false for a module that only runs, whose tables need no layout.
+    """
     backend = str(options["backend"])
     exported = [rule.name for rule in spec.rules] + ["query"] * spec.has_late_query
     has_kernels = not all(isinstance(rule, QueryRule) for rule in spec.rules)

@@ -36,7 +36,7 @@ class Namer:
 
 
 def literal(value: object, infinity: str = "torch.inf", nan: str = "torch.nan") -> str:
-    """A number, or nested lists of numbers."""
+    """Writes a number, or nested lists of numbers, as Python."""
     return re.sub("inf|nan", lambda word: infinity if word[0] == "inf" else nan, repr(value))
 
 

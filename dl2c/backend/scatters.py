@@ -8,7 +8,7 @@ from dl2c.ir.types import BOOL, INT
 
 
 def as_gathers(roots: list[Node], few: int) -> list[Node]:
-    """A gather may read up to `few` times as many elements as the scatter would."""
+    """Turns scatters into gathers, where a gather reads at most `few` times as many elements."""
     return graph.rewrite(roots, lambda node: _as_gather(node, few))
 
 

@@ -57,7 +57,7 @@ class SpreadWriter(KernelWriter):
         return super()._recall(node, flat)
 
     def _barrier(self) -> None:
-        """The end of a launch is the barrier."""
+        """Writes nothing, since the end of a launch is the barrier."""
 
     @contextmanager
     def _dealt(self, items: Size, width: int, waits: bool = False) -> Iterator[str]:

@@ -133,7 +133,7 @@ class StageWriter:
         )
 
     def _footprint(self, roots: Sequence[Node]) -> str | None:
-        """The elements for each sample of the largest values, if the batch can be split."""
+        """Returns the elements for each sample of the largest values, if the batch can be split."""
         if not self._batch_from or not all(x.batched for x in self._results) or self._only_moves:
             return None
         # A value that all samples share counts if it grows with a size, as a mask of pairs does.
@@ -326,7 +326,9 @@ def _in_kernel_ops(roots: list[Node]) -> list[Node]:
 
 
 def _trips(writer: KernelWriter, size_names: Mapping[str, str]) -> Code:
-    """A lambda from sizes to the trips of each outermost loop, and of the loop inside it."""
+    """Returns a lambda from sizes to the trips of each outermost loop, and of the loop
+    inside it.
+    """
 
     def text(count: sizes.Size, step: int) -> str:
         if sizes.is_static(count):
@@ -340,7 +342,9 @@ def _trips(writer: KernelWriter, size_names: Mapping[str, str]) -> Code:
 
 
 def largest(counts: Sequence[sizes.Size]) -> list[sizes.Size]:
-    """The counts that are the largest when each named size is short, or long, or alone is long."""
+    """Returns the counts that are the largest when each named size is short, or long, or alone is
+    long.
+    """
     varying = sorted({n for n in counts if not sizes.is_static(n)}, key=sizes.typical)
     symbols = sorted({symbol for n in varying for symbol in n.free_symbols}, key=str)
     found = [max(filter(sizes.is_static, counts), default=1), *varying[-1:]]
@@ -351,7 +355,7 @@ def largest(counts: Sequence[sizes.Size]) -> list[sizes.Size]:
 
 
 def of_sizes(nested: Sequence[sizes.Size], size_names: Mapping[str, str]) -> str:
-    """A lambda from sizes to a shape, or to a list of shapes."""
+    """Returns a lambda from sizes to a shape, or to a list of shapes."""
 
     def text(item: sizes.Size) -> str:
         if isinstance(item, Sequence):

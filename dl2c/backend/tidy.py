@@ -18,7 +18,9 @@ def _tidied(node: Node) -> Node:
 
 
 def _without_unit_axes(node: Node) -> Node | None:
-    """An elementwise op drops its axes of size 1, which moves views to where they can merge."""
+    """Drops the axes of size 1 from an elementwise op, which moves views to where they can
+    merge.
+    """
     units = [axis for axis, size in enumerate(node.shape) if size == 1]
     if not (node.op.triton and units):
         return None
@@ -32,7 +34,7 @@ def _without_unit_axes(node: Node) -> Node | None:
 
 
 def _without_unit_factor(node: Node) -> Node | None:
-    """The seed of a loss's gradient is 1."""
+    """Drops a factor of 1, such as the seed of a loss's gradient."""
     if node.op is not ops.mul:
         return None
     factor, other = node.args

@@ -162,7 +162,10 @@ class KernelWriter(TritonLines):
     def _nest(
         self, count: Size, width: int | None = None, waits: bool = False
     ) -> AbstractContextManager[Coordinate]:
-        """An outermost loop. If it `waits`, all that the last one stored is in memory first."""
+        """Returns an outermost loop.
+
+        If it `waits`, all that the last one stored is in memory first.
+        """
         if waits:
             self._barrier()
         return self._over(count, width or tile_width(count, TILE), 1)
@@ -290,7 +293,7 @@ def tile_width(count: Size, most: int) -> int:
 
 
 def _worth_keeping(nodes: Sequence[Node]) -> set[Node]:
-    """Elementwise values that a gather would otherwise compute several times over."""
+    """Returns elementwise values that a gather would otherwise compute several times over."""
     kept = set()
     for node in nodes:
         if node.op is ops.take:

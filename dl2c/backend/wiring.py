@@ -140,7 +140,7 @@ class RuleWriter:
         return name
 
     def _as_used(self, declaration: Declaration) -> Declaration:
-        """A param with no declared type is an integer in a rule that uses it as one."""
+        """Makes a param with no declared type an integer, in a rule that uses it as one."""
         if declaration.name not in self._rule.integer_params:
             return declaration
         return replace(declaration, kind="int", default=_integers(declaration.default))
@@ -187,7 +187,7 @@ class RuleWriter:
         )
 
     def _record(self, record: RecordType | None) -> str | None:
-        """The name that the module gives to the description of a record."""
+        """Returns the name that the module gives to the description of a record."""
         if record is None:
             return None
         described = self._module.records
@@ -206,7 +206,7 @@ class RuleWriter:
         return all(map(ops.is_result, self._readers[use]))
 
     def _passed_to(self, name: str) -> list[str]:
-        """The models that an input goes to, if their outputs could make it needless."""
+        """Returns the models that an input goes to, if their outputs could make it needless."""
         leaves = [x for x in self._nodes if x.op is ops.input_ and x["key"] == name]
         models = {reader.attrs.get("model", "") for x in leaves for reader in self._readers[x]}
         is_read = "" in models or not set(leaves).isdisjoint(self._rule.roots)
@@ -370,7 +370,9 @@ def _limits(variable: SearchedVariable, keys: dict[str, str]) -> list[Code]:
 
 
 def _anchor(variable: SearchedVariable, condition: Node | None) -> Code | None:
-    """The one input of the variable's type that its region is built from, or is measured from."""
+    """Returns the one input of the variable's type that its region is built from, or is measured
+    from.
+    """
     differences = [x for x in graph.walk(filter(None, [condition])) if x.op is ops.sub]
     origins = [
         arg for x in differences if variable.node in x.args for arg in x.args if not arg.args

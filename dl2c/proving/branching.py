@@ -34,7 +34,10 @@ class Outcome:
 
 
 def roots_of(domain: Domain, samples: Tensor, dtype: torch.dtype, sizes: Sequence[int]) -> Branches:
-    """`sizes` are the numbers of gaps, of narrowed elements and of elements with a knob."""
+    """Returns the branches that a proof starts from.
+
+    `sizes` are the numbers of gaps, of narrowed elements and of elements with a knob.
+    """
     lower, upper = (end[samples] for end in domain.box)
     gaps, narrowed, tuned = ((len(samples), size) for size in sizes)
     like = lower.to(dtype)
@@ -50,7 +53,7 @@ def roots_of(domain: Domain, samples: Tensor, dtype: torch.dtype, sizes: Sequenc
 
 
 def _by_alternative(domain: Domain, branches: Branches) -> Branches:
-    """A branch for each box of a union, unless there are very many."""
+    """Returns a branch for each box of a union, unless there are very many."""
     for member in domain.members:
         for union in (x for x in member.restrictions if isinstance(x, Union)):
             region = Region(Box(*(end[:, member.places] for end in branches.box)))
@@ -134,7 +137,9 @@ class Bounder:
         return at
 
     def open_rows(self, at: Relaxation, branches: Branches) -> tuple[Tensor, Tensor, Tensor]:
-        """The gaps that are worth a linear bound: their places, which are real, and their rows."""
+        """Returns the gaps that are worth a linear bound: their places, which are real, and their
+        rows.
+        """
         gaps = self.goal.gaps
         lower, upper = at[gaps]
         can_hold = self.goal.moves & (lower <= 0) & (upper < torch.inf)
@@ -150,7 +155,7 @@ class Bounder:
         branches.gaps = branches.gaps.scatter_reduce(1, places, values, "amin")
 
     def deciding_rows(self, branches: Branches, places: Tensor, is_real: Tensor) -> Tensor:
-        """For each branch, the row whose bound is nearest to that of the whole formula."""
+        """Returns, for each branch, the row whose bound is nearest to that of the whole formula."""
         own = branches.gaps.gather(1, places)
         distance = (own - self.goal.gates(branches.gaps)[:, None]).abs().nan_to_num(1e30, 1e30)
         return distance.where(is_real & (own > 0), torch.inf).argmin(1)

@@ -31,7 +31,7 @@ class Member:
 
 @dataclass(frozen=True)
 class Domain:
-    """Each tensor has a row for each lane."""
+    """Where all of a claim's variables may lie. Each tensor has a row for each lane."""
 
     members: Sequence[Member]
     box: Box
@@ -48,7 +48,9 @@ class Domain:
         return any(x.restrictions for x in self.members)
 
     def narrowed(self) -> tuple[Box, Tensor]:
-        """A box that holds all the points that the restrictions leave, and where none is left."""
+        """Returns a box that holds all the points that the restrictions leave, and where none is
+        left.
+        """
         regions = [self._region(member) for member in self.members]
         is_inhabited = torch.stack([region.inhabited() for region in regions]).all(0)
         ends = zip(*(region.box for region in regions), strict=True)
@@ -62,7 +64,7 @@ class Domain:
         return (torch.cat(grains, 1) > 0).any(0)
 
     def points(self, rows: Tensor) -> dict[str, Tensor]:
-        """The variables by key. Those that follow others are left out."""
+        """Returns the variables by key. Those that follow others are left out."""
         own = (x for x in self.members if not x.follows)
         return {x.key: rows[:, x.places].to(x.dtype).reshape(len(rows), *x.shape) for x in own}
 
@@ -73,7 +75,9 @@ class Domain:
         ]
 
     def gain(self, slopes: Tensor, box: Box, arithmetic: Arithmetic) -> tuple[Tensor, Tensor]:
-        """How far the balls keep each row below its top in the box, and where it then peaks."""
+        """Returns how far the balls keep each row below its top in the box, and where it then
+        peaks.
+        """
         centre, radius = halves(box)
         top = torch.addcmul(centre[:, None], slopes.sign(), radius[:, None])
         gains = torch.zeros_like(slopes[..., 0])
@@ -92,7 +96,10 @@ class Domain:
 def _gain_in_ball(
     slopes: Tensor, corner: Tensor, box: Box, ball: Ball, arithmetic: Arithmetic
 ) -> tuple[Tensor, Tensor]:
-    """Any part of the slopes may be bounded in the ball, and the rest in the box."""
+    """Returns how far one ball keeps each row below its top in the box.
+
+    Any part of the slopes may be bounded in the ball, and the rest in the box.
+    """
     centre, radius = ball.centre[:, None].to(slopes.dtype), ball.radius[:, None].to(slopes.dtype)
     sizes, room = slopes.abs(), (corner - centre) * slopes.sign()
     if ball.norm == 1:  # the steepest elements go to their ends, until the radius is spent

@@ -43,7 +43,7 @@ class Branches:
         return Branches(*(x[lanes] for x in self._tensors))
 
     def doubled(self) -> "Branches":
-        """Each branch twice in a row, with half of its share."""
+        """Returns each branch twice in a row, with half of its share."""
         twins = self.take(torch.arange(2 * len(self), device=self.owners.device) // 2)
         twins.share /= 2
         return twins

@@ -89,7 +89,9 @@ class Goal:
         return samples
 
     def check(self, samples: Relaxation) -> None:
-        """The bounds at a few points must hold what the models give there, in one batch."""
+        """Checks that the bounds at a few points contain what the models give there in one
+        batch.
+        """
         env, generator = self.env, torch.Generator().manual_seed(0)
         lanes = torch.arange(_CHECKED_POINTS, device=env.device) % samples.lanes
         lower, upper = (end[lanes].nan_to_num(0.0, 0.0, 0.0) for end in self.domain.box)
@@ -118,7 +120,7 @@ class Goal:
                     )
 
     def holds_at(self, samples: Tensor, points: Tensor) -> Tensor:
-        """The claim's own verdict at these points, on the models as they run."""
+        """Returns the claim's own verdict at these points, on the models as they run."""
         env = rows_of(self.env, self.claim.verdict.reads, samples)
         env.update(self.domain.points(points))
         return computed(self.claim.verdict, env)[0]
@@ -147,7 +149,7 @@ def sized(shape: sizes.Shape, env: Env) -> tuple[int, ...]:
 
 
 def ends_of(gap: Gap, sides: list[Operand]) -> tuple[Bounded, Bounded]:
-    """The gap is the first minus the second."""
+    """Returns two tensors whose difference, the first minus the second, is the gap."""
     if gap.atom.op is ops.compare:
         likes = (torch.empty([1][: len(x.shape)], dtype=x.dtype) for x in sides)
         dtype = torch.result_type(*likes)
@@ -160,7 +162,7 @@ def ends_of(gap: Gap, sides: list[Operand]) -> tuple[Bounded, Bounded]:
 
 
 def _guards(formula: Node) -> set[str]:
-    """The keys of the flags without which the whole formula is true."""
+    """Returns the keys of the flags without which the whole formula is true."""
     if formula.op is ops.or_:
         return {key for part in formula.args for key in _guards(part)}
     if formula.op is not ops.all_ or formula["over"]:

@@ -21,7 +21,7 @@ _FEWEST = 48  # branches, below which a step costs no less
 
 
 def free_sides(goal: Goal, branches: Branches) -> Tensor:
-    """Where a box is wide enough to be cut."""
+    """Flags the sides of each box that are wide enough to be cut."""
     lower, upper = (end[branches.owners] for end in goal.domain.box)
     least = torch.maximum((upper - lower) * _FINEST, branches.upper.abs() * 2.0**-21)
     width = branches.upper - branches.lower

@@ -34,7 +34,10 @@ def bound_in_turn(
     bounder: RowBounder | None,
     shares: Tensor | None = None,
 ) -> Work[None]:
-    """`known` holds bounds from earlier. Each searched element's share in the widths is added."""
+    """Bounds each quantity in order.
+
+    `known` holds bounds from earlier. Each searched element's share in the widths is added.
+    """
     own, narrowed = at.own, at.computation.narrowed
     yield 3 * (len(own) * SECONDS_A_STEP + at.lanes * sum(x.cost for x in own) * SECONDS_A_PRODUCT)
     least_mixing = 1 if at.shape or shares is not None else 2
@@ -51,7 +54,7 @@ def one_hot(places: Tensor, signs: Tensor, size: int) -> Tensor:
 
 
 def first_places(is_wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """For each lane, the wanted places and then others. Also which of them are wanted."""
+    """Returns each lane's places with the wanted ones first, and flags which are wanted."""
     flags, places = is_wanted.to(torch.uint8).sort(dim=1, descending=True, stable=True)
     count = int(flags.sum(1).max())
     return places[:, :count], flags[:, :count].bool()

@@ -54,7 +54,7 @@ class NeuronSplits:
         return Outcome(self._by_gap(branches) if len(branches) else branches)
 
     def _by_gap(self, branches: Branches) -> Branches:
-        """A gap that must hold by itself gets its own branch. The others take it as given."""
+        """Gives its own branch to a gap that must hold by itself. The other branches assume it."""
         gates = self._goal.gates
         is_open = gates.open_gaps(branches.gaps) & self._goal.moves
         is_alone = gates.necessary(branches.gaps.masked_fill(is_open, -torch.inf)) & is_open
@@ -142,7 +142,7 @@ class NeuronSplits:
         return twins
 
     def _split_inputs(self, branches: Branches, slopes: Tensor | None) -> Outcome:
-        """For branches in which no activation is left to split."""
+        """Splits the searched elements, for branches in which no activation is left to split."""
         can_cut, scores = free_sides(self._goal, branches), branches.upper - branches.lower
         if slopes is not None:
             scores = scores * (slopes[:, 0].abs().nan_to_num(0.0) + 1e-9)

@@ -16,7 +16,10 @@ from dl2c_runtime.network.recording import Recording, Untraceable, record
 
 
 def rows_of(env: Env, keys: Sequence[str], samples: Tensor) -> Env:
-    """The env of these samples, which may repeat. Only the values under `keys` differ by sample."""
+    """Returns the env of these samples, which may repeat.
+
+    Only the values under `keys` differ by sample.
+    """
 
     def picked(value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -38,7 +41,7 @@ def computed(results: Results, env: Env) -> list[Tensor]:
 
 
 def recorded(results: Results, env: Env) -> tuple[Recording, list[Tensor]]:
-    """Of the env's first sample. The sizes that only a model gives are added to the env."""
+    """Records the env's first sample, and adds to the env the sizes that only a model gives."""
     for key in results.reads:
         if not isinstance(env[key], Tensor):
             raise Unbounded(f"input {key} is not a tensor")

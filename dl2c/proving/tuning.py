@@ -133,7 +133,7 @@ class Tuning:
             step.knobs, step.slopes = own, slopes
 
     def start_from(self, saved: Mapping[Quantity, Tensor]) -> None:
-        """`saved` has a knob for each lane and element of each activation."""
+        """Starts from `saved`, which has a knob for each lane and element of each activation."""
         for quantity, step in self.steps.items():
             step.knobs.copy_(saved[quantity][:, None, step.columns])
         self.knobs.clamp_(min=0).clamp_(max=self._caps)

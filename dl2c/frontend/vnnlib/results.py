@@ -11,7 +11,10 @@ from dl2c.frontend.vnnlib.reader import read_property
 
 
 def result_file(source: Source, answer: Any, interrupted: bool = False) -> str:
-    """`unsat` only after a proof, or if no real number meets the bounds."""
+    """Returns the text of a result file.
+
+    It says `unsat` only after a proof, or if no real number meets the bounds.
+    """
     read = read_property(source)
     if not answer.found:
         gave_up = interrupted or answer.status == "unsatisfiable"
@@ -33,6 +36,6 @@ def result_file(source: Source, answer: Any, interrupted: bool = False) -> str:
 
 
 def _decimals(values: Sequence[float], are_whole: bool) -> list[str]:
-    """With every digit, since a shorter decimal could pass a bound, and with no exponent."""
+    """Writes every digit and no exponent, since a shorter decimal could pass a bound."""
     texts = [f"{Decimal.from_float(x):f}" for x in values]
     return [x if are_whole or not x.lstrip("-").isdigit() else f"{x}.0" for x in texts]

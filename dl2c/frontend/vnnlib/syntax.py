@@ -22,7 +22,7 @@ _OPENING = re.compile(r"\s*+[(;]")
 
 
 def is_vnnlib(source: Source) -> bool:
-    """No dl2 statement starts with a bracket or a semicolon."""
+    """Whether the text starts with a bracket or a semicolon, which no dl2 statement does."""
     return bool(_OPENING.match(source.text)) or source.name.lower().endswith(_SUFFIXES)
 
 
@@ -62,7 +62,7 @@ def quoted(item: Any) -> str:
 
 
 def commands(text: str) -> Iterator[tuple[Bracketed, int]]:
-    """Each outermost form, and the offset of its end."""
+    """Yields each outermost form, and the offset of its end."""
     if len(text) > MAX_CHARACTERS:
         raise Misread(f"the property is longer than {MAX_CHARACTERS:,} characters", 0)
     unclosed: list[Bracketed] = []
@@ -95,7 +95,7 @@ def commands(text: str) -> Iterator[tuple[Bracketed, int]]:
 
 
 def _items(text: str, start: int) -> Iterator[re.Match[str]]:
-    """The first token of each item of the form at `start`."""
+    """Yields the first token of each item of the form at `start`."""
     depth = 0
     for match in _TOKEN.finditer(text, start + 1):
         if depth == 0 and match[0][0] != ";":

@@ -53,7 +53,7 @@ class Activation(Quantity):
 
 
 class Relu(Activation):
-    """Every function with a kink is written with it. It is exact in floating point."""
+    """The ReLU, with which every function with a kink is written. It is exact in floating point."""
 
     def bounds(self, at: KnownBounds) -> Box:
         return Box(*(end.relu() for end in at[self.operands[0]]))
@@ -108,7 +108,10 @@ class Curved(Activation):
         return Box(*(end.to(box.lower.dtype) for end in ends))
 
     def lines(self, at: KnownBounds) -> Lines:
-        """Both have the chord's slope. Each piece of the curve is between chord and tangent."""
+        """Returns a line below the curve and one above it.
+
+        Both have the chord's slope. Each piece of the curve is between chord and tangent.
+        """
         function, dtype = self._curve.function, at.arithmetic.dtype
         lower, upper = (end.detach().double() for end in at[self.operands[0]])
         least, most = (end.detach().double() for end in at[self])
@@ -138,7 +141,9 @@ class Curved(Activation):
         return Lines(slope.to(dtype)[:, None], None, (below - error).to(dtype), gap.to(dtype))
 
     def _knots(self, lower: Tensor, upper: Tensor) -> Tensor:
-        """The ends, and the curve's knots moved into the interval, along a new first axis."""
+        """Returns the ends, and the curve's knots moved into the interval, along a new
+        first axis.
+        """
         curve = self._curve
         if curve.period:
             quarter = curve.period / 4

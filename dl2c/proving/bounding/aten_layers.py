@@ -32,7 +32,7 @@ def _transposed(x: Bounded) -> Bounded:
 
 
 def _matrix_product(use: Use, a: Bounded, b: Bounded) -> Bounded:
-    """Both have the axes stack, row and column."""
+    """Bounds `a @ b`, where both have the axes stack, row and column."""
     shape, extra = (*a.shape[:2], b.shape[2]), shortening_of(use, "matmul", a)
     if not a.shape[2]:
         return bounded(0, a.dtype).expanded(shape)
@@ -116,7 +116,10 @@ def max_pool(
     counts = torch.max_pool2d(like, kernel, stride, padding, dilation, ceil_mode).shape[-2:]
 
     def windows(axis: int) -> Tensor:
-        """An element that is outside the image is replaced by one of the same window."""
+        """Returns the windows of a pooling layer.
+
+        An element that is outside the image is replaced by one of the same window.
+        """
         starts = torch.arange(counts[axis], device="cpu")[:, None] * stride[axis % len(stride)]
         steps = (
             torch.arange(kernel[axis % len(kernel)], device="cpu") * dilation[axis % len(dilation)]
@@ -166,7 +169,7 @@ def weight_norm(use: Use, direction: Any, length: Any, dim: int = 0) -> list[Bou
 
 
 def _standardised(rows: Bounded, eps: float) -> Bounded:
-    """Along the last axis. The allowances cover a variance that is computed in one pass."""
+    """Standardises the last axis, with allowances that cover a variance computed in one pass."""
     count, error = rows.shape[-1], (2 * rows.shape[-1] + ULPS) * unit(rows.dtype)
     offsets = rows - mean_of_last(rows)
 
@@ -198,7 +201,7 @@ def group_norm(use: Use, x: Any, weight: Any, bias: Any, batch: int, *rest: Any)
 def _noisy(
     x: Bounded, inputs: list[Bounded], noise: Any, least: float = -math.inf, most: float = math.inf
 ) -> Bounded:
-    """x, give or take a function of the bounds of `inputs`, and kept within a range."""
+    """Returns x plus or minus a function of the bounds of `inputs`, kept within a range."""
 
     def enclose(own: Box, *others: Box) -> Box:
         unknown = own.lower * 0 + own.upper * 0 + noise(*others) * 0  # NaN, or else 0
@@ -222,12 +225,12 @@ def _log_sum(rows: Bounded) -> Bounded:
 
 
 def _real(x: Bounded) -> Bounded:
-    """For a step of a formula, which the model does not round."""
+    """Returns x for use in a step of a formula, which the model does not round."""
     return replace(x, dtype=torch.float64)
 
 
 def _log_shares(rows: Bounded) -> Bounded:
-    """The real log-softmax of the last axis."""
+    """Returns the log-softmax of the last axis, in real arithmetic."""
     count = rows.shape[-1]
 
     def enclose(own: Box) -> Box:
@@ -297,7 +300,10 @@ def attention(use: Use, *operands: Any, attn_mask: Any = None, scale: Any = None
 
 @bounds("grid_sampler_2d")
 def sampled(use: Use, image: Any, grid: Any, mode: int, padding: int, aligns: bool) -> Bounded:
-    """Between pixels the image is bilinear, so its extremes in a box lie on a lattice."""
+    """Bounds `grid_sample`.
+
+    Between pixels the image is bilinear, so its extremes in a box lie on a lattice.
+    """
     if mode or padding:
         raise Unbounded("there are bounds only for bilinear sampling with zeros outside")
     image, grid = bounded(image), bounded(grid)

@@ -69,7 +69,10 @@ def rearranged(use: Use, *arguments: Any, **keywords: Any) -> Any:
     is_exact=True,
 )
 def resampled(use: Use, x: Bounded, *settings: Any) -> Bounded:
-    """These take no integers, and in float64 they might pick other neighbours."""
+    """Bounds resizing to the nearest neighbour.
+
+    These take no integers, and in float64 they might pick other neighbours.
+    """
     if x.base.size > 2**24:
         raise Unbounded(f"{use.name} has too many elements")
     return x.moved(lambda places: use.operator(places.to(x.dtype), *settings).long())
@@ -105,7 +108,7 @@ def indexed(use: Use, table: Any, *settings: Any, **keywords: Any) -> Bounded:
 
 
 def _looked_up(use: Use, table: Bounded, settings: Sequence[Any], index: Bounded) -> Bounded:
-    """With one index tensor, which reads along one axis."""
+    """Bounds indexing with one index tensor, which reads along one axis."""
     if use.name == "index":
         axis = len(settings[0]) - 1
     else:

@@ -103,7 +103,7 @@ def _is_nonzero(own: Box) -> Box:
 
 
 def along_last(x: Bounded, axes: Any) -> Bounded:
-    """With these axes, or all if there are none, joined into a last one. The others keep order."""
+    """Joins these axes, or all if none is given, into a last one. The others keep their order."""
     rank = len(x.shape)
     chosen = [axes] if isinstance(axes, int) else list(axes or range(rank))
     chosen = sorted(axis % rank for axis in chosen) if rank else []

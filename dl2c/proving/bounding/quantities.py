@@ -77,12 +77,14 @@ class Quantity:
         raise NotImplementedError
 
     def follow(self, values: Sequence[Tensor], rows: Tensor, at: KnownBounds) -> Tensor:
-        """Its value under the lines that `back` chose for these rows, given its operands'."""
+        """Returns its value under the lines that `back` chose for these rows, given its
+        operands'.
+        """
         raise NotImplementedError
 
 
 def dot(rows: Tensor, vectors: Tensor) -> Tensor:
-    """The product of each row with its lane's vector."""
+    """Returns the product of each row with its lane's vector."""
     if len(vectors) == 1:
         return rows @ vectors[0]
     return torch.bmm(vectors[:, None], rows.mT)[:, 0]
@@ -273,7 +275,7 @@ class Affine(Quantity):
         return [(x, at.weight(x.linear.weight)) for x in self.addends]
 
     def error(self, at: KnownBounds, total: int) -> float:
-        """A share of each term's size that covers the model's rounding and the prover's."""
+        """Returns a share of each term's size that covers the model's rounding and the prover's."""
         own = at.arithmetic.total_error(total) if total else at.arithmetic.error(self._fan)
         return (compounded(self.rounding) + own) * (1 + at.arithmetic.total_error(self.size))
 
@@ -286,7 +288,9 @@ class Affine(Quantity):
         return reach + at.arithmetic.floor if linear.weight else reach
 
     def _offset_and_slack(self, at: KnownBounds) -> tuple[Tensor | None, Tensor]:
-        """The sum of the plain addends that are fixed, and how far the whole may be from linear."""
+        """Returns the sum of the plain addends that are fixed, and how far the whole may be from
+        linear.
+        """
         offsets, slacks = [], []
         for (operand, linear, is_negated), weight in self._with_weights(at):
             size, floor = magnitude(at[operand]), at.arithmetic.floor
@@ -304,7 +308,7 @@ class Affine(Quantity):
 
 
 class Product(Quantity):
-    """Element by element. Its linear bound is the tangent plane at the centre."""
+    """An elementwise product. Its linear bound is the tangent plane at the centre."""
 
     def __init__(self, a: Quantity, b: Quantity, rounding: float) -> None:
         super().__init__(a.size, a, b, mixing=int(a.level == b.level))
@@ -325,7 +329,9 @@ class Product(Quantity):
         return Box(*(at.arithmetic.unless_overflowing(end, size) for end in (lower, upper)))
 
     def _plane(self, at: KnownBounds) -> tuple[list[Any], Any, Tensor]:
-        """The slope for each operand that moves, the offset, and how far the product may stray."""
+        """Returns the slope for each operand that moves, the offset, and how far the product may
+        stray.
+        """
         a, b = self.operands
         (centre_a, radius_a), (centre_b, radius_b) = halves(at[a]), halves(at[b])
         size_a, size_b = magnitude(at[a]), magnitude(at[b])

@@ -54,7 +54,7 @@ class Computation:
         self._paths: dict[Quantity, list[Quantity]] = {}
 
     def path(self, target: Quantity) -> list[Quantity]:
-        """What a linear bound on the target passes through, starting from the target."""
+        """Returns what a linear bound on the target passes through, starting from the target."""
         if target not in self._paths:
 
             def moving(quantity: Quantity) -> list[Quantity]:
@@ -65,7 +65,7 @@ class Computation:
         return self._paths[target]
 
     def seconds(self, target: Quantity, rows: int) -> float:
-        """The cost of that many linear bounds on the target."""
+        """Returns the cost of that many linear bounds on the target."""
         path = self.path(target)
         return len(path) * SECONDS_A_STEP + rows * sum(x.cost for x in path) * SECONDS_A_PRODUCT
 
@@ -97,7 +97,9 @@ class Shape(Protocol):
     def take(self, lanes: Tensor) -> "Shape": ...
 
     def gain(self, slopes: Tensor, box: Box, arithmetic: Arithmetic) -> tuple[Tensor, Tensor]:
-        """How far each row stays below its largest value in the box, and a point near the top."""
+        """Returns how far each row stays below its largest value in the box, and a point near the
+        top.
+        """
 
 
 class Relaxation:
@@ -177,7 +179,7 @@ class Relaxation:
         return self
 
     def largest(self, quantity: Quantity, rows: Tensor) -> Tensor:
-        """The most that each row reaches over the quantity's interval."""
+        """Returns the most that each row reaches over the quantity's interval."""
 
         def padded(at: Relaxation) -> tuple[Tensor, Tensor]:
             (centre, radius), error = halves(at[quantity]), at.arithmetic.total_error(quantity.size)
@@ -193,7 +195,9 @@ class Relaxation:
         return most.where(rows != 0, 0).sum(2)
 
     def merging_error(self, quantity: Quantity, rows: Tensor, count: int) -> Any:
-        """What is lost when these coefficients are each added to up to `count` - 1 others."""
+        """Returns what is lost when these coefficients are each added to up to `count` - 1
+        others.
+        """
         if count < 2:
             return None
         size = self.note((quantity, "size"), lambda at: magnitude(at[quantity]))
@@ -240,7 +244,7 @@ class Relaxation:
         return LinearBound(value, slopes, in_box, kept)
 
     def top(self, bound: LinearBound) -> Tensor:
-        """For each row, the point of the region at which its linear bound is largest."""
+        """Returns, for each row, the point of the region at which its linear bound is largest."""
         assert self.computation.source and bound.slopes is not None
         box = self[self.computation.source]
         if self.shape:
@@ -251,7 +255,7 @@ class Relaxation:
     def relaxed_values(
         self, bound: LinearBound, steps: Mapping[Any, CustomStep]
     ) -> dict[Quantity, Tensor]:
-        """Each quantity where the bound is reached, if every line that it used were exact."""
+        """Returns each quantity's value where the bound is reached, if every line were exact."""
         values: dict[Quantity, Tensor] = {}
 
         def centre(quantity: Quantity) -> Tensor:

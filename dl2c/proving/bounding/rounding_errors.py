@@ -16,7 +16,7 @@ class Unbounded(Exception):
 
 
 def unit(dtype: torch.dtype) -> float:
-    """The largest relative error of one correctly rounded operation."""
+    """Returns the largest relative error of one correctly rounded operation."""
     if not dtype.is_floating_point:
         return 0.0
     if dtype.itemsize < 4:
@@ -25,12 +25,14 @@ def unit(dtype: torch.dtype) -> float:
 
 
 def compounded(share: float) -> float:
-    """The relative error of a chain of roundings whose own errors add up to `share`."""
+    """Returns the relative error of a chain of roundings whose own errors add up to `share`."""
     return share / (1 - share) if share < 0.5 else torch.inf
 
 
 def shortening(operation: str, device: torch.device) -> float:
-    """The error of each product in a float32 `matmul` or `conv`, under torch's present settings."""
+    """Returns the error of each product in a float32 `matmul` or `conv`, under torch's present
+    settings.
+    """
     backends = torch.backends
     on_gpu = backends.cuda.matmul if operation == "matmul" else backends.cudnn.conv  # type: ignore[attr-defined]
     settings = on_gpu if device.type == "cuda" else getattr(backends.mkldnn, operation)
@@ -47,20 +49,24 @@ class Arithmetic:
     steps: int = 0  # how many partial results one bound can add up
 
     def error(self, terms: int) -> float:
-        """The relative error of its own sum of that many products."""
+        """Returns the relative error of its own sum of that many products."""
         return compounded((terms + 8) * unit(self.dtype))
 
     def total_error(self, terms: int) -> float:
-        """The same, for a sum that goes on to be part of a bound's constant."""
+        """Returns the relative error of a sum that becomes part of a bound's constant."""
         return self.error(terms + self.steps)
 
     @property
     def floor(self) -> float:
-        """More than an operation can lose by underflow, even if denormals are flushed."""
+        """A number that exceeds what an operation can lose by underflow, even with denormals
+        flushed.
+        """
         return 1e-30 if torch.float32 in (self.dtype, self.coarsest) else 1e-290
 
     def unless_overflowing(self, values: Tensor, sizes: Tensor) -> Tensor:
-        """NaN where `sizes` are so large that some partial sum might overflow."""
+        """Returns the values, with NaN where `sizes` are so large that a partial sum might
+        overflow.
+        """
         return values.where(sizes < 1 / self.floor, torch.nan)
 
     def enclosing(self, values: Tensor) -> Box:
@@ -82,7 +88,7 @@ def next_outward(box: Box) -> Box:
 
 
 def halves(box: Box) -> tuple[Tensor, Tensor]:
-    """The centre and the radius, each to within one rounding."""
+    """Returns the centre and the radius, each to within one rounding."""
     centre = (box.lower + box.upper) * 0.5
     return centre, box.upper - centre
 
@@ -92,6 +98,6 @@ def magnitude(box: Box) -> Tensor:
 
 
 def without_nan(box: Box) -> Box:
-    """A NaN says that nothing is known, which infinite ends say too."""
+    """Replaces NaN ends with infinite ones. Both say that nothing is known."""
     inf = torch.inf
     return Box(box.lower.nan_to_num(-inf, inf, -inf), box.upper.nan_to_num(inf, inf, -inf))

@@ -66,7 +66,7 @@ class Bounded:
         return self.places
 
     def at(self, places: Tensor) -> "Bounded":
-        """The elements of its base at these places."""
+        """Returns the elements of its base at these places."""
         is_plain = places.numel() == self.base.size and torch.equal(
             places.flatten(), torch.arange(places.numel(), device="cpu")
         )
@@ -117,14 +117,17 @@ class Bounded:
         return self.like(Curved(self.quantity, curve, unit(self.dtype)))
 
     def linear(self, linear: LinearMap, shape: Sequence[int], extra: float = 0.0) -> "Bounded":
-        """`extra` is a relative error of each term, besides that of adding them up."""
+        """Applies a linear map.
+
+        `extra` is a relative error of each term, besides that of adding them up.
+        """
         rounding = (linear.fan_in + 2) * unit(self.dtype) + extra
         own = unit(self.dtype) if isinstance(linear, Dense) else 0.0
         total = Affine(math.prod(shape), [Addend(self.quantity, linear)], rounding, own)
         return Bounded(total, tuple(shape), self.dtype)
 
     def summed(self) -> "Bounded":
-        """Along its last axis, which stays with size 1."""
+        """Sums along the last axis, which stays with size 1."""
         shape = *self.shape[:-1], 1
         if not self.shape[-1]:
             return bounded(0, self.dtype).expanded(shape)
@@ -132,7 +135,10 @@ class Bounded:
 
 
 def bounded(value: Any, dtype: torch.dtype | None = None) -> Bounded:
-    """Any operand as a bounded tensor. A number is rounded to `dtype`, as torch would round it."""
+    """Returns any operand as a bounded tensor.
+
+    A number is rounded to `dtype`, as torch would round it.
+    """
     if isinstance(value, Bounded):
         return value
     if not isinstance(value, Exact):
@@ -168,12 +174,12 @@ def added(operands: Sequence[Bounded], negates: bool = False) -> Bounded:
 
 
 def exact_sum(a: Bounded, b: Bounded, negates: bool = False) -> Bounded:
-    """A sum that is only a step of a formula, so that the model does not round it."""
+    """Returns a sum that is only a step of a formula, so that the model does not round it."""
     return a.like(Affine(a.size, [Addend(a.quantity), Addend(b.quantity, is_negated=negates)], 0))
 
 
 def difference(a: Bounded, b: Bounded) -> Bounded:
-    """`a - b` as a comparison sees it. Its interval has the exact sign."""
+    """Returns `a - b` as a comparison sees it. Its interval has the exact sign."""
 
     def enclose(a: Box, b: Box) -> Box:
         lower, upper = a.lower - b.upper, a.upper - b.lower
@@ -192,7 +198,10 @@ def enclosed(
     shape: Sequence[int] | None = None,
     dtype: torch.dtype | None = None,
 ) -> Bounded:
-    """See `Enclosed`. The result is like the formula, or else the first input, unless told."""
+    """Builds an `Enclosed` quantity.
+
+    The result is like the formula, or else the first input, unless told.
+    """
     like = formula or inputs[0]
     shape = like.shape if shape is None else tuple(shape)
     parts = [x.quantity for x in inputs]
@@ -203,7 +212,7 @@ def enclosed(
 
 
 def rising(function: Callable[..., Tensor]) -> Callable[..., Box]:
-    """The interval of an exact function that never falls when one of its operands rises."""
+    """Returns the interval of an exact function that never falls when one of its operands rises."""
 
     def enclose(*boxes: Box) -> Box:
         return Box(*(function(*ends) for ends in zip(*boxes, strict=True)))
@@ -212,7 +221,7 @@ def rising(function: Callable[..., Tensor]) -> Callable[..., Box]:
 
 
 def over_one_base(parts: Sequence[Bounded]) -> tuple[Bounded, list[Tensor]]:
-    """A tensor that holds the elements of all the parts, and each part's places in it."""
+    """Returns a tensor that holds the elements of all the parts, and each part's places in it."""
     starts, size = dict[Quantity, int](), 0
     for part in parts:
         if part.base not in starts:

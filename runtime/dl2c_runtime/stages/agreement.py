@@ -59,7 +59,10 @@ def disagreement(
 
 
 def _gap(x: Tensor | None, truth: Tensor | None, tolerance: float) -> Tensor:
-    """For each sample, the largest difference beyond the tolerance. A wrong NaN is infinite."""
+    """Returns, for each sample, the largest difference beyond the tolerance.
+
+    A wrong NaN is infinite.
+    """
     assert x is not None and truth is not None
     if len(truth) > 1 and truth.numel() > _SLICE:
         halves = zip(x.chunk(2), truth.chunk(2), strict=True)

@@ -43,7 +43,10 @@ def scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def _filled(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A fill needs no copy from the host, but it refuses a value that overflows its dtype."""
+    """Returns a tensor that holds the value.
+
+    A fill needs no copy from the host, but it refuses a value that overflows its dtype.
+    """
     if dtype.is_floating_point and abs(value) > torch.finfo(dtype).max:
         value = value * torch.inf
     with torch.inference_mode(False):

@@ -136,7 +136,7 @@ class Kernel:
         seeds: Sequence[Tensor | None],
         wanted: Sequence[Tensor | None],
     ) -> tuple[list[Tensor], list[Tensor | None]]:
-        """The outputs, and a gradient for each operand in `wanted` that is not None."""
+        """Returns the outputs, and a gradient for each operand in `wanted` that is not None."""
         batch, dtype, sizes = run.batch, run.dtype, run.sizes[: run.stage.kernel_sizes]
         device, count, layout = run.device, len(run.stage.outputs), self.layout(run)
         kernel, flags = layout.kernel, [x is not None for x in wanted]

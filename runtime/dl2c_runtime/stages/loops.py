@@ -64,7 +64,7 @@ class Loops:
         seeds: Sequence[Tensor | None],
         wanted: Sequence[Tensor | None],
     ) -> tuple[Sequence[Tensor], list[Tensor | None]]:
-        """The outputs, and a gradient for each operand in `wanted` that is not None."""
+        """Returns the outputs, and a gradient for each operand in `wanted` that is not None."""
         run.launch = Launch(self, run, variant, seeds, wanted)
         return run.launch(run.operands, seeds)
 

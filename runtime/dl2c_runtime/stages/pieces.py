@@ -62,7 +62,10 @@ class _Deferring(torch_internals.TorchDispatchMode):
         return result
 
     def read(self, value: DeferredTensor, window: Window, known: dict[Any, Tensor]) -> Tensor:
-        """The elements of `value` in `window`. `known` holds what this piece has computed."""
+        """Returns the elements of `value` in `window`.
+
+        `known` holds what this piece has computed.
+        """
         if value.tensor is not None:
             return value.tensor[tuple(slice(*value.span(window, a)) for a in range(value.rank))]
         key = value, *sorted(window.items())
@@ -80,7 +83,9 @@ class _Deferring(torch_internals.TorchDispatchMode):
         return torch.cat(halves, label) if label >= 0 else value.join(*halves)
 
     def _label_to_halve(self, value: DeferredTensor, window: Window) -> int | None:
-        """The outermost axis that can be cut, of an operand that is too large to compute whole."""
+        """Returns the outermost axis that can be cut, of an operand that is too large to compute
+        whole.
+        """
         for source, labels in value.sources:
             own = value.window_on(source, labels, window)
             if source.tensor is None and math.prod(source.extents(own)) > self._budget:

@@ -15,7 +15,7 @@ _SOFT_PAUSE = 1
 
 
 def _openmp(name: str) -> Any:
-    """A function of the OpenMP library that torch has loaded, or None."""
+    """Returns a function of the OpenMP library that torch has loaded, or None."""
     return getattr(ctypes.CDLL(None), name, None) if os.name == "posix" else None
 
 

@@ -50,7 +50,7 @@ class Transformed(torch.autograd.Function):
 
 
 def _pushed(run: Run, ones: list[Tensor], tangents: list[Tensor]) -> list[Tensor]:
-    """The tangents of the real results. The gradient is linear in its seeds: this transposes it."""
+    """Returns the tangents of the real results, by transposing the gradient's map of its seeds."""
     stage = run.stage
 
     def gradients(slots: list[int], seeds: list[Tensor]) -> list[Any]:

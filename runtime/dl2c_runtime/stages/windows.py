@@ -176,7 +176,9 @@ def described(
 def _labels(
     kind: str, operands: list[DeferredTensor], arguments: Mapping[str, Any], shape: Sequence[int]
 ) -> list[Labels] | None:
-    """The labels of each operand, or None for an operation that needs its operands whole."""
+    """Returns the labels of each operand, or None for an operation that needs its operands
+    whole.
+    """
     rank = len(shape)
     if kind == "elementwise":
         return [

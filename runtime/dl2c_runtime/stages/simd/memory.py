@@ -52,7 +52,9 @@ class Buffer:
             self[index] += value
 
     def within(self, index: Operand) -> SymbolicNumber:
-        """An index that is safe to use, even if it comes from an element that does not count."""
+        """Returns an index that is safe to use, even if it comes from an element that does not
+        count.
+        """
         return self._code.intrinsic("umin", index, self._code.intrinsic("smax", self.count - 1, 0))
 
     def _place(self, index: SymbolicNumber) -> SymbolicNumber:
@@ -107,7 +109,10 @@ def copy_squares(
     count: SymbolicNumber,
     samples: SymbolicNumber,
 ) -> None:
-    """The same, but faster, for samples that are at least as long as the code's vectors."""
+    """Copies samples in square tiles, which is faster.
+
+    They must be at least as long as the code's vectors.
+    """
     code, side = tensor.code, tensor.code.lanes
     for group in code.range(lanes // side):
         first = group * side
