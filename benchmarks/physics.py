@@ -1,6 +1,8 @@
 """The heat equation from examples/heat.py, beside a hand-written PINN and DeepXDE.
 
-All three train the same network, with the same optimiser, steps and numbers of points.
+All train the same network with the same optimiser. The example takes 1,800 steps on 256 evenly
+spread points, and the others 2,000 steps on 1,024 random ones. A step of the example has a larger
+fixed cost, so the last rows give each side the other's setting.
 """
 
 import importlib.util
@@ -18,8 +20,10 @@ from examples import heat
 STEPS, INSIDE, ON_EACH_EDGE = 2000, 1024, 64
 
 
-def by_hand(model: nn.Module, size: Callable[[Tensor], Tensor] = torch.square) -> Tensor:
-    points = torch.rand(INSIDE, 2, requires_grad=True)
+def by_hand(
+    model: nn.Module, size: Callable[[Tensor], Tensor] = torch.square, inside: int = INSIDE
+) -> Tensor:
+    points = torch.rand(inside, 2, requires_grad=True)
     (first,) = torch.autograd.grad(model(points).sum(), points, create_graph=True)
     (second,) = torch.autograd.grad(first[:, 0].sum(), points, create_graph=True)
     s = torch.rand(ON_EACH_EDGE, 1)
@@ -53,17 +57,21 @@ def main() -> None:
     jobs: dict[str, Callable[[], nn.Module]] = {
         "by hand, squared errors": lambda: heat.train(by_hand, STEPS),
         "by hand, absolute errors": lambda: heat.train(lambda x: by_hand(x, torch.abs), STEPS),
-        "dl2c": lambda: heat.train(steps=STEPS),
+        "dl2c, as in the example": heat.train,
+        "by hand, at the example's sizes": lambda: heat.train(lambda x: by_hand(x, torch.abs, 256)),
+        "dl2c, at the others' sizes": lambda: heat.train(
+            lambda x: heat.spec.diffuses(U=x).loss + heat.edges(U=x).loss, STEPS
+        ),
     }
     if importlib.util.find_spec("deepxde"):
         os.environ["DDE_BACKEND"] = "pytorch"
         importlib.import_module("deepxde")
         jobs["DeepXDE"] = with_deepxde
     heat.train(by_hand, 20)  # so that the first job does not pay for torch's own start
-    print(f"\nThe heat equation, {STEPS} steps\n  {'':<30}{'error':>10}{'time':>10}")
+    print(f"\nThe heat equation\n  {'':<34}{'error':>10}{'time':>10}")
     for name, job in jobs.items():
         torch.manual_seed(0)
         start = time.perf_counter()
         model = job()
         seconds = time.perf_counter() - start
-        print(f"  {name:<30}{heat.error(model):>10.2e}{seconds:>8.1f} s", flush=True)
+        print(f"  {name:<34}{heat.error(model):>10.2e}{seconds:>8.1f} s", flush=True)

@@ -9,14 +9,15 @@ from torch import Tensor, nn
 import dl2c
 
 spec = dl2c.load(Path(__file__).with_suffix(".dl2"))
-equation, edges = spec.diffuses, spec.edges.options(points=64)
+# The points are spread evenly, so fewer are needed than if they were drawn independently.
+equation, edges = spec.diffuses.options(points=256), spec.edges.options(points=64)
 
 
 def loss(model: nn.Module) -> Tensor:
     return equation(U=model).loss + edges(U=model).loss
 
 
-def train(loss: Callable[[nn.Module], Tensor] = loss, steps: int = 2000) -> nn.Module:
+def train(loss: Callable[[nn.Module], Tensor] = loss, steps: int = 1800) -> nn.Module:
     hidden = [nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh()]
     model = nn.Sequential(nn.Linear(2, 32), nn.Tanh(), *hidden, nn.Linear(32, 1))
     optimiser = torch.optim.Adam(model.parameters(), 1e-2)

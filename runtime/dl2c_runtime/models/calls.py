@@ -216,6 +216,11 @@ def _is_whole(argument: Any) -> bool:
 def first_weight(model: Any) -> Tensor | None:
     if not isinstance(model, nn.Module):
         return None
+    # It is asked several times in a call, and `parameters()` is slow to start.
+    for module in (model, next(iter(model._modules.values()), None)):
+        for weight in module._parameters.values() if module is not None else ():
+            if weight is not None and weight.is_floating_point():
+                return weight
     return next((weight for weight in model.parameters() if weight.is_floating_point()), None)
 
 

@@ -4,6 +4,7 @@ A loss at the worst points alone trains badly, and a search for them costs many 
 points are spread evenly, and in training some of them are searched only when few break the rule.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -32,10 +33,7 @@ _IS_SPREAD = "#spread"
 
 def add_points(env: Env, searches: Sequence[Search], signature: Signature, budget: Budget) -> None:
     """Sets the size of the batch, and adds a point of each variable for each of its entries."""
-    size = max(
-        sum(torch.Size(x.sample_shape(env)).numel() for x in search.variables)
-        for search in searches
-    )
+    size = max(sum(math.prod(x.sample_shape(env)) for x in own.variables) for own in searches)
     models = [env[name] for name in signature.models]
     count = env[BATCH] = budget.points or _default_count(size, models)
     if count == 1 or size > FEW_DIMENSIONS:
