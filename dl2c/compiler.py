@@ -117,7 +117,7 @@ def optimise(
         raise ValueError(f"there is no pass {until!r}; the passes are {', '.join(PASSES)}")
     default = _logic_option(settings.logic)
     reader = Reader(source, settings.edition, [] if warnings is None else warnings)
-    spec = lower_spec(reader, RESERVED_NAMES, settings.bindings, settings.dialect)
+    spec = lower_spec(reader, RESERVED_NAMES, settings.bindings, settings.dialect, settings.only)
     rules, faults = [], []
     for rule in spec.rules:
         if settings.only not in (None, rule.name):

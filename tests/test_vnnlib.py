@@ -108,6 +108,37 @@ def test_random_formulas_mean_what_python_makes_of_them():
             assert answer.holds_at(X=torch.tensor([a, b]).float()) == truth, (text, a, b)
 
 
+@pytest.mark.parametrize(
+    ("negated", "plain"),
+    [
+        ("(not (or (> X_0 0.1) (<= X_1 0.7) false))", "(and (<= X_0 0.1) (> X_1 0.7))"),
+        ("(=> (> X_0 0.1) (not (< X_1 0.7)) (< Y_0 0.3))", "(or (<= X_0 0.1) (< X_1 0.7) (< Y_0 0.3))"),
+        ("(and (not (=> (< X_0 0.1) (not true))) (not (!= X_1 X_0)))", "(and (< X_0 0.1) (= X_1 X_0))"),
+    ],
+)  # fmt: skip
+def test_a_negated_assertion_gives_the_same_boxes_and_rounding(negated, plain):
+    sources = (compiler.Source(version_1(f"{SQUARE}(assert {x})")) for x in (negated, plain))
+    first, second = (compiler.to_ir(source, until="frontend") for source in sources)
+    assert first == second
+
+
+def test_clauses_are_alike_whatever_the_order_of_their_operands():
+    def clauses(count):
+        rng, atoms = random.Random(0), ["(< Y_0 {})", "(> Y_1 {})", "(> Y_0 {})", "(< X_0 Y_1)"]
+        rows = (" ".join(x.format(i) for x in rng.sample(atoms, 4)) for i in range(count))
+        return compiler.Source(version_1("".join(f"(assert (or {row}))" for row in rows)))
+
+    few, many = (compiler.to_ir(clauses(count), until="frontend") for count in (3, 60))
+    assert few.count("%") == many.count("%")
+
+
+def test_a_text_is_read_once_whatever_its_name():
+    text = version_1(SQUARE)
+    assert vnnlib.read_property(compiler.Source(text, "a.vnnlib")) is vnnlib.read_property(
+        compiler.Source(text)
+    )
+
+
 def test_a_region_that_leaves_an_input_out_keeps_its_outer_bounds():
     union = "(assert (or (and (<= X_0 -0.9) (<= X_1 -0.9)) (and (>= X_0 0.9)) (and (>= X_0 2))))"
     x = ask(version_1(SQUARE + union + "(assert (>= Y_1 0.99))")).values["X"]

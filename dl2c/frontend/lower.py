@@ -34,14 +34,16 @@ def lower_spec(
     reserved: Collection[str] = (),
     bindings: Bindings | None = None,
     dialect: str | None = None,
+    only: str | None = None,
 ) -> Spec:
     """Checks a spec and turns its rules into IR.
 
     A rule cannot have a `reserved` name. With `bindings`, only the query is lowered.
+    `only` names the one rule that the caller needs, so others may be left out.
     """
     source = reader.source
     if is_vnnlib(source):
-        return lower_property(source, bindings)
+        return lower_property(source, bindings, only)
     statements = parse(source)
     diagnostics: list[Diagnostic] = []
     declarations = Declarations(statements, diagnostics, reader)

@@ -7,6 +7,7 @@ import numpy as np
 
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node, located
+from dl2c.ir.patterns import Patterns
 from dl2c.ir.sizes import Size
 from dl2c.ir.types import INT
 from dl2c.recursion import recursive
@@ -28,19 +29,15 @@ class SlicedPart(NamedTuple):
     axes: tuple[int | None, ...]  # as a view has them
 
 
-class Stacker:
+class Stacker(Patterns):
     """Knows the nodes under `roots`. Those with equal `patterns` can be stacked."""
 
     def __init__(self, roots: Sequence[Node]) -> None:
         self.numbers = graph.numbering(roots)
-        self.patterns: dict[Node, int] = {}
         self.selections: dict[Node, SlicedPart] = {}
         self._stacks: dict[tuple[int, ...], Node] = {}
-        known, depths = dict[Hashable, int](), dict[Node, int]()
-        for node, number in self.numbers.items():
-            depths[node] = 1 + max((depths[arg] for arg in node.args), default=0)
-            key = self._key(node) if depths[node] <= _DEEPEST else None
-            self.patterns[node] = known.setdefault(key or number, len(known))
+        self._depths: dict[Node, int] = {}
+        super().__init__(self.numbers)
 
     def stacked(self, nodes: Sequence[Node]) -> Node:
         """Returns the nodes side by side. The new axis has size 1 if they are all equal."""
@@ -53,6 +50,9 @@ class Stacker:
         return self._stacks[numbers]
 
     def _key(self, node: Node) -> Hashable:
+        self._depths[node] = 1 + max((self._depths[arg] for arg in node.args), default=0)
+        if self._depths[node] > _DEEPEST:
+            return self.numbers[node]
         if node.op is ops.const:
             return node.op, node.type
         if selection := self._selection(node):
@@ -66,8 +66,8 @@ class Stacker:
             or is_reduction
             or node.op in (*_FORMULA_OPS, *_ALONG_AN_AXIS, *ops.VIEWS)
         ):
-            return graph.label(node), *(self.patterns[arg] for arg in node.args)
-        return None
+            return super()._key(node)
+        return self.numbers[node]
 
     def _selection(self, node: Node) -> SlicedPart | None:
         inner = self.selections.get(node.args[0]) if node.args else None
@@ -89,7 +89,7 @@ class Stacker:
 
     @recursive
     def _stack(self, nodes: Sequence[Node]) -> Node:
-        first, count = nodes[0], len(nodes)
+        first = nodes[0]
         if first.op is ops.const:
             values = np.stack([node["value"].array for node in nodes])
             return ops.constant(values, first.dtype, "places" if first.dtype is INT else "bounds")
@@ -101,24 +101,7 @@ class Stacker:
             shape = (*first.shape[:axis], *index.shape, *first.shape[axis + 1 :])
             order = (axis, *range(axis), *range(axis + 1, len(shape)))
             return ops.view(ops.reshape(taken, shape=shape), axes=order)
-
-        rank, attrs = max(arg.rank for arg in first.args), dict(first.attrs)
-        args = [
-            ops.restore_axes(self.stacked(column), range(1, 1 + rank - column[0].rank))
-            for column in zip(*(node.args for node in nodes), strict=True)
-        ]
-        if first.op in (ops.concat, ops.all_, ops.any_):
-            args[0] = ops.broadcast_to(args[0], (count, *args[0].shape[1:]))
-        if first.op is ops.concat:
-            args = [ops.broadcast_to(x, (count, *x.shape[1:])) for x in args]
-        if "axis" in attrs:
-            attrs["axis"] += 1
-        if "axes" in attrs:
-            shifted = (None if axis is None else axis + 1 for axis in attrs["axes"])
-            attrs["axes"] = (0, *shifted) if first.op is ops.view else tuple(shifted)
-        if "shape" in attrs:
-            attrs["shape"] = (args[0].shape[0], *attrs["shape"])
-        return first.op(*args, **attrs)
+        return self.applied(nodes, (len(nodes),), lambda column, _: self.stacked(column))
 
 
 def _selected(selections: Sequence[SlicedPart]) -> Node:

@@ -36,7 +36,7 @@ class Type(NamedTuple):
 
 def broadcast(*shapes: Shape) -> Shape:
     """NumPy's rule. A size that changes between calls matches only itself and 1."""
-    rank = max(map(len, shapes))
+    rank = max(map(len, shapes), default=0)
     result = [1] * rank
     for shape in shapes:
         for axis, size in enumerate(shape, rank - len(shape)):

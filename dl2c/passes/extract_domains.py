@@ -11,11 +11,12 @@ from functools import reduce
 
 from dl2c.diagnostics import Fault
 from dl2c.ir import graph, ops, sizes
+from dl2c.ir.negation import negations
 from dl2c.ir.node import Node, located
 from dl2c.ir.rule import CheckedRule, FixedVariable, Part, QueryRule, SearchedVariable, SearchHeader
 from dl2c.ir.types import BOOL, Type
 from dl2c.logics import Logic
-from dl2c.passes.nnf import negations, nnf
+from dl2c.passes.nnf import nnf
 from dl2c.recursion import recursive
 from dl2c.regions import KINDS, match_ball, match_box, match_integers, match_levels, match_union
 from dl2c.regions.whole_numbers import as_reals

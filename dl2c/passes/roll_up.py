@@ -14,6 +14,7 @@ import numpy as np
 
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node, Op, located
+from dl2c.ir.patterns import QUANTIFIERS, addends, positions_by_key, reduced
 from dl2c.ir.rule import CheckedRule, ConstraintRule, Part, QueryRule, Rule
 from dl2c.ir.stacking import Stacker
 from dl2c.ir.types import BOOL, INT, REAL, broadcast
@@ -23,7 +24,6 @@ from dl2c.recursion import recursive
 _LEAST_COMPARISONS, _LEAST_FORMULAS, _LEAST_TERMS = 6, 12, 64
 # Up to this length, a logic may join operands otherwise than a quantifier would.
 _SHORT_CONNECTIVE = 4
-_QUANTIFIERS = {ops.and_: ops.all_, ops.or_: ops.any_}
 
 
 def roll_up_comparisons(rule: Rule, logic: Logic) -> Rule:
@@ -40,7 +40,7 @@ def roll_up_comparisons(rule: Rule, logic: Logic) -> Rule:
         return _joined(node, tables, tables.runs_of_comparisons(node.args))
 
     return _with_parts_rolled(
-        _with_rolled(rule, roll, _QUANTIFIERS), logic, _Tables.runs_of_comparisons
+        _with_rolled(rule, roll, QUANTIFIERS), logic, _Tables.runs_of_comparisons
     )
 
 
@@ -60,7 +60,7 @@ def roll_up_formulas(rule: Rule, logic: Logic) -> Rule:
             runs = [list(range(len(node.args)))] if 2 * len(runs) <= len(node.args) else []
         return _joined(node, tables, runs)
 
-    return _with_parts_rolled(_with_rolled(rule, roll, _QUANTIFIERS), logic, _Tables.runs)
+    return _with_parts_rolled(_with_rolled(rule, roll, QUANTIFIERS), logic, _Tables.runs)
 
 
 class _Tables:
@@ -89,10 +89,7 @@ class _Tables:
 
     def runs(self, formulas: Sequence[Node]) -> list[list[int]]:
         """Returns the positions of the formulas, by group."""
-        runs: dict[Hashable, list[int]] = {}
-        for position, node in enumerate(formulas):
-            runs.setdefault(self._place(node)[0], []).append(position)
-        return list(runs.values())
+        return positions_by_key(self._place(node)[0] for node in formulas)
 
     def runs_of_comparisons(self, formulas: Sequence[Node]) -> list[list[int]]:
         """Groups formulas into runs, but only many comparisons of elements form one."""
@@ -162,7 +159,7 @@ class _Tables:
         used = np.arange(width) < np.array([[len(node.args)] for node in members])
         guard = ops.restore_axes(ops.constant(used, BOOL, "used"), range(1, 1 + rank))
         needs_guard = op is ops.or_ and not (self._logic.false_is_neutral or used.all())
-        return _QUANTIFIERS[op](table, *[guard] * needs_guard, over=(width,))
+        return QUANTIFIERS[op](table, *[guard] * needs_guard, over=(width,))
 
 
 def _is_connective(node: Node) -> bool:
@@ -179,7 +176,7 @@ def _width(connective: Node) -> int:
 
 
 def _has_long_connective(rule: Rule, least: int) -> bool:
-    return any(x.op in _QUANTIFIERS and len(x.args) >= least for x in graph.walk(rule.roots))
+    return any(x.op in QUANTIFIERS and len(x.args) >= least for x in graph.walk(rule.roots))
 
 
 def _with_rolled(rule: Rule, roll: Callable[[Node], Node | None], kinds: Container[Op]) -> Rule:
@@ -211,14 +208,14 @@ def _rolled_sum() -> Callable[[Node], Node | None]:
             rest = rest.args[0]
         if len(terms) < _LEAST_TERMS:
             return None
-        stacker, runs = Stacker([x for _, x in terms]), dict[tuple[Op, int], list[Node]]()
-        for op, term in reversed(terms):
-            runs.setdefault((op, stacker.patterns[term]), []).append(term)
+        stacker = Stacker([x for _, x in terms])
+        terms.reverse()
+        runs = positions_by_key((op, stacker.patterns[term]) for op, term in terms)
         if 2 * len(runs) > len(terms):
             return None
-        for (op, _), run in runs.items():
-            stacked = ops.broadcast_to(stacker.stacked(run), (len(run), *run[0].shape))
-            rest = op(rest, ops.sum_(stacked, axes=(0,)))
+        for run in runs:
+            table = stacker.stacked([terms[position][1] for position in run])
+            rest = terms[run[0]][0](rest, reduced(addends, table, 0, len(run)))
         return rest
 
     return roll
@@ -229,9 +226,7 @@ def _joined(connective: Node, tables: _Tables, runs: Sequence[Sequence[int]]) ->
         return None
 
     def quantified(members: Sequence[Node]) -> Node:
-        table = tables.gathered(members)
-        table = ops.view(table, axes=(*range(1, table.rank), 0))
-        return _QUANTIFIERS[connective.op](table, over=(len(members),))
+        return reduced(connective.op, tables.gathered(members), 0, len(members))
 
     groups = ([connective.args[position] for position in run] for run in runs)
     return connective.op(*(quantified(own) if own[1:] else own[0] for own in groups))

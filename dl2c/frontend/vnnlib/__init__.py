@@ -1,6 +1,6 @@
 """From VNN-LIB 1.0 or 2.0 to the same SSA as a spec.
 
-text  --syntax-->  lists  --reader-->  trees  --regions-->  boxes and the rest  --lower-->  SSA
+text  --syntax-->  lists  --reader-->  scalar IR  --regions-->  boxes and the rest  --lower-->  SSA
 """
 
 from dl2c.frontend.vnnlib.lower_property import lower_property

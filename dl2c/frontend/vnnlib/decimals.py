@@ -14,7 +14,6 @@ from dl2c.ir.types import REAL
 
 # A literal stays a decimal, which is quick to read. Arithmetic on literals gives a fraction.
 Number = Decimal | Fraction
-NUMBERS = (Decimal, Fraction)
 # A number, and the side on which an open end lies: 1 for just above it, -1 for just below, or 0.
 End = tuple[Number, int]
 

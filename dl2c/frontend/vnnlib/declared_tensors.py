@@ -1,11 +1,14 @@
-"""The networks of a property, their tensors, and a number for each element that it names."""
+"""The networks of a property, their tensors, and a node for each element that it names."""
 
 import json
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from dl2c.frontend.vnnlib.syntax import Bracketed, Misread, quoted
+from dl2c.ir.node import Node, Op
+from dl2c.ir.types import REAL, Type
 
 MAX_ELEMENTS = 2**24  # of one tensor
 MAX_RANK = 12
@@ -19,8 +22,12 @@ _CONSTANT = re.compile(r"([XY])((?:_[0-9]{1,18}+)++)")
 _FLOATS = ("real", "float16", "bfloat16", "float32", "float64", "double")
 _INTEGERS = re.compile(r"u?int(8|16|32|64)")
 _ROLES = {"declare-input": "input", "declare-hidden": "hidden", "declare-output": "output"}
+_SCALAR = Type(REAL)
 
 Index = tuple[int, ...]
+
+# A leaf for the element at `index` of `tensor`. Each element has one node, until it is gathered.
+element = Op("element", lambda **_: _SCALAR)
 
 
 @dataclass(eq=False)
@@ -71,8 +78,7 @@ class DeclaredTensors:
         self.networks: dict[str, Network] = {}
         self.tensors: dict[str, Tensor] = {}
         self.version = 0  # the first declaration decides
-        self.elements: list[tuple[Tensor, Index]] = []
-        self.numbers: dict[str, int] = {}  # of each element, by how it is written
+        self.elements: dict[str, Node] = {}  # by each way in which they are written
 
     def declare_constant(self, form: Bracketed) -> None:
         """Version 1.0 declares each element, so a shape is one more than the largest indices."""
@@ -84,7 +90,7 @@ class DeclaredTensors:
         if not match:
             hint = "inputs are named X_0, X_1, ... and outputs Y_0, Y_1, ..."
             raise Misread(f"{quoted(word)} is no input and no output", form.start, 1, hint)
-        if word in self.numbers:
+        if word in self.elements:
             raise Misread(f"{quoted(word)} is declared twice", form.start, 1)
         name, index = match[1], tuple(map(int, match[2][1:].split("_")))
         if name not in self.tensors:
@@ -97,8 +103,7 @@ class DeclaredTensors:
             raise Misread(f"the first {name} has another number of indices", form.start, 1)
         shape = tuple([max(size, i + 1) for size, i in zip(tensor.shape, index, strict=True)])
         tensor.shape = _checked(shape, form, 1)
-        self.numbers[word] = len(self.elements)
-        self.elements.append((tensor, index))
+        self.elements[word] = element(tensor=tensor, index=index)
 
     def declare_network(self, form: Bracketed) -> None:
         self._use_version(2, form)
@@ -126,8 +131,8 @@ class DeclaredTensors:
                 raise Misread("inputs cannot be matched by name", tensor.start, 3, hint)
         self.networks[name] = network
 
-    def element(self, form: Bracketed, item: int) -> int:
-        """The number of an element of version 2.0, for a word that is not in `numbers` yet."""
+    def new_element(self, form: Bracketed, item: int) -> Node:
+        """Returns an element of version 2.0, for a word that is not in `elements` yet."""
         word = form[item]
         name, index = _indexed(form, item)
         tensor = self.tensors.get(name) if self.version == 2 else None
@@ -139,11 +144,9 @@ class DeclaredTensors:
         if len(index) != len(tensor.shape) or any(map(int.__ge__, index, tensor.shape)):
             message = f"{quoted(word)} is no element of `{name}`, of shape {list(tensor.shape)}"
             raise Misread(message, form.start, item)
-        number = self.numbers.setdefault(f"{name}{list(index)}", len(self.elements))
-        if number == len(self.elements):
-            self.elements.append((tensor, index))
-        self.numbers[word] = number
-        return number
+        node = self.elements.setdefault(f"{name}{list(index)}", element(tensor=tensor, index=index))
+        self.elements[word] = node
+        return node
 
     def _tensor(self, form: Bracketed) -> Tensor:
         name, role = _name(form), _ROLES[form[0]]
@@ -172,6 +175,19 @@ class DeclaredTensors:
         if self.version not in (0, version):
             raise Misread("`declare-const` and `declare-network` cannot be mixed", form.start, 0)
         self.version = version
+
+
+def places_of(elements: Iterable[Node]) -> list[int]:
+    """Returns where each element lies in its flattened tensor."""
+    return [x.attrs["tensor"].place(x.attrs["index"]) for x in elements]
+
+
+def by_tensor(elements: Iterable[Node]) -> dict[Tensor, list[Node]]:
+    """Groups elements, in the order of the declarations and then of the indices."""
+    found: dict[Tensor, list[Node]] = {}
+    for node in sorted(elements, key=lambda x: (x.attrs["tensor"].start, x.attrs["index"])):
+        found.setdefault(node.attrs["tensor"], []).append(node)
+    return found
 
 
 def _name(form: Bracketed) -> str:

@@ -18,15 +18,17 @@ CONSTRAINT = "safe"
 _MOST_UNION_ENDS = 2**14
 
 
-def lower_property(source: Source, bindings: Bindings | None = None) -> Spec:
-    """With `bindings`, only the query is lowered."""
+def lower_property(
+    source: Source, bindings: Bindings | None = None, only: str | None = None
+) -> Spec:
+    """With `bindings`, only the query is lowered. With `only`, just the rule of that name is."""
     read = read_property(source)
     span = span_at(source.text, next(iter(read.names.tensors.values())).start)
     try:
         with located(span):
             models = _model_names(read, bindings)
-            rules = [_query(Point(source, read, models, ()), span)]
-            if bindings is None:
+            rules = [_query(Point(source, read, models, ()), span)] if only != CONSTRAINT else []
+            if bindings is None and only in (None, CONSTRAINT):
                 boxes = len(read.regions.union)
                 point = Point(source, read, models, (boxes,) if boxes else ())
                 rules.insert(0, _constraint(point, span))

@@ -4,18 +4,16 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from functools import cached_property
-from itertools import groupby
 
 import numpy as np
 
 from dl2c.diagnostics import Source
-from dl2c.frontend.vnnlib import tuple_trees
 from dl2c.frontend.vnnlib.decimals import Ends, Floats, bounds
-from dl2c.frontend.vnnlib.declared_tensors import Index, Network, Tensor
+from dl2c.frontend.vnnlib.declared_tensors import Index, Network, Tensor, by_tensor, places_of
+from dl2c.frontend.vnnlib.property_tables import BoundTable
 from dl2c.frontend.vnnlib.reader import Property
-from dl2c.frontend.vnnlib.regions import InputRegion
 from dl2c.frontend.vnnlib.syntax import span_at
-from dl2c.frontend.vnnlib.vectors import Patterns, Writer, runs_of
+from dl2c.frontend.vnnlib.vectors import Writer
 from dl2c.ir import ops
 from dl2c.ir.node import Node, located
 from dl2c.ir.rule import Part
@@ -30,20 +28,15 @@ class Point:
     def __init__(
         self, source: Source, read: Property, models: Mapping[str, str], lead: Index
     ) -> None:
-        self._text, self._names, self.regions, self.lead = (
-            source.text,
-            read.names,
-            read.regions,
-            lead,
-        )
-        self._patterns = Patterns(read.names)
+        self.regions, self.lead = read.regions, lead
+        self._text, self._tables, self._alike = source.text, read.tables, read.tables.alike
         inputs = [tensor for tensor in read.names.tensors.values() if tensor.is_searched]
         self.variables: list[Node] = []
         self.definitions: list[Node] = []
         self.values: dict[Tensor, Node] = {}  # flat
-        self._writer = Writer(self.values, lead)
+        self._writer = Writer(self._alike, self.values, lead)
 
-        fixed = self._by_tensor(self.regions.fixed)
+        fixed = by_tensor(self.regions.fixed)
         # An input with elements that equalities fix is computed from a variable of its own.
         self._searched = {x: self._variable("_" * (x in fixed) + x.name, x) for x in inputs}
         self.values |= self._searched
@@ -72,15 +65,15 @@ class Point:
     def conditions(self) -> Iterator[Part]:
         """One vector for each run of assertions that are alike."""
         assertions = self.regions.conditions
-        patterned = [self._patterns.of(tree) for tree, _, _ in assertions]
-        for run in runs_of(patterned):
+        formulas = [formula for formula, _, _ in assertions]
+        for run in self._alike.runs(formulas):
             with located(span_at(self._text, assertions[run[0]][1])):
-                holds = self._writer.each([patterned[i] for i in run])
+                holds = self._writer.each([formulas[i] for i in run])
             yield Part(tuple(self.label(*assertions[i][1:]) for i in run), holds, holds)
 
     @property
     def union_inputs(self) -> list[Tensor]:
-        return list(self._by_tensor(self.regions.union[0].box))
+        return [table.tensor for table in self._tables.union_bounds]
 
     def in_boxes(self, rows: Node | None = None, as_checks: bool = False) -> Iterator[Node]:
         """For the union's boxes at `rows`, or for all, whether each element is within bounds."""
@@ -92,13 +85,10 @@ class Point:
 
     def in_conditions(self, rows: Node) -> list[Node]:
         """For each of the union's regions at `rows`, whether its own conditions hold, if any."""
-        if not any(region.conditions for region in self.regions.union):
+        if not (formulas := self._tables.union_conditions):
             return []
-        patterned = [
-            self._patterns.of(tuple_trees.joined("and", x.conditions)) for x in self.regions.union
-        ]
-        runs, cases = runs_of(patterned), []
-        kinds, positions = np.zeros((2, len(patterned)), int)
+        runs, cases = self._alike.runs(formulas), []
+        kinds, positions = np.zeros((2, len(formulas)), int)
         for kind, run in enumerate(runs):
             kinds[run], positions[run] = kind, range(len(run))
         kind_at, position_at = (
@@ -107,20 +97,17 @@ class Point:
         )
         for kind, run in enumerate(runs):
             own = ops.minimum(position_at, len(run) - 1) if len(runs) > 1 else rows
-            holds = self._writer.chosen([patterned[i] for i in run], own)
+            holds = self._writer.chosen([formulas[i] for i in run], own)
             cases.append(ops.and_(ops.holds(ops.eq(kind_at, kind)), holds) if runs[1:] else holds)
         return [ops.or_(*cases)]
 
     @cached_property
     def _outer_tables(self) -> dict[Tensor, tuple[Node, Floats, Floats]]:
-        outer = self.regions.outer
-        return {x: self._box(x, own, [outer], ()) for x, own in self._by_tensor(outer.box).items()}
+        return {table.tensor: self._box(table) for table in self._tables.outer_bounds}
 
     @cached_property
     def _union_tables(self) -> list[tuple[Node, Floats, Floats]]:
-        union = self.regions.union
-        by_tensor = self._by_tensor(union[0].box).items()
-        return [self._box(x, elements, union, (len(union),)) for x, elements in by_tensor]
+        return [self._box(table) for table in self._tables.union_bounds]
 
     def _variable(self, name: str, tensor: Tensor) -> Node:
         type = Type(REAL, (*self.lead, *tensor.shape), True)
@@ -128,14 +115,14 @@ class Point:
         self.variables.append(ops.variable(key=f"{name}*", type=type, **kind))
         return ops.reshape(self.variables[-1], shape=(*self.lead, tensor.size))
 
-    def _completed(self, tensor: Tensor, elements: Sequence[int]) -> Node:
-        terms = [self._patterns.of(self.regions.fixed[element]) for element in elements]
-        runs, axis = runs_of(terms), len(self.lead)
+    def _completed(self, tensor: Tensor, elements: Sequence[Node]) -> Node:
+        terms = [self.regions.fixed[element] for element in elements]
+        runs, axis = self._alike.runs(terms), len(self.lead)
         computed = [
             ops.reshape(self._writer.each([terms[i] for i in run]), shape=(*self.lead, len(run)))
             for run in runs
         ]
-        places = self._places([elements[i] for run in runs for i in run])
+        places = places_of([elements[i] for run in runs for i in run])
         # Counted from 1, so that 0 marks an element that stays. Scattered, it stays sparse.
         numbers = ops.add(ops.iota(size=len(places)), 1)
         numbers = ops.scatter_add(numbers, ops.constant(places, INT), axis=0, size=tensor.size)
@@ -173,25 +160,13 @@ class Point:
                 call, layer=layer, attention=False, shape=(tensor.size,), flat=True
             )
 
-    def _box(
-        self, tensor: Tensor, elements: Sequence[int], regions: Sequence[InputRegion], rows: Index
-    ) -> tuple[Node, Floats, Floats]:
-        """Those elements of the tensor, and their bounds, with the regions laid out as `rows`."""
-        ends = [region.box[element] for region in regions for element in elements]
-        low, high = bounds(ends, (*rows, len(elements)))
-        chosen, places = self._searched[tensor], self._places(elements)
+    def _box(self, table: BoundTable) -> tuple[Node, Floats, Floats]:
+        """Returns the elements that the table bounds, and their bounds."""
+        tensor, places, low, high = table
+        chosen = self._searched[tensor]
         if places != list(range(len(places))) or len(places) != tensor.size:
             chosen = ops.take(chosen, ops.constant(places, INT, "bounded"), axis=len(self.lead))
         return chosen, low, high
-
-    def _places(self, elements: Sequence[int]) -> list[int]:
-        known = self._names.elements
-        return [known[element][0].place(known[element][1]) for element in elements]
-
-    def _by_tensor(self, elements: Mapping[int, object]) -> dict[Tensor, list[int]]:
-        known = self._names.elements
-        ordered = sorted(elements, key=lambda x: (known[x][0].start, known[x][1]))
-        return {tensor: list(run) for tensor, run in groupby(ordered, lambda x: known[x][0])}
 
 
 def _has_batch_axis(tensor: Tensor) -> bool:

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from dl2c.diagnostics import Source, SpecError, nearest
-from dl2c.frontend.vnnlib import tuple_trees
 from dl2c.frontend.vnnlib.declared_tensors import DeclaredTensors
+from dl2c.frontend.vnnlib.property_tables import PropertyTables
 from dl2c.frontend.vnnlib.regions import Assertion, Regions
+from dl2c.frontend.vnnlib.scalar_formulas import AssertionReader
 from dl2c.frontend.vnnlib.syntax import Bracketed, Misread, commands, quoted
+from dl2c.ir.node import Node
 
 _MOST_FAULTS = 20
 _VERSION = re.compile(r"<?[12]\.[0-9]+>?")
@@ -21,18 +23,27 @@ _IGNORED = ("set-logic", "set-info", "set-option", "check-sat", "get-model", "ge
 class Property:
     names: DeclaredTensors
     regions: Regions
+    tables: PropertyTables
 
 
-@lru_cache(maxsize=1)  # the command reads a property more than once
+class _Unreadable(Exception):
+    """Its arguments are the faults of a text."""
+
+
 def read_property(source: Source) -> Property:
+    try:
+        return _read(source.text)
+    except _Unreadable as error:
+        raise SpecError(source, [fault.located(source.text) for fault in error.args]) from None
+
+
+@lru_cache(maxsize=1)  # the command and the prover read the same text again, under other names
+def _read(text: str) -> Property:
     names, assertions, faults = DeclaredTensors(), list[Assertion](), list[Misread]()
     try:
-        for form, end in commands(source.text):
+        for form, end in commands(text):
             try:
-                if formula := _command(names, form):
-                    assertions += [
-                        (part, form.start, end) for part in tuple_trees.conjuncts(formula)
-                    ]
+                assertions += [(part, form.start, end) for part in _command(names, form)]
             except Misread as fault:
                 faults.append(fault)
                 # What follows a bad declaration would only repeat its fault.
@@ -44,16 +55,18 @@ def read_property(source: Source) -> Property:
         hint = "declare one, as in `(declare-const X_0 Real)`"
         faults.append(Misread("the property has no input", 0, hint=hint))
     if faults:
-        raise SpecError(source, [fault.located(source.text) for fault in faults])
-    return Property(names, Regions(names, assertions))
+        raise _Unreadable(*faults)
+    regions = Regions(assertions)
+    return Property(names, regions, PropertyTables(regions))
 
 
-def _command(names: DeclaredTensors, form: Bracketed) -> tuple_trees.Tree | None:
+def _command(names: DeclaredTensors, form: Bracketed) -> tuple[Node, ...]:
+    """Returns the formulas that it asserts."""
     head = form[0] if form and type(form[0]) is str else None
     if head == "assert":
         if len(form) != 2:
             raise Misread("`assert` takes one formula", form.start, 0)
-        return tuple_trees.formula(names, form, 1)
+        return AssertionReader(names, form).conjuncts()
     if head in ("declare-const", "declare-fun"):
         names.declare_constant(form)
     elif head == "declare-network":
@@ -66,4 +79,4 @@ def _command(names: DeclaredTensors, form: Bracketed) -> tuple_trees.Tree | None
     elif head not in _IGNORED:
         message = f"the command {quoted(head)} is not supported"
         raise Misread(message, form.start, 0, nearest(head, _COMMANDS))
-    return None
+    return ()

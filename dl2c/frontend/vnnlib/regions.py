@@ -4,26 +4,27 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from dl2c.frontend.vnnlib import tuple_trees
-from dl2c.frontend.vnnlib.decimals import NUMBERS, Ends
-from dl2c.frontend.vnnlib.declared_tensors import DeclaredTensors
-from dl2c.frontend.vnnlib.tuple_trees import Tree
+from dl2c.frontend.vnnlib.decimals import Ends
+from dl2c.frontend.vnnlib.declared_tensors import element
+from dl2c.frontend.vnnlib.scalar_formulas import conjuncts, exact, joined
+from dl2c.ir import graph, ops
+from dl2c.ir.node import Node
 
 _SPARE_BOUNDS = 2**16  # that the table of a union may hold, whatever the size of its text
 _MOST_CROSSINGS = 256  # of the boxes of several unions
 _MOST_UNIONS = 8  # that are tried
 
-Assertion = tuple[Tree, int, int]  # with the offsets of its command
+Assertion = tuple[Node, int, int]  # with the offsets of its command
 ANYWHERE = Ends()
 
 
 @dataclass
 class InputRegion:
-    box: dict[int, Ends] = field(default_factory=dict)  # by element
-    conditions: list[Tree] = field(default_factory=list)
+    box: dict[Node, Ends] = field(default_factory=dict)  # by element
+    conditions: list[Node] = field(default_factory=list)
 
-    def narrow(self, element: int, ends: Ends) -> None:
-        self.box[element] = self.box[element] & ends if element in self.box else ends
+    def narrow(self, bounded: Node, ends: Ends) -> None:
+        self.box[bounded] = self.box[bounded] & ends if bounded in self.box else ends
 
     @property
     def is_empty(self) -> bool:
@@ -36,74 +37,48 @@ class Regions:
     The boxes of the union all bound the same elements, and the outer box bounds none of those.
     """
 
-    def __init__(self, names: DeclaredTensors, assertions: Sequence[Assertion]) -> None:
-        self._is_input = [tensor.role == "input" for tensor, _ in names.elements]
-        self._is_whole = [tensor.is_whole for tensor, _ in names.elements]
-        self.fixed = self._fixed_inputs([tree for tree, _, _ in assertions])
+    def __init__(self, assertions: Sequence[Assertion]) -> None:
+        self.fixed = _fixed_inputs([formula for formula, _, _ in assertions])
         self.outer, self.union = InputRegion(), list[InputRegion]()
         self.conditions: list[Assertion] = []
         self.union_at = (0, 0)
         union, tries = [InputRegion()], itertools.count()
-        for tree, start, end in assertions:
-            if self._narrows(self.outer, tree):
+        for formula, start, end in assertions:
+            if self._narrows(self.outer, formula):
                 continue
-            regions = _merged(map(self._region, tree[1:])) if tree[0] == "or" else []
+            regions = _merged(map(self._region, formula.args)) if formula.op is ops.or_ else []
             if len(regions) == 1:
                 self._absorb(regions[0], start, end)
             elif regions and next(tries) < _MOST_UNIONS and _can_cross(union, regions):
                 union, self.union_at = _crossed(union, regions), (start, end)
             else:
-                self.conditions.append((tree, start, end))
+                self.conditions.append((formula, start, end))
         self._settle(union)
 
-    def _fixed_inputs(self, formulas: Sequence[Tree]) -> dict[int, Tree]:
-        """A search cannot hit an equality, so an input that one fixes is computed from the rest."""
-        between = [x for x in formulas if x[0] == "<=" and type(x[1]) is type(x[2]) is int]
-        below = {x[1:] for x in between}
-        equalities = [x for x in formulas if x[0] == "="]
-        equalities += [x for x in between if (x[2], x[1]) in below]
-        fixed: dict[int, Tree] = {}
-        needed: set[int] = set()
-        for _, *sides in equalities:
-            a, b = (_original(side, fixed) for side in sides)
-            for element, term in ((b, a), (a, b)):
-                used = set(tuple_trees.elements_of(term))
-                if type(element) is not int or not used or element in used or element in needed:
-                    continue
-                if self._is_whole[element] and not (type(term) is int and self._is_whole[term]):
-                    continue
-                if all(self._is_input[x] and x not in fixed for x in (element, *used)):
-                    fixed[element] = term
-                    needed |= used
-                    break
-        return fixed
-
-    def _narrows(self, region: InputRegion, tree: Tree) -> bool:
+    def _narrows(self, region: InputRegion, formula: Node) -> bool:
         """If the formula bounds one input by a number, it goes into the region's box."""
-        if tree[0] not in ("<=", "<", "="):
+        if formula.op is not ops.compare or (relation := formula.attrs["relation"]) == "!=":
             return False
-        relation, a, b = tree
-        element, number = (a, b) if type(b) in NUMBERS else (b, a)
-        element = _original(element, self.fixed)
-        if type(element) is not int or type(number) not in NUMBERS:
+        is_upper = formula.args[1].op is exact
+        term, limit = formula.args if is_upper else formula.args[::-1]
+        term = _original(term, self.fixed)
+        if limit.op is not exact or not _is_free_input(term, self.fixed):
             return False
-        if element in self.fixed or not self._is_input[element]:
-            return False
-        strict, is_upper = relation == "<", type(b) in NUMBERS
+        strict, number = relation == "<", limit.attrs["value"]
         low = ANYWHERE.low if is_upper and relation != "=" else (number, +strict)
         high = (number, -strict) if is_upper or relation == "=" else ANYWHERE.high
-        region.narrow(element, Ends(low, high))
+        region.narrow(term, Ends(low, high))
         return True
 
-    def _region(self, tree: Tree) -> InputRegion:
+    def _region(self, formula: Node) -> InputRegion:
         region = InputRegion()
-        region.conditions = [x for x in tuple_trees.conjuncts(tree) if not self._narrows(region, x)]
+        region.conditions = [x for x in conjuncts(formula) if not self._narrows(region, x)]
         return region
 
     def _absorb(self, region: InputRegion, start: int, end: int) -> None:
-        for element, ends in region.box.items():
-            self.outer.narrow(element, ends)
-        self.conditions += [(tree, start, end) for tree in region.conditions]
+        for bounded, ends in region.box.items():
+            self.outer.narrow(bounded, ends)
+        self.conditions += [(formula, start, end) for formula in region.conditions]
 
     def _settle(self, union: Sequence[InputRegion]) -> None:
         """A box that leaves an input out gets the outer bounds for it."""
@@ -117,9 +92,37 @@ class Regions:
             self._absorb(inhabited[0], *self.union_at)
 
 
-def _original(term: Tree, fixed: Mapping[int, Tree]) -> Tree:
+def _fixed_inputs(formulas: Sequence[Node]) -> dict[Node, Node]:
+    """A search cannot hit an equality, so an input that one fixes is computed from the rest."""
+    compared = [x for x in formulas if x.op is ops.compare]
+    between = [x for x in compared if x.args[0].op is x.args[1].op is element]
+    below = dict.fromkeys(x.args for x in between if x["relation"] == "<=")
+    equalities = [x.args for x in compared if x.attrs["relation"] == "="]
+    equalities += [sides for sides in below if sides[::-1] in below]
+    fixed: dict[Node, Node] = {}
+    needed: set[Node] = set()
+    for sides in equalities:
+        a, b = (_original(side, fixed) for side in sides)
+        for target, term in ((b, a), (a, b)):
+            if not _is_free_input(target, fixed) or target in needed:
+                continue
+            if target["tensor"].is_whole and not (term.op is element and term["tensor"].is_whole):
+                continue
+            used = {x for x in graph.walk([term]) if x.op is element}
+            if used and target not in used and all(_is_free_input(x, fixed) for x in used):
+                fixed[target] = term
+                needed |= used
+                break
+    return fixed
+
+
+def _is_free_input(term: Node, fixed: Mapping[Node, Node]) -> bool:
+    return term.op is element and term.attrs["tensor"].role == "input" and term not in fixed
+
+
+def _original(term: Node, fixed: Mapping[Node, Node]) -> Node:
     """For an input that is a copy of another, that other one."""
-    return fixed[term] if type(term) is int and type(fixed.get(term)) is int else term
+    return fixed[term] if term in fixed and fixed[term].op is element else term
 
 
 def _can_cross(union: Sequence[InputRegion], regions: Sequence[InputRegion]) -> bool:
@@ -128,9 +131,8 @@ def _can_cross(union: Sequence[InputRegion], regions: Sequence[InputRegion]) -> 
     if len(union) > 1 and (boxes > _MOST_CROSSINGS or any(x.conditions for x in regions)):
         return False
     both = [*union, *regions]
-    copied = len(regions) * sum(
-        len(list(tuple_trees.elements_of(("and", *x.conditions)))) for x in union
-    )
+    earlier = graph.walk(x for region in union for x in region.conditions)
+    copied = len(regions) * sum(arg.op is element for node in earlier for arg in node.args)
     written = sum(len(region.box) for region in both)
     return boxes * len(_bounded(both)) + copied <= max(_SPARE_BOUNDS, 4 * written)
 
@@ -139,22 +141,22 @@ def _crossed(union: Sequence[InputRegion], regions: Sequence[InputRegion]) -> li
     crossed = []
     for first, second in itertools.product(union, regions):
         crossed.append(InputRegion(dict(second.box), first.conditions + second.conditions))
-        for element, ends in first.box.items():
-            crossed[-1].narrow(element, ends)
+        for bounded, ends in first.box.items():
+            crossed[-1].narrow(bounded, ends)
     return crossed
 
 
-def _bounded(regions: Iterable[InputRegion]) -> list[int]:
-    return sorted({element for region in regions for element in region.box})
+def _bounded(regions: Iterable[InputRegion]) -> list[Node]:
+    return list({x: None for region in regions for x in region.box})
 
 
 def _merged(regions: Iterable[InputRegion]) -> list[InputRegion]:
     """Many files repeat one box in each disjunct."""
-    alike: dict[frozenset[tuple[int, Ends]], list[Tree]] = {}
+    alike: dict[frozenset[tuple[Node, Ends]], list[Node]] = {}
     for region in regions:
-        conditions = tuple_trees.joined("and", region.conditions)
+        conditions = joined(ops.and_, region.conditions)
         alike.setdefault(frozenset(region.box.items()), []).append(conditions)
     return [
-        InputRegion(dict(box), list(tuple_trees.conjuncts(tuple_trees.joined("or", parts))))
+        InputRegion(dict(box), list(conjuncts(joined(ops.or_, parts))))
         for box, parts in alike.items()
     ]
