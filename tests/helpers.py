@@ -6,7 +6,8 @@ from torch import nn
 
 import dl2c
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+TESTS = Path(__file__).parent
+EXAMPLES = TESTS.parent / "examples"
 NAN, INF = float("nan"), float("inf")
 
 

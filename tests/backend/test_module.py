@@ -15,7 +15,7 @@ import dl2c_runtime
 from dl2c import compiler
 from dl2c.backend import module_text
 from dl2c.diagnostics import Source
-from helpers import EXAMPLES, mlp, rule, tensor
+from helpers import EXAMPLES, TESTS, mlp, rule, tensor
 
 SPEC = "input x: real[3] param e = 0.5 constraint c: x <= e"
 
@@ -125,7 +125,7 @@ def test_a_rule_runs_inside_a_compiled_training_step():
 
 
 def test_a_module_of_the_first_format_opens_whole(tmp_path):
-    code = (EXAMPLES.parent / "tests/stored/format_1.py.txt").read_text(encoding="utf-8")
+    code = (TESTS / "stored/format_1.py.txt").read_text(encoding="utf-8")
     stored, x, model = imported(code, tmp_path), tensor([1, 0]), nn.Identity()
     assert stored.robust(N=model, x=x).loss == 0.25 and stored.query(M=model).found
     with stored.lift.attach(model):

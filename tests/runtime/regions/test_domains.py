@@ -13,6 +13,7 @@ from dl2c_runtime.regions.ball import Ball
 from dl2c_runtime.regions.box import Box
 from dl2c_runtime.regions.region import Region
 from helpers import INF, NAN, rule, tensor
+from reference_projections import reference_projection
 
 DECLARATIONS = (
     "input x: real[3] input m: bool[3] param e = 0.1 param pick: int[2] = [2, 0] def cap(t): t <= 1"
@@ -133,22 +134,6 @@ def ball_in_box(lower, upper, centre, radius, norm):
 def test_projection_on_a_ball_within_a_box():
     domain = ball_in_box(torch.zeros(1, 2), torch.ones(1, 2), torch.zeros(1, 2), tensor([1.2]), 2)
     assert domain.project(tensor([4, 1]))[0].tolist() == pytest.approx([1, 0.44**0.5], abs=1e-5)
-
-
-def reference_projection(point, lower, upper, centre, radius, norm):
-    """Bisects on the multiplier of the ball's constraint."""
-
-    def at(multiplier):
-        offset = point - centre
-        soft = np.sign(offset) * np.maximum(abs(offset) - multiplier, 0)
-        return np.clip(centre + (offset / (1 + multiplier) if norm == 2 else soft), lower, upper)
-
-    low, high = 0.0, 1e12
-    for _ in range(200):
-        middle = (low + high) / 2
-        inside = np.linalg.norm(at(middle) - centre, norm) <= radius
-        low, high = (low, middle) if inside else (middle, high)
-    return at(high)
 
 
 @settings(max_examples=225)

@@ -13,7 +13,7 @@ from dl2c_runtime.fast_path import FallbackWarning, FastPath
 from dl2c_runtime.searching.history import TIERS
 from dl2c_runtime.strategies import ascent, fused_step, step_loops
 from helpers import INF, NAN, mlp, rule
-from test_domains import reference_projection
+from reference_projections import reference_projection
 
 REGIONS = {
     "box": "normInf(z - x) <= e",

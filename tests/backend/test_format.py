@@ -8,15 +8,15 @@ import inspect
 import os
 import pkgutil
 import re
-from pathlib import Path
 
 import dl2c_runtime as rt
 from dl2c import compiler
 from dl2c.backend import module_text
 from dl2c.diagnostics import Source
 from dl2c_runtime import regions
+from helpers import TESTS
 
-STORED = Path(__file__).parent / "stored"
+STORED = TESTS / "stored"
 SPEC = """
     model N -> logits[3], hidden[2], weight "w"[2]  input x: real[T]  input y: int  param eps = 0.1
     constraint searched: forall z[T], int k[] in [0, 2]: norm2(z - x) <= eps and z[0] * z[1] <= k

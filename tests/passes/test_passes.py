@@ -5,7 +5,6 @@ To accept a deliberate change, run `UPDATE_GOLDEN=1 make test` and read the diff
 
 import os
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,9 +18,10 @@ from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
 from dl2c.ir.types import INT, Type
 from dl2c.ir.verify import InvalidIR, verify
+from helpers import TESTS
 from interpreter import evaluate
 
-GOLDEN = Path(__file__).with_name("golden")
+GOLDEN = TESTS / "golden"
 RULE = "\n" + "-" * 20
 
 

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ import dl2c
 from dl2c import compiler
 from dl2c.diagnostics import Source
 from dl2c_runtime.stages import kernel
-from helpers import EXAMPLES, identity
+from helpers import EXAMPLES, TESTS, identity
 
 pytest.importorskip("triton")
 
@@ -23,7 +22,7 @@ pytest.importorskip("triton")
 )
 def test_kernels_compile_for_sm_90(part, least):
     environment = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py"), part]
+    command = [sys.executable, TESTS / "compile_for_gpu.py", part]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     assert int(done.stdout) >= least

@@ -1,7 +1,6 @@
 """How a loaded ONNX model takes its inputs, keeps its constants, and is traced and stored."""
 
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import dl2c
 from dl2c.onnx_models import evaluation, host_values
+from helpers import TESTS
 from onnx_graphs import Graph, assert_agrees, parsed
 
 # Its shapes go through floats, and Resize and Pad need tables of positions.
@@ -204,7 +204,7 @@ def test_a_query_is_refused_before_its_search_if_onnxruntime_cannot_confirm(tmp_
 
 def test_a_stored_model_and_its_state_keep_the_constants_that_were_trained(tmp_path):
     """Its release trained `scale` too. The model was made double, and its values were changed."""
-    stored, state = pickle.loads((Path(__file__).parent / "stored/onnx_model.pickle").read_bytes())
+    stored, state = pickle.loads((TESTS / "stored/onnx_model.pickle").read_bytes())
     fresh = parsed(
         tmp_path,
         """(float[1, 2] x) => (float[1, 2] y) <float[2, 2] w = {1, 2, 3, 4}, float[1] scale = {0.5}>
