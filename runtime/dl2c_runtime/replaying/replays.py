@@ -39,7 +39,7 @@ _log = logging.getLogger("dl2c")
 
 
 @dataclass
-class _Account:
+class _CaptureAccount:
     """Counts the steps of one shape, so that captures stay a small share of the work."""
 
     resume_at: int
@@ -92,7 +92,9 @@ class Replays:
         if is_capturing(points.device) or torch_internals.is_observed():
             return None
         shape = step, points.shape
-        account = history.accounts.get(shape) or _Account(0 if self._is_first else CAPTURE_PRICE)
+        account = history.accounts.get(shape) or _CaptureAccount(
+            0 if self._is_first else CAPTURE_PRICE
+        )
         remember(history.accounts, shape, account, _KEPT_ACCOUNTS)
         account.steps += times
         if account.steps < account.resume_at:
@@ -141,7 +143,7 @@ class Replays:
         self._history.replay.give_up(reason, required=self._is_required)
         return False
 
-    def _built(self, job: "_Job", device: GraphDevice, account: _Account) -> _Replay | None:
+    def _built(self, job: "_Job", device: GraphDevice, account: _CaptureAccount) -> _Replay | None:
         if account.steps < account.capture_at:
             account.resume_at = account.capture_at
             return None
