@@ -3,6 +3,7 @@
 import pickle
 from functools import cache
 
+import onnx.parser
 import pytest
 import torch
 import torch.nn.functional as F
@@ -189,6 +190,25 @@ def test_a_count_that_bounds_cannot_settle_has_a_finite_loss():
     out = rule(NEAR + "count(N(z) > 0) < 2")(N=model, **(data := batch(model, 48)))
     assert out.loss.isfinite().all() and out.proved.any()
     assert ((model(data["x"]) > 0).sum(1) <= 1)[out.proved].all()
+
+
+def test_an_onnx_model_learns_a_vnnlib_property(tmp_path):
+    graph = """<ir_version: 8, opset_import: ["" : 13]> net (float[1, 2] x) => (float[1, 2] y)
+    <float[2, 2] w = {2, 0, 1, 1}> { y = MatMul(x, w) }"""
+    onnx.save(onnx.parser.parse_model(graph), tmp_path / "net.onnx")
+    (tmp_path / "p.vnnlib").write_text("""
+        (declare-const X_0 Real) (declare-const X_1 Real)
+        (declare-const Y_0 Real) (declare-const Y_1 Real)
+        (assert (>= X_0 0.1)) (assert (<= X_0 1)) (assert (>= X_1 0)) (assert (<= X_1 1))
+        (assert (>= Y_0 (+ Y_1 1.5)))
+    """)
+    model = dl2c.load_onnx(tmp_path / "net.onnx")
+    safe = dl2c.load(tmp_path / "p.vnnlib", backend="torch").safe.options(certify=1.0)
+    out = safe(N=model)
+    assert out.loss.item() == pytest.approx(0.5, abs=1e-4)  # since y0 - y1 is 2 x0
+    out.loss.backward()
+    torch.optim.SGD(model.parameters(), 0.3).step()
+    assert safe(N=model).proved
 
 
 def test_records_and_whole_numbers():

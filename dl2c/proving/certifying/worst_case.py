@@ -8,6 +8,7 @@ from typing import Any
 import dl2c_runtime as rt
 from dl2c import compiler
 from dl2c.diagnostics import Source
+from dl2c.frontend.vnnlib import is_vnnlib
 from dl2c.ir import graph, ops, sizes
 from dl2c.ir.node import Node
 from dl2c.ir.rule import ConstraintRule, Part, SearchedVariable
@@ -56,7 +57,8 @@ class WorstCase:
         kernels = frozenset(x for x in ("simd", "triton") if settings.backend in (x, "auto"))
         self.loss, self.verdicts = _LossBuilder(spec, bound, kernels).plans(bound)
 
-        self.boxes = [x for x in variables if _is_plain_box(x)]
+        # The ends of VNN-LIB were rounded inward, which only the prover's own regions undo.
+        self.boxes = [x for x in variables if _is_plain_box(x) and not is_vnnlib(spec.source)]
         ends = {key: node for x in self.boxes for key, node in _ends(x).items()}
         self.ends = PlanBuilder(spec, rule, kernels).plan("ends", ends, "chain") if ends else None
         claim = Claim(spec, rule, rule.body, [x for x in variables if x not in self.boxes])
