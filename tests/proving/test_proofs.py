@@ -161,6 +161,12 @@ def test_a_computed_bound_keeps_the_float_that_it_rounds_to(bound):
     assert bounds_alone(text.format("+ 1e-4"), **given).all()
 
 
+def test_a_count_may_reach_its_limit():
+    text = "input x: real[3] constraint c: forall z[3]: abs(z - x) <= 0.1 -> count(z > 0) <= 1"
+    x = torch.tensor([[1.0, -1, -1], [1, -0.05, -1], [0.05, -1, -1]])
+    assert bounds_alone(text, x=x).tolist() == [True, False, True]
+
+
 def branching(z):
     return z + 1 if z.max() > 0.999999 else z
 

@@ -211,7 +211,19 @@ def power(use: Use, base: Any, exponent: Any) -> Bounded:
 
 @bounds("sum nansum")
 def total(use: Use, x: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Bounded:
-    return kept_whole(along_last(cast(x, use.dtype), dim).summed()).reshaped(use.shape)
+    rows = along_last(cast(x, use.dtype), dim)
+    result = kept_whole(rows.summed())
+
+    def enclose(terms: Box, own: Box) -> Box:
+        """Whole numbers add up exactly, and rounding never passes such a sum, as in a count."""
+        ends = []
+        for parts, end in zip(terms, own, strict=True):
+            parts = parts.unflatten(1, (result.size, rows.shape[-1]))
+            is_exact = (parts == parts.round()).all(2) & (parts.abs().sum(2) < 2**23) & (end == end)
+            ends.append(parts.sum(2).where(is_exact, end))
+        return Box(*ends)
+
+    return enclosed([rows, result], enclose, result).reshaped(use.shape)
 
 
 def mean_of_last(x: Bounded) -> Bounded:
