@@ -1,4 +1,9 @@
-"""A network learns the sum or product of two MNIST digits, modulo 10, with no labels for it."""
+"""A network learns the sum or product of two MNIST digits, modulo 10, with no labels for it.
+
+The baseline trains the same network on random pairs of the labelled digits, which are all the
+labels that the rule's teacher has. `arithmetic` is the accuracy of computing the answer from the
+two predicted digits, with no second network.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -59,8 +64,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     labelled, pairs = train[: given.labels], paired(train[given.labels :][: 2 * given.pairs])
     rule = experiment.spec(f"digit_{given.operation}").coherent
 
-    def answers(batch: Images) -> Tensor:
-        return OPERATIONS[given.operation](*batch.y.unbind(1)) % 10
+    def answers(digits: Tensor) -> Tensor:
+        return OPERATIONS[given.operation](*digits.unbind(1)) % 10
 
     def run(teacher: str) -> tuple[Scores, Curve]:
         digit = given.network(10).to(DEVICE)
@@ -73,18 +78,23 @@ def main(argv: Sequence[str] | None = None) -> None:
             return F.cross_entropy(digit(jitter(batch.x, 2)), batch.y)
 
         def operator_loss(_: int) -> Tensor:
-            batch = pairs[next(doubles)]
+            if teacher == "labelled digits":
+                batch = labelled[torch.stack([next(singles), next(singles)], 1)]
+            else:
+                batch = pairs[next(doubles)]
             x1, x2 = (jitter(x, 2) for x in batch.x.unbind(1))
-            if teacher == "labels":
-                return F.cross_entropy(operator(x1, x2), answers(batch))
+            if teacher != "rule":
+                return F.cross_entropy(operator(x1, x2), answers(batch.y))
             return coherent(x1=x1, x2=x2).loss.mean()
 
         def measure(batch: Images) -> dict[str, Tensor]:
             x1, x2 = batch.x.unbind(1)
+            read = torch.stack([digit(x1).argmax(1), digit(x2).argmax(1)], 1)
             return {
-                "accuracy": operator(x1, x2).argmax(1) == answers(batch),
+                "accuracy": operator(x1, x2).argmax(1) == answers(batch.y),
                 "satisfied": coherent(x1=x1, x2=x2).satisfied,
-                "digit_accuracy": digit(x1).argmax(1) == batch.y[:, 0],
+                "digit_accuracy": read[:, 0] == batch.y[:, 0],
+                "arithmetic": answers(read) == answers(batch.y),
             }
 
         def fit(model: nn.Module, steps: int, loss: Callable[[int], Tensor]) -> Curve:
@@ -92,14 +102,13 @@ def main(argv: Sequence[str] | None = None) -> None:
             validate = partial(paired(validation[:500]).average, measure)
             return experiment.fit(model, optimiser, steps, loss, validate)
 
-        curve = fit(digit, given.digit_steps, digit_loss)
-        if teacher != "nothing":
-            operator.encode.load_state_dict(digit.state_dict())
-            digit.requires_grad_(False)  # else it could meet the rule by becoming unsure
-            curve = fit(operator, given.steps, operator_loss)
+        fit(digit, given.digit_steps, digit_loss)
+        operator.encode.load_state_dict(digit.state_dict())
+        digit.requires_grad_(False)  # else it could meet the rule by becoming unsure
+        curve = fit(operator, given.steps, operator_loss)
         return paired(test).average(measure), curve
 
-    teachers = {"baseline": "nothing", "rule": "rule", "supervised": "labels"}
+    teachers = {"baseline": "labelled digits", "rule": "rule", "supervised": "labelled pairs"}
     experiment.compare(given, {name: partial(run, teacher) for name, teacher in teachers.items()})
 
 

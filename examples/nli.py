@@ -34,7 +34,7 @@ class Scale(NamedTuple):
 LOGICS = ["s_product", "semantic"]
 SCALES = {
     "smoke": Scale(None, 24, 1e-2, symmetry=0.3, transitivity=0.5),
-    "small": Scale("sentence-transformers/all-MiniLM-L6-v2", 800, 1e-3, 0.3, 1.6),
+    "small": Scale("sentence-transformers/all-MiniLM-L6-v2", 800, 1e-3, 0.3, 1.2),
     "published": Scale("google-bert/bert-base-uncased", 34_000, 3e-5, 0.1, 0.01, 48, 0.1),
 }
 RULES = experiment.spec("nli")
@@ -129,12 +129,25 @@ def train(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments = experiment.parser(__doc__, seeds=3).parse_args(argv)
+    parser = experiment.parser(__doc__, seeds=3)
+    parser.add_argument(
+        "--tune",
+        nargs="+",
+        type=float,
+        metavar="WEIGHT",
+        help="compare these weights of transitivity under s_product, on validation data",
+    )
+    arguments = parser.parse_args(argv)
     scale, published = SCALES[arguments.scale], arguments.scale == "published"
     smoke = arguments.scale == "smoke"
     data = toy_text.pairs() if smoke else corpora.snli(arguments.data, full=published)
-    run = partial(train, data, None if published else sentence_vectors(data, scale), scale)
-    experiment.compare(arguments, {x: partial(run, x) for x in ("baseline", *LOGICS)})
+    variants = {logic: (scale, logic) for logic in LOGICS}
+    if arguments.tune:
+        data = Splits(data.train, data.validation, data.validation)
+        variants = {str(x): (scale._replace(transitivity=x), "s_product") for x in arguments.tune}
+    run = partial(train, data, None if published else sentence_vectors(data, scale))
+    variants = {"baseline": (scale, "baseline"), **variants}
+    experiment.compare(arguments, {name: partial(run, *own) for name, own in variants.items()})
 
 
 if __name__ == "__main__":

@@ -71,7 +71,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     given = experiment.configure(experiment.parser(__doc__, seeds=3), SCALES, argv)
     edges, distances = connected_graphs(given.graphs, seed=0)
     validation = connected_graphs(given.graphs // 2, seed=1)
-    test = validation if given.tune else connected_graphs(given.graphs // 2, seed=2)
+    # The graphs of seed 2 helped to choose the number of rounds, so they cannot serve as a test.
+    test = validation if given.tune else connected_graphs(given.graphs // 2, seed=3)
     rules = {
         name: experiment.spec("shortest_paths", logic=logic).shortest_paths
         for name, logic in LOGICS.items()
@@ -106,7 +107,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         return score(model, test), curve
 
     def constant() -> tuple[Scores, Curve]:
-        return score(lambda edge: distances.mean().expand(len(edge), VERTICES), test), []
+        """Ignores the edges, and predicts each vertex's mean distance in the training graphs."""
+        return score(lambda edge: distances.mean(0).expand(len(edge), VERTICES), test), []
 
     trained = {
         f"{network}-{teacher}": partial(run, network, teacher)

@@ -58,7 +58,7 @@ SMALL = {
     "lipschitz_g": Recipe(
         1, epochs=2, step_size=0.15, factors=[{"L": 0.5}, {"L": 0.5, "eps": 0.15}]
     ),
-    "similarity_t": Recipe(1.6, epochs=5, factors=[{"margin": 150}]),
+    "similarity_t": Recipe(1, epochs=5, factors=[{"margin": 150}]),
     "similarity_g": Recipe(0.55, search_steps=2, epochs=10, factors=[{"margin": 1.25}]),
     "segment_g": Recipe(0.01, epochs=3),
 }
@@ -73,6 +73,7 @@ class Scale:
     rate: float = 3e-3
     warm_up: float = 0.3  # the share of the steps over which the rule's weight grows
     judged: int = 2000
+    skipped: int = 0  # test images before the judged ones
     judge_steps: int = 30
 
 
@@ -153,7 +154,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         optimiser = torch.optim.Adam(model.parameters(), given.rate, fused=True)
         validate = partial(validation[:250].average, partial(measure, rule))
         curve = experiment.fit(model, optimiser, steps, loss, validate)
-        return test[: given.judged].average(partial(measure, judge)), curve
+        return test[given.skipped :][: given.judged].average(partial(measure, judge)), curve
 
     weight = given.weight or recipe.weight
     experiment.compare(given, {"baseline": partial(run, 0), "rule": partial(run, weight)})

@@ -55,8 +55,8 @@ def test_a_hierarchy_is_broken_less_after_training_and_never_after_decoding(run)
 
 def test_shortest_paths_are_learned_with_no_labels(run):
     found = run("shortest_paths", "--only constant passing-qll --steps 80")
-    assert found["constant"]["mse"] > 0.6
-    assert found["passing-qll"]["mse"] < found["constant"]["mse"] / 2
+    assert found["constant"]["mse"] > 0.4
+    assert found["passing-qll"]["mse"] < found["constant"]["mse"] / 4
 
 
 def test_the_mlp_for_shortest_paths_learns_from_either_teacher(run):
@@ -73,7 +73,8 @@ def test_flux_error_falls(run):
 @pytest.mark.parametrize("operation", ["sum", "product"])
 def test_the_operator_learns_from_the_rule_alone(run, operation):
     found = run("digit_arithmetic", f"--operation {operation}")
-    assert found["rule"]["accuracy"] > found["baseline"]["accuracy"] + 0.2
+    # The rule is the operator's only teacher, and no constant answer is right over 27% of the time.
+    assert found["rule"]["accuracy"] > 0.6
     assert found["rule"]["accuracy"] > found["supervised"]["accuracy"] - 0.3
 
 
