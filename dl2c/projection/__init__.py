@@ -1,4 +1,4 @@
-"""`project`: the nearest outputs that satisfy a convex rule. docs/projection.md has the method."""
+"""`project`: the nearest outputs that satisfy a convex rule. docs/methods.md has the method."""
 
 from collections.abc import Mapping
 from typing import Any

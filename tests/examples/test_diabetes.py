@@ -1,4 +1,4 @@
-"""The example of docs/tables.md on a few rows, against a dense grid."""
+"""The example of docs/experiments.md on a few rows, against a dense grid."""
 
 import pandas as pd
 import torch
