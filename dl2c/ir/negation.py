@@ -36,6 +36,13 @@ def negations(formulas: list[Node]) -> list[Node]:
     return [negative[formula] for formula in formulas]
 
 
+def opposite(comparison: Node) -> Node:
+    """Returns the comparison that is true where this one is false."""
+    relation = comparison["relation"]
+    sides = comparison.args[::-1] if "<" in relation else comparison.args
+    return ops.compare(*sides, relation=_OPPOSITE[relation])
+
+
 def _both_signs(
     roots: list[Node], kept: Container[Node], negatable: Container[Node]
 ) -> tuple[dict[Node, Node], dict[Node, Node]]:
@@ -66,8 +73,7 @@ def _both_signs(
 
 def _negation(node: Node, flipped: list[Node]) -> Node:
     if node.op is ops.compare:
-        sides = node.args[::-1] if "<" in node["relation"] else node.args
-        return ops.compare(*sides, relation=_OPPOSITE[node["relation"]])
+        return opposite(node)
     if node.op is ops.holds:
         flag = node.args[0]
         return ops.holds(flag.args[0] if flag.op is ops.invert else ops.invert(flag))

@@ -16,7 +16,7 @@ from dl2c.frontend.vnnlib.decimals import Number
 from dl2c.frontend.vnnlib.declared_tensors import DeclaredTensors
 from dl2c.frontend.vnnlib.syntax import Bracketed, Misread, quoted
 from dl2c.ir import graph, ops
-from dl2c.ir.negation import pushed_inward
+from dl2c.ir.negation import opposite, pushed_inward
 from dl2c.ir.node import Node, Op
 from dl2c.ir.patterns import QUANTIFIERS, addends
 from dl2c.ir.types import REAL, TRUTH, Type
@@ -81,11 +81,18 @@ class AssertionReader:
         if head in _CONNECTIVES:
             return joined(_CONNECTIVES[head], [self._formula(form, index) for index in operands])
         if (head == "not" and len(operands) == 1) or (head == "=>" and len(operands) > 1):
-            self._has_negation = True
             *given, last = [self._formula(form, index) for index in operands]
-            return ops.or_(*map(ops.not_, given), last) if given else ops.not_(last)
+            if not given:
+                return self._negated(last)
+            return joined(ops.or_, [*map(self._negated, given), last])
         hint = "a formula is a comparison, (and ...), (or ...), (not A) or (=> A B)"
         raise Misread(f"{quoted(head)} gives no supported formula here", form.start, 0, hint)
+
+    def _negated(self, formula: Node) -> Node:
+        if formula.op is ops.compare:
+            return opposite(formula)
+        self._has_negation = True  # pushed inward at the end, so that nested ones take one walk
+        return ops.not_(formula)
 
     def _term(self, outer: Bracketed, item: int) -> Node:
         form = outer[item]
