@@ -57,7 +57,7 @@ class Constraint(Exported, Generic[Keywords]):
         self.signature, self.plan, self.searches = signature, loss, searches
         self.__signature__ = inspect.signature(keywords).replace(return_annotation=Result)
         self.variables = [variable for search in searches for variable in search.variables]
-        self._needs_full_precision = any(x.needs_full_precision for x in self.variables)
+        self._checked_keys = {key for search in searches for key in search.checked_keys}
         self.records = records_of([*signature.bindings, *self.variables])
         self._witness_names = [*(variable.name for variable in self.variables), *defined]
         self._witnesses, self._verdicts = witnesses, verdicts
@@ -220,9 +220,10 @@ class Constraint(Exported, Generic[Keywords]):
         env.backend = self.backend
         if self.searches and not env.is_placed:
             env.place(search_device(env, self.signature))
-        if self._needs_full_precision:
+        if self._checked_keys:
             dtypes = [x for own in self.searches for x in own.model_precisions(env, self.signature)]
-            widen(env, self.variables, dtypes, self.signature)
+            by_key = {x.key: dtype for x, dtype in zip(self.variables, dtypes, strict=True)}
+            widen(env, by_key, self._checked_keys, self.signature)
         return env
 
     def witness(self, env: Env) -> dict[str, Tensor]:

@@ -251,10 +251,10 @@ class Query(_Runnable):
 
         assert env.dtype
         dtypes = [variable.precision(env.dtype, env) for variable in self._search.variables]
-        if any(x.needs_full_precision for x in self._search.variables):
-            widen(env, self._search.variables, dtypes, self._signature)
-            pairs = zip(self._search.variables, dtypes, strict=True)
-            dtypes = [env.widest if x.needs_full_precision else dtype for x, dtype in pairs]
+        if keys := self._search.checked_keys:
+            by_key = {x.key: own for x, own in zip(self._search.variables, dtypes, strict=True)}
+            widen(env, by_key, keys, self._signature)
+            dtypes = [env.widest if key in keys else own for key, own in by_key.items()]
         generator = seeded(options.seed, env.device)
         models = {name: env[name] for name in self._signature.models}
         problem, _ = self._search.problem(env, models, dtypes, generator, folds=False)

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from dl2c_runtime.env import BATCH, CPU, Env
+from dl2c_runtime.models.calls import Call
 from dl2c_runtime.models.placement import placement
 from dl2c_runtime.models.pullbacks import TapedCall
 from dl2c_runtime.network.runners import Networks, Traces
@@ -42,6 +44,17 @@ class Search:
     history: History = field(default_factory=History, repr=False)
     # For a rule with no input whose box never changes: the last call's form, and what draws points.
     constant_box: tuple[object, Any] | None = field(default=None, repr=False)
+
+    @cached_property
+    def checked_keys(self) -> set[str]:
+        """The variables that must pass a check, which all the points of a narrow type may fail."""
+        steps = self.condition.steps if self.condition else ()
+        has_condition = bool(steps) and not any(isinstance(step, Call) for step in steps)
+        return {
+            variable.key
+            for variable in self.variables
+            if has_condition or [own.kind for own in variable.within] not in ([], ["ball"])
+        }
 
     def problem(
         self,

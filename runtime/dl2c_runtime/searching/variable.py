@@ -4,7 +4,6 @@ import importlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -58,11 +57,6 @@ class Variable:
     @property
     def inhabited_key(self) -> str:
         return f"{self.key}.inhabited"
-
-    @cached_property
-    def needs_full_precision(self) -> bool:
-        """Whether the rule checks a restriction that the points of a narrower type may all fail."""
-        return any(own.kind in ("levels", "union", "total", "order") for own in self.within)
 
     def sample_shape(self, env: Env) -> list[int]:
         return self.shape(*[env[size] for size in self.sizes])

@@ -70,7 +70,11 @@ class WholeClimb(NamedTuple):
         keys = [variable.key for variable in space.variables]
         if len(keys) != 1 or [*call.arguments] != keys or call.lead or len(call.outputs) != 1:
             return None
-        if not stage.loops or (PATH.failure and space.env.backend == "auto"):
+        if (
+            not stage.loops
+            or space.env.model_dtypes
+            or (PATH.failure and space.env.backend == "auto")
+        ):
             return None
         env, output = space.placed(points), call.outputs[0]
         network = state.networks.dense(call, env[call.model], env[keys[0]])

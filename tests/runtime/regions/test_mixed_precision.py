@@ -18,6 +18,9 @@ DOMAINS = {
     "equality": "z[2]: z[0] in [0, 1] and 3 * z[1] = 2.1 ->",
     "total": "z[2]: z in [0, 1] and sum(z) = 0.7 ->",
     "computed total": "z[2]: z in [0, 1] and sum(z) = x[0] + 0.2 ->",
+    "ellipsoid": "z[2]: sum(((z - 0.7) / [0.0001, 0.0002]) ** 2) <= 1 ->",
+    "sparse": "z[2]: z in [0, 0.75] and count(z != 0.7) <= 1 and z[0] <= 0.1 ->",
+    "two balls": "z[2]: norm2(z - 0.7) <= 0.0001 and norm1(z - 0.7) <= 0.0001 ->",
     "order": "z[2]: z in [0.7, 0.7001] and z[0] < z[1] ->",
 }
 HALF, BRAIN, SINGLE, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -56,6 +59,14 @@ def test_audits_proofs_and_queries_agree(data, weights):
     assert proof.refuted.tolist() == [True, False] and not proof.proved[0]
     text = "find z[2] where z[0] in [0, 1], z[1] in {0.1, 0.7}, N(z)[0] >= 0.6"
     assert dl2c.query(text, {"N": model}, timeout=2, seed=0).found
+
+
+@pytest.mark.parametrize("dtype", [HALF, BRAIN], ids=str)
+def test_an_equality_that_is_no_region_can_be_met(dtype):
+    body = "z in [0, 1] and z[1] = z[0] + 0.3 -> N(z) <= x[1]"
+    c = dl2c.compile(f"model N -> real input x: real[3] constraint c: forall z[2]: {body}").c
+    x = torch.tensor([[0, 0.1, 0]] * 8, dtype=dtype)
+    assert not c.options(seed=0)(N=second(dtype), x=x).satisfied.any()
 
 
 def test_a_function_gets_the_precision_of_the_data():
