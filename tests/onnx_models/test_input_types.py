@@ -185,4 +185,4 @@ def test_a_classifier_gives_a_spec_its_scores_and_a_property_its_outputs_in_orde
     ],
 )
 def test_only_a_bound_on_an_image_makes_255_white(query, white):
-    assert querying._white(compiler.query_outline(compiler.Source(f"find {query}"))) == white
+    assert querying._white_level(compiler.query_outline(compiler.Source(f"find {query}"))) == white
