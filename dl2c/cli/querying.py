@@ -163,6 +163,7 @@ def _as_json(answer: Any) -> dict[str, Any]:
 
     document = {
         "status": answer.status,
+        "proved": answer.proved,
         "seconds": answer.seconds,
         "values": {name: tensor.tolist() for name, tensor in answer.values.items()},
         "returned": [tensor.tolist() for tensor in answer.returned],

@@ -38,11 +38,12 @@ class OuterRegion:
     strict_ends: Sequence[bool]  # whether reals may lie beyond its last floats, on each side
     has_strict_tables: bool  # the same for the ends of its levels and unions
     only_shifts: bool  # exact values, as `x + eps` does
+    is_decimal: bool  # so even an element that is left with one float stands for more reals
 
 
 class _Builder(PlanBuilder):
     def results(self, name: str, nodes: Sequence[Node]) -> Results:
-        roots = graph.merged(lower_nested(list(nodes), BOOLEAN))
+        roots = graph.rewrite(graph.merged(lower_nested(list(nodes), BOOLEAN)), _as_nan_test)
         keys = [f"#{name}{place}" for place in range(len(roots))]
         given = (x for x in graph.walk(roots) if x.op in ops.BINDINGS and x.batched)
         reads = list(dict.fromkeys(x["key"] for x in given))
@@ -50,6 +51,14 @@ class _Builder(PlanBuilder):
 
     def _is_normalised(self, output: Node) -> bool:
         return False  # the rule's own call checks that
+
+
+def _as_nan_test(node: Node) -> Node | None:
+    """`a < b or b <= a` says only that neither is NaN, which bounds can tell even near a tie."""
+    if node.op is not ops.either or {x.op for x in node.args} != {ops.lt, ops.le}:
+        return None
+    first, second = (x.args for x in node.args)
+    return ops.both(*(ops.eq(x, x) for x in first)) if first == second[::-1] else None
 
 
 class Claim:
@@ -88,7 +97,11 @@ class Claim:
                 for ends in ([variable.lower], [variable.upper], limits)
             )
             results = self.results("end", outward(list(parts.values())))
-            flags = has_strict_tables, only_shifts(list(parts.values()))
+            flags = (
+                has_strict_tables,
+                only_shifts(list(parts.values())),
+                is_vnnlib(self._spec.source),
+            )
             found.append(OuterRegion(variable, list(parts), results, strict, *flags))
         return found
 

@@ -117,7 +117,7 @@ class DomainBuilder:
         restrictions = tuple(filter(None, found))
         grain, wider = (
             Region(box, restrictions).grain,
-            _with_next(box, member.dtype, outer.strict_ends),
+            _with_next(box, member.dtype, outer.strict_ends, outer.is_decimal),
         )
         if grain is not None:  # no value lies between whole numbers
             wider = Box(*(a.where(grain > 0, b) for a, b in zip(box, wider, strict=True)))
@@ -143,7 +143,7 @@ class DomainBuilder:
         if "lowers" in values:
             table = on_floats(Box(values["lowers"], values["uppers"]), dtype)
             values["lowers"], values["uppers"] = _with_next(
-                table, dtype, [outer.has_strict_tables] * 2
+                table, dtype, [outer.has_strict_tables] * 2, outer.is_decimal
             )
         within = Within(limit.kind, {name: name for name in values}, settings)
         return within.build(box, self._tracer.env.holding(values))
@@ -172,14 +172,15 @@ def on_floats(box: Box, dtype: torch.dtype) -> Box:
     return Box(lower.double(), above.where(nearest.upper < box.upper, nearest.upper).double())
 
 
-def _with_next(box: Box, dtype: torch.dtype, sides: Sequence[bool]) -> Box:
+def _with_next(box: Box, dtype: torch.dtype, sides: Sequence[bool], moves_points: bool) -> Box:
     """Moves these sides out by one float. A strict bound of 0 has skipped the denormals too."""
     ends = list(box)
     for side, new in enumerate(next_outward(Box(*(end.to(dtype) for end in box)))):
         if sides[side]:
             inward = ends[side] * (-1 if side else 1)
             new = new.double().masked_fill((inward > 0) & (inward <= _LEAST_NORMAL), 0)
-            ends[side] = new.where(inward.isfinite(), ends[side])
+            is_moved = inward.isfinite() & ((box.lower != box.upper) | moves_points)
+            ends[side] = new.where(is_moved, ends[side])
     return Box(*ends)
 
 

@@ -222,6 +222,13 @@ def test_a_small_discrete_domain_is_proved_whatever_the_model():
     assert found.proved.tolist() == [False, True, False] and not found.undecided.any()
 
 
+def test_a_strict_condition_leaves_a_domain_discrete():
+    text = """record Row { size: real  garden: bool }  model N -> real  input x: Row
+        constraint c: forall z like x except garden: z.garden -> N(z) >= N(x)"""
+    x = torch.tensor([[0.3, 0], [7.1, 1]])
+    assert proof(text, N=lambda z: torch.tensor(z.sum(1).tolist()), x=x).proved.all()
+
+
 def test_records_and_several_claims():
     text = """record Row { a: real in [0, 10]  b: int in [0, 3]  c: onehot {u, v, w} }
         model N -> real  input x: Row
