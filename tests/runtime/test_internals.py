@@ -135,6 +135,8 @@ def test_a_module_keeps_its_parts_where_they_are_looked_for():
     assert vars(model)[torch_internals.CHILDREN] == {"0": norm}
     assert vars(norm)[torch_internals.PARAMETERS]["bias"] is norm.bias
     assert vars(norm)[torch_internals.BUFFERS]["running_var"] is norm.running_var
+    traced = torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(1, 2))
+    assert getattr(traced, torch_internals.PARAMETERS)["bias"] is traced.bias
     wrapper = torch.compile(model, backend="eager")
     assert wrapper.get_submodule(torch_internals.COMPILED_CHILD) is model
     model.compile(backend="eager")

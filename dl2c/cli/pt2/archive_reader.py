@@ -110,7 +110,7 @@ class ExportedModel(nn.Module):
         owner: nn.Module = self
         *parents, name = path.split(".")
         for parent in parents:
-            if parent not in vars(owner)[CHILDREN]:
+            if parent not in getattr(owner, CHILDREN):
                 owner.add_module(parent, nn.Module())
             owner = owner.get_submodule(parent)
         if is_weight:

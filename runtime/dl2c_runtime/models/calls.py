@@ -27,6 +27,7 @@ from dl2c_runtime.models.layers import (
 )
 from dl2c_runtime.pages import cloned
 from dl2c_runtime.probabilities import RangeCheck, refuse_probabilities
+from dl2c_runtime.torch_internals import CHILDREN, PARAMETERS
 
 
 @dataclass(frozen=True)
@@ -217,8 +218,8 @@ def first_weight(model: Any) -> Tensor | None:
     if not isinstance(model, nn.Module):
         return None
     # It is asked several times in a call, and `parameters()` is slow to start.
-    for module in (model, next(iter(model._modules.values()), None)):
-        for weight in module._parameters.values() if module is not None else ():
+    for module in (model, next(iter(getattr(model, CHILDREN).values()), None)):
+        for weight in getattr(module, PARAMETERS).values() if module is not None else ():
             if weight is not None and weight.is_floating_point():
                 return weight
     return next((weight for weight in model.parameters() if weight.is_floating_point()), None)

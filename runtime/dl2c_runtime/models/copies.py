@@ -124,9 +124,9 @@ class Copier:
         # The flag is set directly, since an overridden train() may do more, such as merge weights.
         changes: dict[str, Any] = {"training": False}
         if isinstance(module, NormLayer):  # it writes no buffer in eval mode
-            self._copies |= {id(x): x for x in vars(module)[BUFFERS].values()}
+            self._copies |= {id(x): x for x in getattr(module, BUFFERS).values()}
         elif isinstance(module, nn.RNNBase):  # cuDNN differentiates it only in training mode
-            self._copies |= {id(x): x for x in vars(module)[PARAMETERS].values()}
+            self._copies |= {id(x): x for x in getattr(module, PARAMETERS).values()}
             changes = {"training": True, "dropout": 0.0}
         state = vars(module).copy()
         for name, value in state.items():  # most are plain, or hold no hooks yet
