@@ -72,7 +72,10 @@ class Attempt:
         return self._closed.all(0)
 
     def work(self) -> Work[None]:
-        """The driver's own gradient mode comes back whenever the work pauses."""
+        """Yields the cost of each piece of the proof before doing it.
+
+        The driver's own gradient mode comes back whenever the work pauses.
+        """
         steps = self._in_turn()
         while True:
             with torch.no_grad():
@@ -82,7 +85,7 @@ class Attempt:
             yield seconds
 
     def _in_turn(self) -> Work[None]:
-        """Every claim gets a round with a small quota before any gets a larger one."""
+        """Gives every claim a round with a small quota, before any gets a larger one."""
         rounds = [self._rounds(place, claim) for place, claim in enumerate(self._claims)]
         while rounds:
             for own in list(rounds):
@@ -224,7 +227,7 @@ class Attempt:
         return None
 
     def _note(self, goal: Goal, outcome: Outcome) -> None:
-        """A point at which the claim is known to fail is kept until it has been searched."""
+        """Keeps a point at which the claim is known to fail, until it has been searched."""
         if outcome.suspects and len(outcome.suspects[0]):
             owners, points, bounds = outcome.suspects
             new = owners, goal.domain.points(points), bounds.double()

@@ -53,7 +53,7 @@ class Gates:
         self._arrange(int(root.item()), device)
 
     def values(self, gaps: Tensor) -> Tensor:
-        """The gap of each slot, along the last axis."""
+        """Returns the gap of each slot, along the last axis."""
         ends = gaps.new_tensor([-torch.inf, torch.inf]).expand(*gaps.shape[:-1], 2)
         values = torch.cat([ends, gaps], -1)
         for is_conjunction, inputs in self._rows:
@@ -65,12 +65,12 @@ class Gates:
         return self.values(gaps)[..., self._root]
 
     def open_gaps(self, gaps: Tensor) -> Tensor:
-        """Which gaps are above 0, and part of why the formula's is."""
+        """Flags the gaps that are above 0 and that help to keep the formula's gap above 0."""
         is_open = self.values(gaps) > 0
         return self._downward(is_open[:, self._root], lambda row: is_open[:, row.inputs])
 
     def necessary(self, gaps: Tensor) -> Tensor:
-        """Of the gaps that hold, those that would make the formula fail on their own."""
+        """Flags the gaps that hold, and whose failure alone would make the formula fail."""
         holds = self.values(gaps) <= 0
 
         def passed(row: _Row) -> Tensor:

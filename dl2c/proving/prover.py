@@ -65,7 +65,10 @@ class Prover:
         points: int = 0,
         is_brief: bool = False,
     ) -> Proof:
-        """On Ctrl-C, the exception's `partial` holds what was known by then, or None."""
+        """Proves or refutes the rule for each sample.
+
+        On Ctrl-C, the exception's `partial` holds what was known by then, or None.
+        """
         began, runs = time.perf_counter(), list[_Run]()
         deadline = began + (math.inf if seconds is None else seconds)
         env = constraint.bound(bindings)
@@ -143,7 +146,9 @@ class _Run:
         self._note_refuted()
 
     def _search_further(self, work: float | None) -> None:
-        """An audit's search at first, and then restarts that cost a share of the proof's work."""
+        """Runs an audit's search at first, and then restarts that cost a share of the
+        proof's work.
+        """
         if work is None:
             return self._search(adaptive=True)
         step = _SECONDS_A_STEP + 3 * len(self._undecided) * self._attempt.seconds_a_point
@@ -151,7 +156,7 @@ class _Run:
             self._search(steps=_RESTART_STEPS, restarts=1, adaptive=False)
 
     def _search(self, **changes: Any) -> None:
-        """In parts that grow while they stay short, so that it can stop on time."""
+        """Searches in parts that grow while they stay short, so that it can stop on time."""
         samples, size = self._undecided, _FIRST_SAMPLES
         while len(samples) and not self._is_late:
             self._refuter.search(samples[:size], **changes)

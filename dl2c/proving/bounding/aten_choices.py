@@ -108,14 +108,20 @@ def nextafter(x: Bounded, toward: Bounded) -> Bounded:
 
 @elementwise("nan_to_num", is_exact=True)
 def nan_to_num(x: Bounded, *_: Any, **__: Any) -> Bounded:
-    """Whatever might not be finite has NaN for bounds, and so proves nothing."""
+    """Bounds `nan_to_num`.
+
+    Whatever might not be finite has NaN for bounds, and so proves nothing.
+    """
     return enclosed([x], lambda own: Box(*(end + end * 0 for end in own)), x)
 
 
 def truth(
     inputs: list[Bounded], surely: Callable[..., Tensor], never: Callable[..., Tensor]
 ) -> Bounded:
-    """Both functions must be false at NaN."""
+    """Bounds a truth value from tests of whether it `surely` or `never` holds.
+
+    Both functions must be false at NaN.
+    """
 
     def enclose(*own: Box) -> Box:
         dtype = own[0].lower.dtype

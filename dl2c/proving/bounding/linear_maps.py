@@ -40,7 +40,9 @@ class Dense(LinearMap):
         return self._product(rows, weight.view(self._stack, self.fan_in, self.fan_out).mT)
 
     def channels(self, size: int) -> Tensor | None:
-        """The element of a bias that each of the `size` results would get, if it can have one."""
+        """Returns the element of a bias that each of the `size` results would get, if it can have
+        one.
+        """
         return (
             torch.arange(size, device="cpu") % self.fan_out if self._stack == 1 and size else None
         )
@@ -50,7 +52,10 @@ class Dense(LinearMap):
         return weight if weight.shape == shape else weight.reshape(shape)
 
     def with_bias(self, values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """As the layer itself computes it, with a `shaped` weight. The result is not flattened."""
+        """Computes the layer as it does itself, with a `shaped` weight.
+
+        The result is not flattened.
+        """
         if values.shape[1:] != (self.fan_in,):
             values = values.reshape(-1, self.fan_in)
         return values @ weight if bias is None else torch.addmm(bias, values, weight)
@@ -78,7 +83,7 @@ def _suits_onednn(*operands: Tensor) -> bool:
 
 
 def _in_usual_count(rows: Tensor, least_step: int) -> Tensor:
-    """With rows of zeros added, so that oneDNN meets few shapes."""
+    """Pads with rows of zeros, so that oneDNN meets few shapes."""
     step = max(least_step, 1 << max(0, len(rows).bit_length() - 3))
     return (
         functional.pad(rows, (0, 0, 0, -len(rows) % step))
@@ -88,7 +93,10 @@ def _in_usual_count(rows: Tensor, least_step: int) -> Tensor:
 
 
 def _matrix_product(rows: Tensor, matrix: Tensor) -> Tensor:
-    """oneDNN can be twice as fast as torch's default, but compiles anew for each shape."""
+    """Multiplies the rows by the matrix.
+
+    oneDNN can be twice as fast as torch's default, but compiles anew for each shape.
+    """
     count = len(rows)
     if (
         count < _ROWS_A_SHAPE
@@ -135,7 +143,9 @@ class Convolution(LinearMap):
         return torch.arange(size, device="cpu") // math.prod(self._result[2:]) % self._result[1]
 
     def shaped(self, weight: Tensor) -> Tensor:
-        """With channels last, which the images then follow, a convolution need not reorder them."""
+        """Returns the weight with channels last, so that a convolution need not reorder the
+        images.
+        """
         layout = torch.channels_last if len(self._kernel) == 4 else torch.contiguous_format
         return weight.reshape(self._kernel).clone(memory_format=layout)
 
@@ -156,7 +166,9 @@ class Convolution(LinearMap):
         return values.reshape(-1, *self._input[1:])
 
     def _by_phases(self, images: Tensor, kernel: Tensor) -> Tensor:
-        """The transpose as a forward convolution for each offset within a stride. It is faster."""
+        """Computes the transpose as a forward convolution for each offset in a stride, for
+        speed.
+        """
         strides, paddings = (list(x) * (2 // len(x)) for x in self._settings[:2])
         taps = [-(-size // stride) for size, stride in zip(kernel.shape[2:], strides, strict=True)]
         extra = [n * s - k for n, s, k in zip(taps, strides, kernel.shape[2:], strict=True)]

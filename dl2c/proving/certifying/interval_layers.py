@@ -221,7 +221,8 @@ _apply_layer, _apply_differences = map(direct_apply, (_LayerStep, _DifferenceSte
 
 
 def unless_overflowing(radii: list[Tensor], lanes: int) -> Tensor:
-    """A column of zeros, with NaN for each lane in which a layer's sum might have overflowed.
+    """Returns a column of zeros, with NaN for each lane in which a layer's sum might have
+    overflowed.
 
     Each of the negated radii holds several roundings of the sum of its terms' sizes.
     """

@@ -252,7 +252,7 @@ def _of_each_lane(box: Box, lanes: int, size: int) -> Box:
 
 
 def _linear_tail(target: Quantity) -> list[Quantity]:
-    """What a shallow linear bound on the target passes through."""
+    """Returns what a shallow linear bound on the target passes through."""
     return operands_first([target], _linear_operands)
 
 
