@@ -138,7 +138,7 @@ def test_the_loss_its_gradient_and_decode_are_exact(seed):
 @pytest.mark.parametrize("seed", range(100, 124))
 def test_the_solver_is_exact(seed, monkeypatch):
     def refuse(*arguments):
-        raise dl2c.decoding.terms.TooLarge
+        raise dl2c.decoding.terms.TooMuchWork
 
     monkeypatch.setattr(dl2c.decoding.diagram.Compiler, "compiled", refuse)
     if seed % 2:  # so that conjuncts are added only once they fail

@@ -132,7 +132,7 @@ def test_an_output_can_stand_for_a_model_that_is_called_once():
     )
     with pytest.raises(TypeError, match="is missing y;"):
         RULES.sure(N=logits)
-    with pytest.raises(TypeError, match="only a model that a rule calls once"):
+    with pytest.raises(TypeError, match="only where a rule calls it once"):
         RULES.robust(N=logits, **given)
 
 
@@ -185,7 +185,8 @@ def test_the_plain_loop(examples, capsys):
     import stack_plain
 
     stack_plain.main(epochs=2)
-    assert float(capsys.readouterr().out.split()[-2].rstrip("%")) > 50  # the accuracy
+    row = next(x for x in capsys.readouterr().out.splitlines() if x.endswith("  robust"))
+    assert float(row.split()[-2].rstrip("%")) > 50  # the accuracy
 
 
 def test_lightning(examples):
