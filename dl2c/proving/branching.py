@@ -131,6 +131,8 @@ class Bounder:
             ends = (torch.cat([x.expand(len(branches), -1) for x in side], 1) for side in sides)
             branches.floors, branches.ceilings = without_nan(Box(*ends))
         branches.gaps = torch.minimum(branches.gaps, goal.tested(at[goal.gaps].upper))
+        # A fixed atom that is false must not hide how far the others are from holding.
+        branches.gaps = branches.gaps.masked_fill(~goal.moves & (branches.gaps > 0), torch.inf)
         # Bounds that cross show that no point is left.
         is_empty = (branches.floors > branches.ceilings).any(1, keepdim=True)
         branches.gaps = branches.gaps.masked_fill(is_empty, -torch.inf)

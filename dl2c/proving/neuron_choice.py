@@ -9,9 +9,9 @@ from dl2c.proving.bounding.activations import Activation, Relu
 from dl2c.proving.bounding.relaxation import SECONDS_A_STEP, LinearBound, Work
 from dl2c.proving.tuning import Tuning
 
-CANDIDATES = 8
+_CANDIDATES = 8
 _LOWER_LINE = 0.5  # how much a neuron counts if the bound uses its lower line, which can be tuned
-WORSE_CHILD = 0.3  # how much the smaller of the two children's gains counts
+_WORSE_CHILD = 0.3  # how much the smaller of the two children's gains counts
 
 
 def best_neurons(
@@ -27,7 +27,7 @@ def best_neurons(
     weights = torch.cat([bound.rows.get(x, none)[:, 0].expand(-1, x.size) for x in activations], 1)
     gaps = torch.cat([at.note(x, x.lines).added_offset.expand(lanes, -1) for x in activations], 1)
     losses = torch.maximum(weights, -_LOWER_LINE * weights).mul_(gaps).nan_to_num_(0.0, 0.0)
-    losses, neurons = losses.topk(min(CANDIDATES, losses.shape[1]))
+    losses, neurons = losses.topk(min(_CANDIDATES, losses.shape[1]))
 
     count = neurons.shape[1]
     yield at.computation.seconds(tuning.target, 2 * lanes * count) + 20 * SECONDS_A_STEP
@@ -42,7 +42,7 @@ def best_neurons(
     least, most = (
         (bound.value - trials.value).nan_to_num(0.0).unflatten(1, (2, count)).aminmax(dim=1)
     )
-    gains = (most + WORSE_CHILD * least).where(is_relu, losses).where(losses > 0, -torch.inf)
+    gains = (most + _WORSE_CHILD * least).where(is_relu, losses).where(losses > 0, -torch.inf)
     neurons = neurons.gather(1, gains.argsort(dim=1, descending=True))
     sizes = weights.abs_()
     return neurons, 1.2 * (sizes.gather(1, neurons) + sizes.mean(1, keepdim=True)), losses[:, 0]
