@@ -10,17 +10,18 @@ from dl2c.proving.bounding.relaxation import SECONDS_A_STEP, LinearBound, Work
 from dl2c.proving.tuning import Tuning
 
 _CANDIDATES = 8
-_LOWER_LINE = 0.5  # how much a neuron counts if the bound uses its lower line, which can be tuned
+_LOWER_LINE = 0.1  # how much a neuron counts if the bound uses its lower line, which can be tuned
 _WORSE_CHILD = 0.3  # how much the smaller of the two children's gains counts
 
 
 def best_neurons(
     tuning: Tuning, bound: LinearBound, activations: Sequence[Activation]
-) -> Work[tuple[Tensor, Tensor, Tensor]]:
-    """For each lane's one row: neurons with the best first, and a scale for each one's multiplier.
+) -> Work[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """Returns the neurons that are worth splitting for each lane's one row, with the best first.
 
-    Also the most that the bound loses at any one neuron. A neuron is a place among the elements of
-    all the activations.
+    A neuron is a place among the elements of all the activations. Each comes with a scale for its
+    multiplier, and with how far its coefficient is below 0 on that scale. The last result is the
+    most that the bound loses at any one neuron.
     """
     at, lanes = tuning.at, len(tuning.rows)
     none = tuning.rows.new_zeros(lanes, 1, 1)
@@ -44,5 +45,6 @@ def best_neurons(
     )
     gains = (most + _WORSE_CHILD * least).where(is_relu, losses).where(losses > 0, -torch.inf)
     neurons = neurons.gather(1, gains.argsort(dim=1, descending=True))
-    sizes = weights.abs_()
-    return neurons, 1.2 * (sizes.gather(1, neurons) + sizes.mean(1, keepdim=True)), losses[:, 0]
+    own = weights.gather(1, neurons)
+    scales = 1.2 * (own.abs() + weights.abs().mean(1, keepdim=True))
+    return neurons, scales, (-own / scales).nan_to_num(0.0).relu(), losses[:, 0]

@@ -17,7 +17,7 @@ from dl2c.proving.neuron_choice import best_neurons
 from dl2c.proving.tuning import Tuning
 
 _ROOT_STEPS, _NEURON_STEPS, _RATE = 20, 12, 0.35
-_BRANCH_STEPS = 3, 10  # the branches that the first steps close take no part in the others
+_BRANCH_STEPS = 4, 24  # the branches that the first steps close take no part in the others
 _FEWEST = 64  # branches, below which a step costs no less
 
 
@@ -116,29 +116,34 @@ class NeuronSplits:
             return self._split_inputs(branches, bound.slopes)
         values = self._goal.gates(branches.gaps)
         suspects = branches.owners, at.top(bound)[:, 0], values
-        neurons, scales, loss = yield from best_neurons(tuning, bound, self._activations)
+        neurons, scales, falls, loss = yield from best_neurons(tuning, bound, self._activations)
         can_split = loss > 1e-3 * values.clamp(max=1)
         outcome = self._split_inputs(branches.take(~can_split), bound.slopes[~can_split])
         order = values.argsort()  # the worst come first in the next step
         order = order[can_split[order]]
-        branches, neurons, scales = branches.take(order), neurons[order], scales[order]
-        branches = self._halved(branches, neurons[:, :1], scales[:, :1])
+        choices = [x[order] for x in (neurons, scales, falls)]
+        branches = self._halved(branches.take(order), *(x[:, :1] for x in choices))
         if 2 * len(branches) <= _FEWEST and neurons.shape[1] > 1:
-            second = (x[:, 1:2].repeat_interleave(2, 0) for x in (neurons, scales))
+            second = (x[:, 1:2].repeat_interleave(2, 0) for x in choices)
             branches = self._halved(branches, *second)
         children = Branches.joined([outcome.children, branches])
         return replace(outcome, children=children, suspects=suspects)
 
-    def _halved(self, branches: Branches, neurons: Tensor, scales: Tensor) -> Branches:
+    def _halved(
+        self, branches: Branches, neurons: Tensor, scales: Tensor, falls: Tensor
+    ) -> Branches:
         twins, places = branches.doubled(), self._operands[neurons]
         lower, upper = branches.floors.gather(1, places), branches.ceilings.gather(1, places)
         bends_at_0 = self._is_relu[neurons] | (upper - lower < 4 * torch.minimum(-lower, upper))
         middle = (lower / 2 + upper / 2).masked_fill(bends_at_0, 0)
         twins.ceilings[::2].scatter_(1, places, torch.minimum(middle, upper))
         twins.floors[1::2].scatter_(1, places, torch.maximum(middle, lower))
+        slopes = branches.knobs.gather(1, neurons).clamp(max=1)
         for side, sign in enumerate((-1, 1)):
             twins.pulls[side::2].scatter_(1, neurons, sign * scales)
-            twins.knobs[side::2].scatter_(1, neurons, 0)
+            # This multiplier gives the neuron the slope that it had, if it was on its lower line.
+            start = falls * (1 - slopes if side else slopes)
+            twins.knobs[side::2].scatter_(1, neurons, start)
         return twins
 
     def _split_inputs(self, branches: Branches, slopes: Tensor | None) -> Outcome:

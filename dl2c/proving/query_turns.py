@@ -12,6 +12,7 @@ _SHARE, _HOPELESS_SHARE = 10.0, 0.5
 _RAMP = 0.1  # with many variables, the share reaches 1 after this much work by the search
 _TRIAL, _LEAST_PROGRESS = 5.0, 1e-4  # by this much work, that share of the tree must have closed
 _SHORTEST_TURN = 0.02
+_HEAD_START = 0.05  # about the work that the search has done before the first turn
 
 
 class QueryTurns:
@@ -19,7 +20,8 @@ class QueryTurns:
         self._attempt, self._has_few = attempt, has_few
         self._steps = attempt.work()
         self._next: float | None = 0.0  # the cost of the proof's next step, or None if it has ended
-        self._credit = self._searched = self._work = 0.0
+        self._credit = self._searched = _HEAD_START
+        self._work = 0.0
 
     @property
     def is_proved(self) -> bool:

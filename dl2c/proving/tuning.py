@@ -16,7 +16,7 @@ from dl2c.proving.bounding.quantities import Backward, Quantity, dot
 from dl2c.proving.bounding.relaxation import LinearBound, Relaxation, Work
 from dl2c.proving.bounding.rounding_errors import magnitude
 
-_MOMENTUM, _MEMORY, _DECAY = 0.6, 0.99, 0.93
+_MOMENTUM, _MEMORY, _DECAY = 0.6, 0.99, 0.95
 _GROWTH = 0.5  # of a step, for each unit of a multiplier, since an empty branch needs a large one
 
 
