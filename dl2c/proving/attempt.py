@@ -155,10 +155,10 @@ class Attempt:
             if not len(self._open(place)):
                 return
             splits: Splits = (
-                InputSplits(bounder, most) if has_few else NeuronSplits(bounder, most, number > 0)
+                InputSplits(bounder, most) if has_few else NeuronSplits(bounder, most, number)
             )
             quota = _FIRST_QUOTA * _QUOTA_GROWTH**number if has_few or number else 0
-            is_alone = len(self._open(place)) == 1 and (has_few or number > 0)
+            is_alone = len(self._open(place)) == 1 and (has_few or number > 1)
             yield from self._round(place, goal, splits, torch.inf if is_alone else quota)
             yield _END_OF_ROUND
 

@@ -10,24 +10,23 @@ from dl2c.proving.bounding.relaxation import SECONDS_A_STEP, LinearBound, Work
 from dl2c.proving.tuning import Tuning
 
 _CANDIDATES = 8
-_LOWER_LINE = 0.1  # how much a neuron counts if the bound uses its lower line, which can be tuned
 _WORSE_CHILD = 0.3  # how much the smaller of the two children's gains counts
 
 
 def best_neurons(
-    tuning: Tuning, bound: LinearBound, activations: Sequence[Activation]
+    tuning: Tuning, bound: LinearBound, activations: Sequence[Activation], lower_line: float
 ) -> Work[tuple[Tensor, Tensor, Tensor, Tensor]]:
     """Returns the neurons that are worth splitting for each lane's one row, with the best first.
 
     A neuron is a place among the elements of all the activations. Each comes with a scale for its
     multiplier, and with how far its coefficient is below 0 on that scale. The last result is the
-    most that the bound loses at any one neuron.
+    most that the bound loses at any one neuron, with one on its lower line counted by `lower_line`.
     """
     at, lanes = tuning.at, len(tuning.rows)
     none = tuning.rows.new_zeros(lanes, 1, 1)
     weights = torch.cat([bound.rows.get(x, none)[:, 0].expand(-1, x.size) for x in activations], 1)
     gaps = torch.cat([at.note(x, x.lines).added_offset.expand(lanes, -1) for x in activations], 1)
-    losses = torch.maximum(weights, -_LOWER_LINE * weights).mul_(gaps).nan_to_num_(0.0, 0.0)
+    losses = torch.maximum(weights, -lower_line * weights).mul_(gaps).nan_to_num_(0.0, 0.0)
     losses, neurons = losses.topk(min(_CANDIDATES, losses.shape[1]))
 
     count = neurons.shape[1]

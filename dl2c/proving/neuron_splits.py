@@ -17,7 +17,9 @@ from dl2c.proving.neuron_choice import best_neurons
 from dl2c.proving.tuning import Tuning
 
 _ROOT_STEPS, _NEURON_STEPS, _RATE = 20, 12, 0.35
-_BRANCH_STEPS = 4, 24  # the branches that the first steps close take no part in the others
+# A proof's size has a heavy tail, so two settings take turns: the steps of each stage, after which
+# closed branches leave, and how much a neuron on its lower line counts when one is chosen.
+_BRIEF, _PATIENT = ((3, 10), 0.5), ((4, 24), 0.1)
 _FEWEST = 64  # branches, below which a step costs no less
 
 
@@ -26,10 +28,11 @@ def _tuned(at: Relaxation, target: Quantity, rows: Tensor) -> Work[LinearBound]:
 
 
 class NeuronSplits:
-    def __init__(self, bounder: Bounder, most: int, is_thorough: bool) -> None:
-        """If it `is_thorough`, each neuron's own bounds are tuned before any is split."""
+    def __init__(self, bounder: Bounder, most: int, round_: int) -> None:
+        """From round 1, each neuron's own bounds are tuned before any is split."""
         self._bounder, self._goal, self.most = bounder, bounder.goal, most
-        self._narrowers: list[RowBounder] = [plainly, _tuned] if is_thorough else [plainly]
+        self._narrowers: list[RowBounder] = [plainly, _tuned] if round_ else [plainly]
+        self._steps, self._lower_line = _PATIENT if round_ > 1 else _BRIEF
         path = self._goal.computation.path(self._goal.gaps)
         self._activations = [x for x in reversed(path) if isinstance(x, Activation)]
         starts = itertools.accumulate((x.size for x in bounder.narrowed), initial=0)
@@ -75,7 +78,7 @@ class NeuronSplits:
             return Outcome(branches)
         at = yield from self._bounder.relaxed(branches, None)
         is_early = 2 * len(branches) <= _FEWEST and not branches.pulls.any()
-        for steps in (_ROOT_STEPS,) if is_early else _BRANCH_STEPS:
+        for steps in (_ROOT_STEPS,) if is_early else self._steps:
             yield from self._bound(at, branches, steps)
             lanes = self._bounder.is_open(branches).nonzero()[:, 0]
             if not len(lanes):
@@ -116,7 +119,9 @@ class NeuronSplits:
             return self._split_inputs(branches, bound.slopes)
         values = self._goal.gates(branches.gaps)
         suspects = branches.owners, at.top(bound)[:, 0], values
-        neurons, scales, falls, loss = yield from best_neurons(tuning, bound, self._activations)
+        neurons, scales, falls, loss = yield from best_neurons(
+            tuning, bound, self._activations, self._lower_line
+        )
         can_split = loss > 1e-3 * values.clamp(max=1)
         outcome = self._split_inputs(branches.take(~can_split), bound.slopes[~can_split])
         order = values.argsort()  # the worst come first in the next step

@@ -16,7 +16,7 @@ from dl2c.proving.bounding.quantities import Backward, Quantity, dot
 from dl2c.proving.bounding.relaxation import LinearBound, Relaxation, Work
 from dl2c.proving.bounding.rounding_errors import magnitude
 
-_MOMENTUM, _MEMORY, _DECAY = 0.6, 0.99, 0.95
+_MOMENTUM, _MEMORY, _DECAY = 0.6, 0.99, 0.93
 _GROWTH = 0.5  # of a step, for each unit of a multiplier, since an empty branch needs a large one
 
 
@@ -156,6 +156,7 @@ class Tuning:
         seconds = 2 * self.at.computation.seconds(self.target, self.rows.shape[:2].numel())
         mean, square = torch.zeros_like(self.knobs), torch.zeros_like(self.knobs)
         least = torch.full_like(self.rows[..., 0], torch.inf)
+        decay = max(_DECAY, 1 - 1.2 / max(1, steps))  # so that a long run keeps moving
         for step in range(steps + 1):
             yield seconds
             bound = self.at.linear_bound(self.target, self.rows, self.steps, keeps_rows=True)
@@ -168,7 +169,7 @@ class Tuning:
             square.mul_(_MEMORY).addcmul_(slopes, slopes, value=1 - _MEMORY)
             size = (
                 rate
-                * _DECAY**step
+                * decay**step
                 * (1 - _MEMORY ** (step + 1)) ** 0.5
                 / (1 - _MOMENTUM ** (step + 1))
             )
