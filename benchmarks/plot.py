@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 
 
 def draw(ratios: Mapping[str, Mapping[str, float]], title: str, path: Path) -> None:
-    figure = Figure(figsize=(10, 7), layout="constrained")
-    figure.suptitle(f"Times as fast as the peer: {title}")
     rows = -(-len(ratios) // 2)
+    figure = Figure(figsize=(10, 3.2 * rows), layout="constrained")
+    figure.suptitle(f"Times as fast as the peer: {title}")
     for place, (group, own) in enumerate(ratios.items(), 1):
         axes = figure.add_subplot(rows, 2, place, title=group)
         colours = ["tab:blue" if ratio >= 1 else "tab:orange" for ratio in own.values()]
