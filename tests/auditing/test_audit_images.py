@@ -25,7 +25,8 @@ def save(path, image, **options):
 
 
 def test_sizes_and_modes_read_as_in_torchvision(tmp_path):
-    transforms = pytest.importorskip("torchvision.transforms")
+    from torchvision import transforms
+
     modes = ["RGB", "L", "P", "RGBA", "CMYK", "1"]
     images = [
         Image.fromarray(PIXELS[: 13 - i, : 22 - 3 * i]).convert(x) for i, x in enumerate(modes)
