@@ -63,9 +63,7 @@ class Attempt:
         self.branches = 0  # that have been bounded
         self.closed_share = 0.0  # the sum of the shares of the branches that were closed
         self.can_suggest = True  # a start for every variable
-        self.seconds_a_point = (
-            SECONDS_A_PRODUCT * _LEAST_COST
-        )  # that one evaluation of the claims costs
+        self.seconds_a_point = SECONDS_A_PRODUCT * _LEAST_COST  # of one evaluation of the claims
 
     @property
     def proved(self) -> Tensor:
@@ -123,16 +121,16 @@ class Attempt:
         is_open = ~(upper - lower < torch.inf).all(1) & ~(lower > upper).any(1)
         self._give_up("the region of a searched variable has an open side", is_open.nonzero()[:, 0])
         free = (lower < upper)[self.is_wanted].any(0)
-        is_discrete = not (free & ~goal.domain.is_discrete).any()
+        can_list = not (free & ~goal.domain.is_discrete).any() and free.sum() <= 64
         listing = Enumeration(goal, limits[0])
-        if is_discrete and free.sum() <= 64:
+        if can_list:
             yield from self._round(place, goal, listing, _QUICKLY_LISTED)
         if not len(self._open(place)):
             return
         try:
             goal.trace()
         except Unbounded:
-            if is_discrete and free.sum() <= 64:
+            if can_list:
                 yield from self._round(place, goal, listing, _MOST_LISTED)
             raise
         samples = yield from goal.samples(goal.arithmetic.dtype)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dl2c.ir import ops, sizes
 from dl2c.ir.node import Node
-from dl2c.proving.bounding.aten_table import cast
+from dl2c.proving.bounding.aten_table import in_common_dtype
 from dl2c.proving.bounding.exact_values import Level
 from dl2c.proving.bounding.relaxation import Computation, Relaxation, Work
 from dl2c.proving.bounding.rounding_errors import Arithmetic, Unbounded, halves, shortening
@@ -151,9 +151,7 @@ def sized(shape: sizes.Shape, env: Env) -> tuple[int, ...]:
 def ends_of(gap: Gap, sides: list[Operand]) -> tuple[Bounded, Bounded]:
     """Returns two tensors whose difference, the first minus the second, is the gap."""
     if gap.atom.op is ops.compare:
-        likes = (torch.empty([1][: len(x.shape)], dtype=x.dtype) for x in sides)
-        dtype = torch.result_type(*likes)
-        a, b = (cast(x, dtype) for x in sides)
+        a, b = in_common_dtype(*sides)
         a, b = (b, a) if gap.is_reversed else (a, b)
     else:
         flag = bounded(sides[0])

@@ -17,7 +17,7 @@ from dl2c.proving.bounding.relaxation import (
 from dl2c.proving.bounding.rounding_errors import magnitude
 from dl2c_runtime.regions.box import Box
 
-# Gives the most that each row can reach. Where a bound of 0 is enough, it is told so.
+# Gives the most that each row can reach.
 RowBounder = Callable[[Relaxation, Quantity, Tensor], Work[LinearBound]]
 # A value that only rounding leaves open is not narrowed below this share of its size.
 _TIGHT = 2e-5

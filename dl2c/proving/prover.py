@@ -69,7 +69,7 @@ class Prover:
 
         On Ctrl-C, the exception's `partial` holds what was known by then, or None.
         """
-        began, runs = time.perf_counter(), list[_Run]()
+        began = time.perf_counter()
         deadline = began + (math.inf if seconds is None else seconds)
         env = constraint.bound(bindings)
         models = {name: env[name] for name in constraint.signature.models}
@@ -78,13 +78,13 @@ class Prover:
             own = env.updated({key: detached(x) for key, x in env.items()} | dict(stand_ins))
             if constraint.variables:
                 own[BATCH] = own.batch
-            runs.append(_Run(self.claims, constraint, own, deadline, progress, is_brief))
+            proving = _Run(self.claims, constraint, own, deadline, progress, is_brief)
             try:
-                runs[0].until_decided(math.inf if work is None else work, points, searches)
+                proving.until_decided(math.inf if work is None else work, points, searches)
             except KeyboardInterrupt as interrupt:
-                vars(interrupt)["partial"] = runs[0].proof(began, "it was interrupted")
+                vars(interrupt)["partial"] = proving.proof(began, "it was interrupted")
                 raise
-            return runs[0].proof(began, "the time ran out")
+            return proving.proof(began, "the time ran out")
 
         try:
             return isolated(models, env.device, run)
@@ -104,7 +104,7 @@ class _Run:
         is_brief: bool,
     ) -> None:
         self._constraint, self._deadline, self._progress = constraint, deadline, progress
-        self._refuter = Refuter(constraint, env, constraint.budget)
+        self._refuter = Refuter(constraint, env)
         likes = {variable.key: env[variable.key] for variable in constraint.variables}
         self._attempt = Attempt(claims, env.updated({}), likes, is_brief)
         self._work = 0.0

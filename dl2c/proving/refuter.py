@@ -9,7 +9,6 @@ from torch import Tensor
 from dl2c.proving.tracing import rows_of
 from dl2c_runtime import Constraint
 from dl2c_runtime.env import Env, seeded
-from dl2c_runtime.options import Budget
 from dl2c_runtime.searching.refuting import add_witnesses
 from dl2c_runtime.searching.space import joined
 from dl2c_runtime.strategies.ascent import Ascent
@@ -20,13 +19,12 @@ _CLIMBS, _CLIMB_STEPS, _CLIMB_RATE = 64, 4, 0.02
 class Refuter:
     """Its env holds the bindings and the witnesses. The constraint itself gives each verdict."""
 
-    def __init__(self, constraint: Constraint, env: Env, budget: Budget) -> None:
-        self._constraint, self._budget, self.env = constraint, budget, env
+    def __init__(self, constraint: Constraint, env: Env) -> None:
+        self._constraint, self._budget, self.env = constraint, constraint.budget, env
         self._keys = [key for x in constraint.variables for key in (x.key, x.inhabited_key)]
         self._runs = 0
-        add_witnesses(
-            env, constraint.searches, constraint.signature, replace(budget, steps=0, adaptive=False)
-        )
+        no_steps = replace(self._budget, steps=0, adaptive=False)
+        add_witnesses(env, constraint.searches, constraint.signature, no_steps)
         first = env.updated({})
         constraint.plan(first)
         constraint.signature.check_indices(first, first["#loss"])

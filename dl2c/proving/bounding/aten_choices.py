@@ -16,6 +16,7 @@ from dl2c.proving.bounding.aten_table import (
     bounds,
     cast,
     elementwise,
+    in_common_dtype,
 )
 from dl2c.proving.bounding.exact_values import Exact
 from dl2c.proving.bounding.quantities import Joined, Lookup
@@ -132,11 +133,7 @@ def truth(
 
 @bounds("lt le gt ge eq ne")
 def compare(use: Use, a: Any, b: Any) -> Bounded:
-    likes = [
-        torch.empty([1][: len(x.shape)], dtype=x.dtype) if isinstance(x, Exact | Bounded) else x
-        for x in (a, b)
-    ]
-    a, b = aligned(*(cast(x, torch.result_type(*likes)) for x in (a, b)))
+    a, b = aligned(*in_common_dtype(a, b))
     if use.name in ("eq", "ne"):
         equal = _is_equal(a, b)
         return equal if use.name == "eq" else negation(equal)

@@ -81,6 +81,15 @@ def cast(value: Any, dtype: torch.dtype) -> Bounded:
     return enclosed([x], enclose, x, lambda own: error * magnitude(own), dtype=dtype)
 
 
+def in_common_dtype(a: Any, b: Any) -> list[Bounded]:
+    """Returns both operands in the dtype in which torch would compare them."""
+    likes = [
+        torch.empty([1][: len(x.shape)], dtype=x.dtype) if isinstance(x, Exact | Bounded) else x
+        for x in (a, b)
+    ]
+    return [cast(x, torch.result_type(*likes)) for x in (a, b)]
+
+
 def kept_whole(x: Bounded) -> Bounded:
     """Rounds the bounds of an integer inward. They are NaN if it might wrap around."""
     if x.dtype.is_floating_point:
