@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 from dl2c.backend.layout import INDENT, WIDTH
 
 SUM, PRODUCT, ALIAS = "{0} + {1}", "{0} * {1}", "{0}"
+ELEMENT, SET_ELEMENT = "{0}[{1}]", "{0}[{1}] = {2}"
 _RANGE = "simd.range({0})"
 
 
@@ -49,6 +50,10 @@ def loop(index: str, count: str) -> Block:
     return Block(_RANGE, (count,), index)
 
 
+def is_loop(statement: Statement) -> TypeGuard[Block]:
+    return isinstance(statement, Block) and statement.template == _RANGE
+
+
 def without_dead_code(body: list[Statement], live: set[str]) -> list[Statement]:
     """Keeps what the `live` names depend on, and adds to them each name that it reads."""
     kept: list[Statement] = []
@@ -69,8 +74,8 @@ def without_dead_code(body: list[Statement], live: set[str]) -> list[Statement]:
 
 def merge_loops(body: list[Statement]) -> None:
     """Makes one loop of two whose indices serve only to compute one flat index."""
-    uses = _uses(body)
-    for outer in _walk(body):
+    uses = use_counts(body)
+    for outer in statements_in(body):
         while isinstance(outer, Block) and outer.index:
             match outer.body:
                 case [Let() as row, Block(body=[Let() as flat, *rest]) as inner] if (
@@ -89,7 +94,7 @@ def reusable(body: list[Statement], kinds: Mapping[str, Hashable]) -> dict[str, 
     """Returns, for each buffer that can do so, an earlier one of its kind whose memory it takes."""
     spans: dict[str, tuple[int, int]] = {}  # the first and the last nest that uses it
     for place, nest in enumerate(_nests(body)):
-        for name in _uses([nest]):
+        for name in use_counts([nest]):
             if name in kinds:
                 spans[name] = spans.get(name, (place,))[0], place
                 if isinstance(nest, Let):
@@ -106,7 +111,7 @@ def reusable(body: list[Statement], kinds: Mapping[str, Hashable]) -> dict[str, 
 
 def lines(body: list[Statement]) -> list[str]:
     """Returns the Python text. A value that one statement beside it reads is written there."""
-    uses = _uses(body)
+    uses = use_counts(body)
 
     def written(body: list[Statement], depth: int) -> list[str]:
         found: dict[int, list[str]] = {}
@@ -142,21 +147,21 @@ def lines(body: list[Statement]) -> list[str]:
 def _nests(body: list[Statement]) -> Iterator[Statement]:
     """Yields, in order, the outermost statements that run once for a block of samples."""
     for statement in body:
-        if isinstance(statement, Block) and statement.template != _RANGE:
+        if isinstance(statement, Block) and not is_loop(statement):
             yield from _nests(statement.body)
         else:
             yield statement
 
 
-def _walk(body: list[Statement]) -> Iterator[Statement]:
+def statements_in(body: list[Statement]) -> Iterator[Statement]:
     for statement in body:
         yield statement
         if isinstance(statement, Block):
-            yield from _walk(statement.body)
+            yield from statements_in(statement.body)
 
 
-def _uses(body: list[Statement]) -> Counter[str]:
-    return Counter(name for statement in _walk(body) for name in statement.operands)
+def use_counts(body: list[Statement]) -> Counter[str]:
+    return Counter(name for statement in statements_in(body) for name in statement.operands)
 
 
 @cache

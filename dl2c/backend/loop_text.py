@@ -7,10 +7,10 @@ however short. `schedule.py` says which values get buffers. All else is computed
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 
-from dl2c.backend import loop_ir, schedule
+from dl2c.backend import loop_ir, row_loops, schedule
 from dl2c.backend.elements import masks_of, text_of
 from dl2c.backend.function import Section, with_stores
-from dl2c.backend.loop_ir import Block, Let
+from dl2c.backend.loop_ir import ELEMENT, SET_ELEMENT, Block, Let
 from dl2c.backend.names import Namer
 from dl2c.backend.scopes import ScopedElements, own_words
 from dl2c.ir import ops, sizes
@@ -35,6 +35,8 @@ class LoopWriter(ScopedElements):
         self._variables: dict[Node, Lane] = {}  # values of one element
         self._lengths: dict[str, Size] = {}  # of each buffer that has a lane for each sample
         self._kinds: dict[str, tuple[DType, Size]] = {}  # of those that hold no operand or result
+        self._row_declarations: dict[str, str] = {}  # of each buffer, should its loops be turned
+        self.may_turn_loops, self.has_turned_loops = True, False
         self.memory: Size = 0  # the elements that one sample needs in those buffers
 
     def statements(
@@ -52,7 +54,7 @@ class LoopWriter(ScopedElements):
         kept = {node for node in kept if 0 not in node.shape}
 
         self._compute([node for node in nodes if not node.batched], kept, {})
-        with self.section(Block("simd.blocks()", index="_")):
+        with self.section(blocks := Block("simd.blocks()", index="_")):
             for section, condition, own in with_stores(sections, results, flags):
                 with self.section(Block(f"if {condition}")) if condition else nullcontext():
                     targets = {node: name for name, node in own}
@@ -66,12 +68,24 @@ class LoopWriter(ScopedElements):
         body = loop_ir.without_dead_code(self.body, live)
         declarations = loop_ir.without_dead_code(self.declarations.body, live)
         loop_ir.merge_loops(body)
-        taken = loop_ir.reusable(body, self._kinds)
+        in_rows = self._turned(blocks, declarations) if self.may_turn_loops else set()
+        taken = loop_ir.reusable(body, {x: (own, x in in_rows) for x, own in self._kinds.items()})
         declarations = [x for x in declarations if not (isinstance(x, Let) and x.name in taken)]
         declarations += [Let(name, owner, is_named=True) for name, owner in taken.items()]
-        live -= taken.keys()
+        live -= taken.keys() | (in_rows - self._kinds.keys())
         self.memory = sizes.normal(sum(n for name, n in self._lengths.items() if name in live))
         return [*loop_ir.lines(declarations), "simd.allocate()", *loop_ir.lines(body)]
+
+    def _turned(self, blocks: Block, declarations: Sequence[loop_ir.Statement]) -> set[str]:
+        """Turns the loops that can go along rows, and declares their buffers for that."""
+        lengths = self._lengths
+        long = {x for x, n in lengths.items() if sizes.estimate(n) >= row_loops.FEWEST_ELEMENTS}
+        in_rows = row_loops.turn_loops(blocks.body, lengths, long, self.namer)
+        for let in declarations:
+            if isinstance(let, Let) and let.name in in_rows:
+                let.template = self._row_declarations[let.name]
+        self.has_turned_loops = bool(in_rows)
+        return in_rows
 
     def literal(self, value: float, dtype: DType) -> Lane:
         text = f"simd.constant({self.number(value, dtype)}, {ops.TRITON_DTYPES[dtype]})"
@@ -95,7 +109,7 @@ class LoopWriter(ScopedElements):
             return lane
         if node in self._buffers and 0 not in node.shape:
             name = self._buffers[node]
-            lane = self.let("{0}[{1}]", Lane(name), self._place(name, node, position))
+            lane = self.let(ELEMENT, Lane(name), self._place(name, node, position))
         elif schedule.is_lazy(node) and 0 not in node.shape:
             lane = self._lazily(node, position)
         else:
@@ -116,7 +130,7 @@ class LoopWriter(ScopedElements):
         return self.let("{0}.within({1})", Lane(buffer), flat) if masks_of(flat) else flat
 
     def _put(self, buffer: str, node: Node, position: Position, value: Lane) -> None:
-        self.store("{0}[{1}] = {2}", Lane(buffer), self._place(buffer, node, position), value)
+        self.store(SET_ELEMENT, Lane(buffer), self._place(buffer, node, position), value)
 
     def _declare(self, name: str, kind: str, node: Node) -> None:
         dtype, count = own_words(ops.TRITON_DTYPES[node.dtype]), sizes.count(node.shape)
@@ -126,6 +140,8 @@ class LoopWriter(ScopedElements):
         let = Let(name, f"simd.{kind}({arguments})", (text_of(self.size(count)),), is_named=True)
         self.declarations.body.append(let)
         self._lengths[name] = count if node.batched else 0
+        in_rows = "buffer_rows(" if kind == "buffer" else f"tensor_rows({name}, "
+        self._row_declarations[name] = f"simd.{in_rows}{dtype}, {{0}})"
 
     def _compute(self, nodes: Sequence[Node], kept: set[Node], targets: Mapping[Node, str]) -> None:
         for nest in schedule.nests(nodes, kept):

@@ -268,6 +268,8 @@ class StageWriter:
         flags = [namer.fresh(f"want_{given[x]}".upper()) for x in sources]
         targets = values + [namer.fresh(f"d_{given[x]}") for x in sources]
         writer = kind(namer, given, size_names)
+        if isinstance(writer, LoopWriter):  # a margin may run inside a search's own kernel
+            writer.may_turn_loops = "#margin" not in self._stage.results
         parts = function.sections(roots[: len(values)], roots[len(values) :])
         lines = writer.statements(parts, dict(zip(targets, roots, strict=True)), flags)
 
@@ -281,6 +283,7 @@ class StageWriter:
         else:
             parameters = ["simd", *parameters, *size_names.values(), *flags, "REAL"]
             fields["memory"] = of_sizes([writer.memory], size_names)
+            fields["goes_along_rows"] = "True" if writer.has_turned_loops else None
         name = self._module.namer.fresh(f"{self._name}_{_KERNEL_NAMES[kind]}")
         self._module.functions[Chapter.KERNELS].append(definition(name, parameters, lines))
 

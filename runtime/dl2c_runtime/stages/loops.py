@@ -41,6 +41,7 @@ class Loops:
     shapes: Callable[..., list[list[int]]]  # of the same, for one sample, from the sizes
     memory: Callable[..., list[int]]  # the elements in one sample's buffers, from the sizes
     tables: Sequence[Tensor] = ()
+    goes_along_rows: bool = False  # so the width of a vector decides the order of its sums
 
     def __post_init__(self) -> None:
         self.length = len(self.source.__code__.co_code)
@@ -50,7 +51,8 @@ class Loops:
 
     def variant(self, run: RunFacts, wanted: Sequence[bool]) -> tuple[Any, ...]:
         """Returns the key of the machine code that this call needs."""
-        most = _MOST_FOR_WIDE_BLOCKS if run.batch >= _TWO_WIDE_BLOCKS else _SMALL_MEMORY
+        prefers_wide = self.goes_along_rows or run.batch >= _TWO_WIDE_BLOCKS
+        most = _MOST_FOR_WIDE_BLOCKS if prefers_wide else _SMALL_MEMORY
         return run.dtype, self.elements(run) <= most, *wanted
 
     def elements(self, run: RunFacts) -> int:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from dl2c_runtime.stages.simd import elementary
 from dl2c_runtime.stages.simd.memory import BYTES, Buffer, shifted, store
+from dl2c_runtime.stages.simd.sample_rows import Row, RowBuffer
 from dl2c_runtime.stages.simd.symbolic_numbers import (
     BOOL,
     DOUBLE,
@@ -39,6 +40,8 @@ class Language:
         self.where, self.range, self.constant = code.where, code.range, code.constant
         self.fields = Buffer(launch, INT, 0, False)
         self._copies: list[tuple[str, Pointer, Buffer]] = []
+        self._in_place: list[tuple[Pointer, RowBuffer]] = []
+        self._first = code.constant(0, INT)  # the sample at which the block starts
         self.helpers: set[str] = set()  # the copying functions that it calls
         self._code, self._batch, self._lanes = code, self.fields[BATCH], code.lanes
         self._offsets: list[tuple[Buffer, SymbolicNumber]] = []
@@ -115,13 +118,7 @@ class Language:
 
     # Memory. All but a total is declared before `allocate` or `blocks`.
 
-    def total(self, start: SymbolicNumber, varies: bool) -> Buffer:
-        """Declares one element that a loop updates. It ends up in a register."""
-        address = SymbolicNumber(self._code, self._code.fresh("%total"), "ptr", False)
-        self._code.lines.insert(0, f"{address.name} = alloca [{self._lanes} x i64]")
-        total = Buffer(address, start.dtype, 1, varies)
-        total[0] = start
-        return total
+    total = staticmethod(Buffer.of_one)
 
     def buffer(self, dtype: str, count: Operand, varies: bool) -> Buffer:
         address = SymbolicNumber(self._code, self._code.fresh("%buffer"), "ptr", False)
@@ -152,6 +149,17 @@ class Language:
         self._copies.append((direction, tensor, self.buffer(dtype, count, True)))
         return self._copies[-1][2]
 
+    def tensor_rows(self, tensor: Pointer | None, dtype: str, count: Operand) -> RowBuffer | None:
+        """Declares an operand or a result that loops along rows use where it lies."""
+        if not tensor:
+            return None
+        self._fits &= tensor.size == self._batch * count * BYTES[dtype]
+        self._in_place.append((tensor, rows := RowBuffer(tensor.address, dtype, count)))
+        return rows
+
+    def buffer_rows(self, dtype: str, count: Operand) -> RowBuffer:
+        return RowBuffer(self.buffer(dtype, count, True).address, dtype, count)
+
     def allocate(self) -> SymbolicNumber:
         """Checks the tensors' sizes, and gives the buffers their memory."""
         code = self._code
@@ -172,11 +180,20 @@ class Language:
             code.lines += [f"br {start < self._batch}, label %work, label %done", "work:"]
             samples = self.minimum(share, self._batch - start)
             for block in code.range((samples + self._lanes - 1) // self._lanes):
-                self._copy("in", start + block * self._lanes)
+                first = self._first = start + block * self._lanes
+                for tensor, rows in self._in_place:
+                    skipped = first * rows.count * BYTES[rows.dtype]
+                    rows.address = shifted(tensor.address, "i8", skipped)
+                self._copy("in", first)
                 yield
-                self._copy("out", start + block * self._lanes)
+                self._copy("out", first)
         code.lines += ["br label %done", "done:"]
         code.call("@free", [memory], "void")
+
+    def rows(self) -> Iterator[Row]:
+        """Writes a loop over the samples of the block."""
+        for sample in self.range(self.minimum(self._batch - self._first, self._lanes)):
+            yield Row(self._code, sample)
 
     def _copy(self, direction: str, first: SymbolicNumber) -> None:
         for own, tensor, buffer in self._copies:

@@ -23,6 +23,16 @@ class Buffer:
         self.address, self.dtype, self.count, self.varies = address, dtype, count, varies
         self._code, self._stored = address.code, "i8" if dtype == BOOL else dtype
 
+    @classmethod
+    def of_one(cls, start: SymbolicNumber, varies: bool) -> "Buffer":
+        """Declares one element that a loop updates. It ends up in a register."""
+        code = start.code
+        address = SymbolicNumber(code, code.fresh("%total"), "ptr", False)
+        code.lines.insert(0, f"{address.name} = alloca [{code.lanes} x i64]")
+        total = cls(address, start.dtype, 1, varies)
+        total[0] = start
+        return total
+
     def __getitem__(self, index: Operand) -> SymbolicNumber:
         code, (index,) = self._code, self._code.alike(index)
         if not index.varies:
@@ -147,7 +157,6 @@ def _transposed(vectors: list[SymbolicNumber]) -> list[SymbolicNumber]:
         for row in range(side):
             a, b = vectors[row & ~step], vectors[row | step]
             picks = (j & ~step | row & step | side * bool(j & step) for j in range(side))
-            mask = f"<{side} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
-            swapped.append(code.let(f"shufflevector {a}, {b}, {mask}", a.dtype, True))
+            swapped.append(code.shuffled(a, b, picks))
         vectors, step = swapped, 2 * step
     return vectors

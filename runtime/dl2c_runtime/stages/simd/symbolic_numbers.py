@@ -1,7 +1,7 @@
 """Symbolic numbers whose operators write LLVM instructions."""
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
 import numpy as np
@@ -47,8 +47,23 @@ class Code:
 
     def intrinsic(self, name: str, *operands: Operand) -> "SymbolicNumber":
         first, *_ = values = self.alike(*operands)
-        full = f"@llvm.{name}.{f'v{self.lanes}' * first.varies}{_MANGLED[first.dtype]}"
-        return self.call(full, values, first.dtype, first.varies)
+        suffix = self.vector_name(first.dtype) if first.varies else _MANGLED[first.dtype]
+        return self.call(f"@llvm.{name}.{suffix}", values, first.dtype, first.varies)
+
+    def vector_name(self, dtype: str) -> str:
+        """Returns the name of a vector type, as it ends the name of an intrinsic."""
+        return f"v{self.lanes}{_MANGLED[dtype]}"
+
+    def lane_numbers(self) -> "SymbolicNumber":
+        numbers = ", ".join(f"{INT} {lane}" for lane in range(self.lanes))
+        return SymbolicNumber(self, f"<{numbers}>", INT, True)
+
+    def shuffled(
+        self, a: "SymbolicNumber", b: "SymbolicNumber", picks: Iterable[int]
+    ) -> "SymbolicNumber":
+        """Returns the picked lanes. Those of `b` are numbered after those of `a`."""
+        mask = f"<{self.lanes} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
+        return self.let(f"shufflevector {a}, {b}, {mask}", a.dtype, True)
 
     def call(
         self, function: str, values: list["SymbolicNumber"], dtype: str, varies: bool = False

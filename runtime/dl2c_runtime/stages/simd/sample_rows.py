@@ -1,0 +1,98 @@
+"""Loops along one sample at a time, whose vectors hold neighbouring elements."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dl2c_runtime.stages.simd.memory import Buffer, load, shifted, store
+from dl2c_runtime.stages.simd.symbolic_numbers import BOOL, Code, Operand, SymbolicNumber
+
+
+class Span(NamedTuple):
+    """The elements of a sample that one vector holds."""
+
+    sample: SymbolicNumber  # within its block
+    start: SymbolicNumber
+    mask: SymbolicNumber | None  # the lanes that count, in a last vector that is not full
+
+
+class RowBuffer:
+    """A value whose samples lie one after another, as they do in a tensor."""
+
+    def __init__(self, address: SymbolicNumber, dtype: str, count: Operand) -> None:
+        self.address, self.dtype, self.count = address, dtype, count
+        self._code, self._stored = address.code, "i8" if dtype == BOOL else dtype
+
+    def __getitem__(self, span: Span) -> SymbolicNumber:
+        code, place = self._code, self._place(span)
+        if span.mask is None:
+            return load(place, self._stored, True).to(self.dtype)
+        zeros = code.constant(0, self._stored).spread()
+        return self._masked("load", [place, span.mask, zeros], self._stored).to(self.dtype)
+
+    def __setitem__(self, span: Span, value: SymbolicNumber) -> None:
+        value, place = value.to(self._stored).spread(), self._place(span)
+        if span.mask is None:
+            store(value, place)
+        else:
+            self._masked("store", [value, place, span.mask], "void")
+
+    def _place(self, span: Span) -> SymbolicNumber:
+        return shifted(self.address, self._stored, span.sample * self.count + span.start)
+
+    def _masked(self, action: str, operands: list[SymbolicNumber], dtype: str) -> SymbolicNumber:
+        code = self._code
+        operands.insert(1 + (action == "store"), code.constant(1, "i32"))  # the alignment
+        name = f"@llvm.masked.{action}.{code.vector_name(self._stored)}.p0"
+        return code.call(name, operands, dtype, dtype != "void")
+
+
+class Row:
+    """One sample of a block."""
+
+    def __init__(self, code: Code, sample: SymbolicNumber) -> None:
+        self._code, self._sample = code, sample
+        self.mask: SymbolicNumber | None = None  # of the span that is being written
+
+    def own(self, value: SymbolicNumber) -> SymbolicNumber:
+        """Returns this sample's lane of the value."""
+        if not value.varies:
+            return value
+        return self._code.let(f"extractelement {value}, {self._sample}", value.dtype)
+
+    def part(self, total: Buffer) -> "Part":
+        return Part(self, self.own(total[0]))
+
+    def range(self, count: Operand) -> Iterator[Span]:
+        """Writes the caller's loop for the full vectors, and again for the rest."""
+        code, lanes = self._code, self._code.lanes
+        (stop,) = code.alike(count)
+        for index in code.range(stop // lanes):
+            yield Span(self._sample, index * lanes, None)
+        if isinstance(count, int) and count % lanes == 0:
+            return
+        rest = stop % lanes
+        for _ in code.if_any(rest > 0):
+            self.mask = code.lane_numbers() < rest
+            yield Span(self._sample, stop - rest, self.mask)
+        self.mask = None
+
+    def joining(self, total: Buffer, part: "Part") -> Iterator[SymbolicNumber]:
+        """Yields the lanes that the caller must join to the part, which then goes in the total."""
+        code = self._code
+        for power in range(code.lanes.bit_length() - 1):
+            yield code.shuffled(part[0], part[0], [j ^ 1 << power for j in range(code.lanes)])
+        total[0] = code.where(code.lane_numbers() == self._sample, part[0], total[0])
+
+
+class Part:
+    """A total with a lane for each lane of a span. The lanes past the end keep their values."""
+
+    def __init__(self, row: Row, start: SymbolicNumber) -> None:
+        self._row, self._lanes = row, Buffer.of_one(start, True)
+
+    def __getitem__(self, _: int) -> SymbolicNumber:
+        return self._lanes[0]
+
+    def __setitem__(self, _: int, value: SymbolicNumber) -> None:
+        mask = self._row.mask
+        self._lanes[0] = value if mask is None else value.code.where(mask, value, self[0])
