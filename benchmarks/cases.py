@@ -95,15 +95,17 @@ def similarity(batch: int) -> Case:
     )
 
 
-def lipschitz(batch: int) -> Case:
+def lipschitz(batch: int, is_called: bool = False) -> Case:
+    """A model that `is_called` gets copies of the images, which the code by hand never makes."""
     batch = max(128, batch // 10)
     x, x2 = torch.rand(2, batch, 3, 32, 32) / 4
 
     def by_hand(first: Tensor, second: Tensor) -> Tensor:
         return (vector_norm(first - second, dim=1) - vector_norm(x - x2, dim=(1, 2, 3))).relu()
 
-    def bindings(*logits: Tensor) -> dict[str, Any]:
-        return {"N": _in_turn(*logits), "x": x, "x2": x2}
+    def bindings(first: Tensor, second: Tensor) -> dict[str, Any]:
+        outputs = {"N(x)": first, "N(x2)": second}
+        return {"N": _in_turn(first, second) if is_called else outputs, "x": x, "x2": x2}
 
     return Case("supervised", "lipschitz_t", _logits(2, batch, 10).unbind(), by_hand, bindings)
 
@@ -135,7 +137,6 @@ def relations(batch: int) -> Case:
 
 
 def _arithmetic(name: str, operator: Callable[[Tensor, Tensor], Tensor], batch: int) -> Case:
-    x1, x2 = (torch.zeros(()).expand(batch, 1, 28, 28) for _ in range(2))
     table = operator(torch.arange(10)[:, None], torch.arange(10)) % 10
 
     def by_hand(*logits: Tensor) -> Tensor:
@@ -143,7 +144,7 @@ def _arithmetic(name: str, operator: Callable[[Tensor, Tensor], Tensor], batch: 
         return (first[:, :, None] + second[:, None] - total[:, table]).relu().sum((1, 2))
 
     def bindings(first: Tensor, second: Tensor, total: Tensor) -> dict[str, Any]:
-        return {"Digit": _in_turn(first, second), name.title(): total, "x1": x1, "x2": x2}
+        return {"Digit": {"Digit(x1)": first, "Digit(x2)": second}, name.title(): total}
 
     return Case(f"digit_{name}", "coherent", _logits(3, batch, 10).unbind(), by_hand, bindings)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from benchmarks.cases import CASES, Case
+from benchmarks.cases import CASES, Case, lipschitz
 from benchmarks.timing import DEVICE, ON_GPU, RATIOS, Job, report
 from dl2c_runtime.stages.stage import Stage
 
@@ -59,3 +59,6 @@ def main() -> None:
         mean = statistics.geometric_mean(ratios.values())
         print(f"\nGeometric mean at batch {batch:,}: {mean:.2f}x")
         print(f"The worst is {min(ratios, key=ratios.__getitem__)}: {min(ratios.values()):.2f}x")
+        with DEVICE:
+            case = lipschitz(batch, is_called=True)
+        report("Loss and gradient: lipschitz, through a model that costs nothing", jobs(case)[0])

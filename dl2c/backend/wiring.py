@@ -130,7 +130,7 @@ class RuleWriter:
             keywords.for_binding(
                 own,
                 is_spared=own.role == "input" and bool(self._passed_to(own.name)),
-                takes_output=own.role == "model" and self._is_called_once(own.name),
+                takes_output=own.role == "model" and self._takes_outputs(own.name),
             )
             for own in map(self._as_used, used)
         ]
@@ -174,6 +174,7 @@ class RuleWriter:
                 items(kind),
                 called_once="True" if is_called_once else None,
                 results=items(sorted(results)) or None,
+                calls=items(self._bindable_calls(name)) or None,
             )
         shape = [items(_shape(declaration.type.shape))] if declaration.type.shape else []
         return call(
@@ -197,20 +198,36 @@ class RuleWriter:
             described[record] = self._module.namer.fresh(f"{record.name}_record".upper()), code
         return described[record][0]
 
+    def _takes_outputs(self, model: str) -> bool:
+        """Whether a caller may bind the model's outputs in its place."""
+        return self._is_called_once(model) or bool(self._bindable_calls(model))
+
     def _is_called_once(self, model: str) -> bool:
-        """Whether the rule only reads the results of one call, and has no search."""
-        use, *others = [node for node in self._nodes if node.attrs.get("model") == model]
+        return len(self._calls_for_results(model)) == 1
+
+    def _bindable_calls(self, model: str) -> list[str]:
+        """Returns the keys of the model's calls, if there are several and each takes only inputs."""
+        calls = self._calls_for_results(model)
+        outputs = [x for own in calls for x in dict.fromkeys(self._readers[own])]
+        take_inputs = all(x.op is ops.input_ for own in calls for x in own.args)
+        if len(calls) < 2 or not take_inputs or any(x["layer"] is not None for x in outputs):
+            return []
+        return [self._planner.key(x) for x in outputs]
+
+    def _calls_for_results(self, model: str) -> list[Node]:
+        """Returns the model's calls, if the rule reads only their results and has no search."""
+        uses = [node for node in self._nodes if node.attrs.get("model") == model]
         is_plain = isinstance(self._rule, ConstraintRule) and not self._rule.searches
-        if others or use.op is not ops.call or use["lead"] or not is_plain:
-            return False
-        return all(map(ops.is_result, self._readers[use]))
+        are_calls = is_plain and all(x.op is ops.call and not x["lead"] for x in uses)
+        readers = (x for use in uses for x in self._readers[use])
+        return uses if are_calls and all(map(ops.is_result, readers)) else []
 
     def _passed_to(self, name: str) -> list[str]:
         """Returns the models that an input goes to, if their outputs could make it needless."""
         leaves = [x for x in self._nodes if x.op is ops.input_ and x["key"] == name]
         models = {reader.attrs.get("model", "") for x in leaves for reader in self._readers[x]}
         is_read = "" in models or not set(leaves).isdisjoint(self._rule.roots)
-        return [] if is_read or not all(map(self._is_called_once, models)) else sorted(models)
+        return [] if is_read or not all(map(self._takes_outputs, models)) else sorted(models)
 
     def _plan(self, steps: list[Step]) -> Code:
         return call("rt.Plan", *map(self._step, steps))

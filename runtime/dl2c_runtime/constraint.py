@@ -63,7 +63,7 @@ class Constraint(Exported, Generic[Keywords]):
         self._witnesses, self._verdicts = witnesses, verdicts
         self.rules = list(rules)  # the text of each comma-separated rule
         self.budget = Budget()
-        self._has_run, self._shortcuts = False, Shortcuts(signature, loss)
+        self._has_run, self._shortcuts = False, Shortcuts(name, signature, loss)
         self._extensions: dict[str, Callable[..., Any]] = {}
 
     def __call__(self, /, *positional: Keywords.args, **bindings: Keywords.kwargs) -> Result:

@@ -39,18 +39,22 @@ class Model:
     called_once: bool = False  # so its output can be bound in its place
     # Then, of several results, those that are read: the name, the position, and their number.
     results: Sequence[tuple[str, int, int]] = ()
+    # If it has several calls, whose outputs can be bound in its place: each as the spec writes it.
+    calls: Sequence[str] = ()
     default = None
 
     @property
     def output_keys(self) -> list[str]:
         """The keys of the model's outputs, for a caller that binds those in place of the model."""
-        return [f"{self.name}.{name}" for name, *_ in self.results] or [self.name]
+        return [f"{self.name}.{name}" for name, *_ in self.results] or [*self.calls] or [self.name]
 
     def bind(self, env: Env, value: Any) -> None:
         if callable(value):
             env[self.name] = value
+        elif self.calls:
+            self._bind_calls(env, value)
         elif not self.called_once or value is None or isinstance(value, str | numbers.Number):
-            hint = "; its output can stand in only where a rule calls it once, for its result alone"
+            hint = "; its output can stand in only where a rule reads its result and has no search"
             raise TypeError(
                 f"model {self.name} must be callable, not {type(value).__name__}"
                 + hint * isinstance(value, Tensor | Mapping | tuple)
@@ -62,6 +66,18 @@ class Model:
                 env[key] = tensor_in(found, f"result {name} of model {self.name}")
         else:
             env[self.name] = tensor_in(value, f"the output that stands for model {self.name}")
+
+    def _bind_calls(self, env: Env, outputs: Any) -> None:
+        if not isinstance(outputs, Mapping) or outputs.keys() != {*self.calls}:
+            form = ", ".join(f'"{key}": ...' for key in self.calls)
+            found = f"keys {list(outputs)}" if type(outputs) is dict else type(outputs).__name__
+            raise TypeError(
+                f"model {self.name} must be callable, or a dict with the output of each of its "
+                f"calls, {{{form}}}, not {found}"
+            )
+        env[self.name] = {}
+        for key, output in outputs.items():
+            env[key] = tensor_in(output, key)
 
 
 @dataclass(frozen=True)

@@ -132,8 +132,41 @@ def test_an_output_can_stand_for_a_model_that_is_called_once():
     )
     with pytest.raises(TypeError, match="is missing y;"):
         RULES.sure(N=logits)
-    with pytest.raises(TypeError, match="only where a rule calls it once"):
+    with pytest.raises(TypeError, match="only where a rule reads its result and has no search"):
         RULES.robust(N=logits, **given)
+
+
+PAIR = """model N -> real[K]  input a: real[2]  input b: real[2]
+constraint close: sum(abs(N(a) - N(b))) <= sum(a)"""
+
+
+def test_a_dict_of_outputs_can_stand_for_a_model_that_is_called_twice():
+    close, a = dl2c.compile(PAIR).close, torch.tensor([[0.5, 0.5]])
+    for first in ([4.0, 0.0], [0.0, -6.0], [0.25, 0.0]):  # later calls take the shortcut
+        outputs = {"N(b)": torch.zeros(1, 2), "N(a)": torch.tensor([first])}
+        assert close(N=outputs, a=a).loss.item() == max(0, sum(map(abs, first)) - 1)
+    _, slopes = close.value_and_grad(N=outputs | {"N(a)": torch.tensor([[4.0, -1.0]])}, a=a)
+    assert (slopes["N(a)"].tolist(), slopes["N(b)"].tolist()) == ([[1, -1]], [[-1, 1]])
+    for wrong in ({"a": a, "b": a}, {"N(a)": a}, [a, a], a):
+        with pytest.raises(TypeError, match=r'its calls, {"N\(a\)": ..., "N\(b\)": ...}'):
+            close(N=wrong, a=a)
+    with pytest.raises(ValueError, match=r"must have shape \[batch, K\]"):
+        close(N=outputs | {"N(b)": torch.zeros(1, 3)}, a=a)
+
+
+def test_a_model_whose_output_changes_its_form_runs_once_and_is_checked():
+    close, a, calls, width = dl2c.compile(PAIR).close, torch.ones(3, 2), [], 2
+
+    def model(x):
+        calls.append(x)
+        return x.mul_(5)[:, :1].expand(-1, width) if width else x[:2]
+
+    for width in (2, 2, 4, 4, 2):
+        assert close(N=model, a=a, b=0 * a).loss.tolist() == [5 * width - 2] * 3
+    assert len(calls) == 10 and (a == 1).all()
+    width = 0
+    with pytest.raises(ValueError, match="must have shape"):
+        close(N=model, a=a, b=0 * a)
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

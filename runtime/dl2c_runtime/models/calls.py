@@ -73,10 +73,30 @@ class Call:
         model = env[self.model]
         if not callable(model):  # the caller has made this call already
             for output in self.outputs:
-                given = env[f"{self.model}.{output.layer}"] if output.place else model
-                env[output.key] = self.checked(env, output, given)
+                env[output.key] = self.checked(env, output, self._bound_output(env, output))
             return
         self.run(env, [env[key] for key in self.arguments], env.runner)
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether the rule reads one output, whose shape and dtype are all that is checked."""
+        output, *others = self.outputs
+        return not (others or self.lead or output.flat or output.kind in ("prob", "logprob"))
+
+    def unchecked(self, env: Env) -> Tensor:
+        """Puts the output of a simple call in `env` as it comes, and returns it."""
+        model, output = env[self.model], self.outputs[0]
+        if callable(model):
+            (value,) = self.forward(model, [*map(env.__getitem__, self.arguments)])
+        else:
+            value = self._bound_output(env, output)
+        env[output.key] = value
+        return value
+
+    def _bound_output(self, env: Env, output: Output) -> Tensor:
+        if isinstance(bound := env[self.model], Tensor):
+            return bound
+        return env[f"{self.model}.{output.layer}" if output.place else output.key]
 
     def run(self, env: Env, arguments: Sequence[Any], runner: Callable[..., Any] | None) -> None:
         """Calls the model, or `runner` in its place, and puts the outputs in `env`."""
@@ -101,8 +121,8 @@ class Call:
         layers: dict[Site, Any] = {}
         if self._sites:
             result = self._with_layers(model, arguments, layers)
-        else:
-            result = self._result(model, arguments)
+        elif isinstance(result := self._result(model, arguments), Tensor):
+            return [result] * len(self.outputs)
         values = [result if x.layer is None else layers[x.site] for x in self.outputs]
         return [tensor_in(x, label) for x, label in zip(values, self._labels.values(), strict=True)]
 
@@ -164,13 +184,13 @@ class Call:
         env.place(tensor.device)
         # The check waits for the device, so a module gets it once, and a function's code once.
         if output.normalised:
-            source = _identity(env[self.model])
+            source = identity(env[self.model])
             if source != self._gave_logits.get(output.key) and refuse_probabilities(
                 self.model, tensor
             ):
                 self._gave_logits[output.key] = source
         if output.kind in ("prob", "logprob") and not env.runner:  # not in a search's steps
-            self._range_checks[output.key](label, output.kind, tensor, _identity(env[self.model]))
+            self._range_checks[output.key](label, output.kind, tensor, identity(env[self.model]))
         return tensor.unflatten(0, lead) if lead else tensor
 
 
@@ -241,7 +261,8 @@ def _in_precision_of(model: Any, value: Tensor) -> Tensor:
     return value if weight is None else value.to(weight.dtype)
 
 
-def _identity(model: Any) -> object:
+def identity(model: Any) -> object:
+    """Returns what stays the same while a model does, and holds no reference to the model."""
     if type(model) in (FunctionType, MethodType):
         return model.__code__
     return (id(source_of(model)), type(model)) if callable(model) else Tensor

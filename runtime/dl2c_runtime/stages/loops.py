@@ -20,6 +20,7 @@ from dl2c_runtime.stages.run_facts import RunFacts
 from dl2c_runtime.stages.threads import BUILDING
 
 _PARALLEL = 2**14  # elements in the largest value, from which threads pay
+_CHEAPER_ALONG_ROWS = 4  # is an element that need not be transposed
 # Wide blocks need twice the memory, and leave threads idle on a small batch of large samples.
 _SMALL_MEMORY, _MOST_FOR_WIDE_BLOCKS, _TWO_WIDE_BLOCKS = 2**13, 2**17, 32
 _SMALL_RESULT = 2**15  # elements
@@ -104,7 +105,8 @@ class Launch:
     ) -> None:
         self.variant, self.trusted = variant, loops.path.trusted
         batch, dtype = self._batch, _ = run.batch, run.dtype
-        self._sizes, self._footprint = run.sizes[: run.stage.kernel_sizes], run.footprint
+        self._sizes = run.sizes[: run.stage.kernel_sizes]
+        self._footprint = run.footprint // (_CHEAPER_ALONG_ROWS if loops.goes_along_rows else 1)
         results: list[tuple[tuple[int, ...], torch.dtype] | None] = [
             ((batch, *shape), FIXED_DTYPES.get(kind, dtype))
             for kind, shape in zip(loops.dtypes, loops.shapes(*self._sizes), strict=True)

@@ -123,8 +123,11 @@ class Run:
 
     def for_each_operand(self, found: Gradients) -> Gradients:
         """Spreads out the gradients of the differentiable operands, as autograd wants them."""
-        gradients: Gradients = [None] * (len(self.stage.inputs) + len(self.stage.params))
-        for index, gradient in zip(self.stage.differentiable, found, strict=True):
+        stage = self.stage
+        if len(found) == (count := len(stage.inputs) + len(stage.params)):
+            return found
+        gradients: Gradients = [None] * count
+        for index, gradient in zip(stage.differentiable, found, strict=True):
             gradients[index] = gradient
         return gradients
 
@@ -133,7 +136,7 @@ class Run:
 
         That is done in place if a kernel wrote them, since they then share memory with nothing.
         """
-        if not (self.kernel and torch_internals.are_plain([seed], self.device)):
+        if not (self.kernel and torch_internals.are_plain((seed,), self.device)):
             return [x if x is None else x * per_sample(seed, x) for x in gradients]
         if self.launch and is_all_ones(seed):
             return gradients

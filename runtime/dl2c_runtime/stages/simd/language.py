@@ -192,8 +192,9 @@ class Language:
 
     def rows(self) -> Iterator[Row]:
         """Writes a loop over the samples of the block."""
-        for sample in self.range(self.minimum(self._batch - self._first, self._lanes)):
-            yield Row(self._code, sample)
+        samples = self.minimum(self._batch - self._first, self._lanes)
+        for sample in self.range(samples):
+            yield Row(sample, samples)
 
     def _copy(self, direction: str, first: SymbolicNumber) -> None:
         for own, tensor, buffer in self._copies:

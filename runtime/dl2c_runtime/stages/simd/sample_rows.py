@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dl2c_runtime.stages.simd.memory import Buffer, load, shifted, store
-from dl2c_runtime.stages.simd.symbolic_numbers import BOOL, Code, Operand, SymbolicNumber
+from dl2c_runtime.stages.simd.symbolic_numbers import BOOL, Operand, SymbolicNumber
 
 
 class Span(NamedTuple):
@@ -49,8 +49,11 @@ class RowBuffer:
 class Row:
     """One sample of a block."""
 
-    def __init__(self, code: Code, sample: SymbolicNumber) -> None:
-        self._code, self._sample = code, sample
+    def __init__(self, sample: SymbolicNumber, samples: SymbolicNumber) -> None:
+        code = self._code = sample.code
+        self._sample = sample
+        # In a block that is not full, the spare lanes repeat the last sample.
+        self._own_lanes = code.intrinsic("smin", code.lane_numbers(), samples - 1) == sample
         self.mask: SymbolicNumber | None = None  # of the span that is being written
 
     def own(self, value: SymbolicNumber) -> SymbolicNumber:
@@ -81,7 +84,7 @@ class Row:
         code = self._code
         for power in range(code.lanes.bit_length() - 1):
             yield code.shuffled(part[0], part[0], [j ^ 1 << power for j in range(code.lanes)])
-        total[0] = code.where(code.lane_numbers() == self._sample, part[0], total[0])
+        total[0] = code.where(self._own_lanes, part[0], total[0])
 
 
 class Part:
