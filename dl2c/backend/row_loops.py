@@ -1,7 +1,7 @@
 """Turns a loop kernel's long, simple loops so that a vector holds neighbours in one sample.
 
 With samples in the lanes, each operand is first copied and transposed. For a sum over an image,
-that takes longer than the sum. A loop that only walks along its buffers can read them where they lie.
+that takes longer than the sum. A loop that only walks along its buffers can read them in place.
 """
 
 from collections.abc import Collection, Iterator

@@ -206,7 +206,7 @@ class RuleWriter:
         return len(self._calls_for_results(model)) == 1
 
     def _bindable_calls(self, model: str) -> list[str]:
-        """Returns the keys of the model's calls, if there are several and each takes only inputs."""
+        """Returns the keys of the model's calls, if there are several and all take only inputs."""
         calls = self._calls_for_results(model)
         outputs = [x for own in calls for x in dict.fromkeys(self._readers[own])]
         take_inputs = all(x.op is ops.input_ for own in calls for x in own.args)

@@ -33,11 +33,9 @@ def on_huge_pages(fresh: Tensor) -> Tensor:
 def cloned(tensor: Tensor) -> Tensor:
     """Returns what `tensor.clone()` would."""
     if (
-        not tensor.is_cpu
-        or torch_internals.is_observed()
+        torch_internals.is_observed()
+        or tensor.numel() < LARGE // 4
         or not torch_internals.are_plain([tensor], CPU)
     ):
-        return tensor.clone()
-    if tensor.nbytes < LARGE:
         return tensor.clone()
     return on_huge_pages(torch.empty_like(tensor)).copy_(tensor)

@@ -62,7 +62,7 @@ class Shortcuts:
             env[key] = given[name]
         for model in unpacked:
             model.bind(env, given[model.name])
-        outputs = calls and [call.unchecked(env) for call in calls]
+        outputs = [call.unchecked(env) for call in calls] if calls else ()
         operands = [*map(env.__getitem__, stage.inputs)]
         if stage.params:
             operands += run.params(env, False)

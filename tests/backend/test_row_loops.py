@@ -1,4 +1,4 @@
-"""Loops along a sample's rows give what plain torch gives, whatever is left after the last vector."""
+"""Loops along a sample's rows give the true values, whatever is left after the last vector."""
 
 import pytest
 import torch
@@ -30,7 +30,9 @@ def test_losses_and_gradients_match_a_closed_form(text, dtype):
         flat = [x.flatten(1) if x.ndim > 1 else x for x in inputs.values()]
         expected, found = RULES[text](*flat).relu(), rule(**inputs).loss
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
-        torch.testing.assert_close(*(torch.autograd.grad(x.sum(), reals) for x in (found, expected)))
+        torch.testing.assert_close(
+            *(torch.autograd.grad(x.sum(), reals) for x in (found, expected))
+        )
 
 
 @pytest.mark.parametrize("place", [0, 16, 132])

@@ -21,6 +21,7 @@ from dl2c_runtime.network import bfloat16_rewrite, folding, smoothing
 from dl2c_runtime.network.dense import MOST_WEIGHTS, DenseForm, dense_form
 from dl2c_runtime.network.fx_graphs import SIZES, Network, compiled, copied, graph_of, is_functional
 from dl2c_runtime.network.recording import Recording, Untraceable, outline, record
+from dl2c_runtime.network.standard_layers import description
 
 Forward = Callable[[Sequence[Any]], Sequence[Tensor]]
 _KEPT_TRACES = 8
@@ -149,26 +150,28 @@ class Networks:
     ) -> tuple[_Trace, list[Tensor]]:
         if call not in self._recorded:
             try:
-                self._recorded[call] = self._outlined(call, partial(call.forward, model), arguments)
+                self._recorded[call] = self._outlined(call, model, arguments)
             except Exception as error:  # it may refuse two samples or gradients; a fault recurs
                 self.leaves_torch |= isinstance(error, Untraceable) and error.leaves_torch
                 self._recorded[call] = _Trace(None), []
         return self._recorded[call]
 
     def _outlined(
-        self, call: Call, forward: Forward, arguments: Sequence[Tensor]
+        self, call: Call, model: Any, arguments: Sequence[Tensor]
     ) -> tuple[_Trace, list[Tensor]]:
         """As `_traced`, but an outline that is the same as the last one spares the recording."""
-        known = self._traces.outlines.get(call, ())
+        known, forward = self._traces.outlines.get(call, ()), partial(call.forward, model)
         if known is None or not self._folds:
             return self._traced(forward, arguments)
-        steps, shown = _on_a_few(outline, forward, arguments, SIZES[0])
+        described = description(model, arguments)
+        steps, shown = described or _on_a_few(outline, forward, arguments, SIZES[0])
         if known and known[0] == steps:
             return known[1], [shown[place] for place in known[2]]
         self._traces.outlines[call] = None
         trace, constants = self._traced(forward, arguments)
         places = {id(x): place for place, x in enumerate(shown)}
-        if trace.graph and places.keys() == set(map(id, constants)):
+        read = set(map(id, constants))
+        if trace.graph and (places.keys() >= read if described else places.keys() == read):
             self._traces.outlines[call] = steps, trace, [places[id(x)] for x in constants]
         return trace, constants
 

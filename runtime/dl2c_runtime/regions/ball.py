@@ -30,15 +30,18 @@ class Ball(Restriction):
         return self.radius * (1 - spare)
 
     def bounds(self, box: Box) -> Box:
-        ends = [(self.centre + sign * self.radius).to(box.lower.dtype) for sign in (-1, 1)]
-        outward = (
-            torch.nextafter(x, x.new_full((), far))
-            for x, far in zip(ends, (-torch.inf, torch.inf), strict=True)
-        )
-        return box & Box(*outward)
+        dtype = box.lower.dtype
+        limits = torch.finfo(dtype)
+        # The ends lie a little farther out than any rounding could bring them back.
+        farthest = self.radius * (1 + 2 * limits.eps) + limits.tiny * limits.eps
+        farthest = torch.add(farthest, self.centre.abs(), alpha=2 * limits.eps)
+        return box & Box((self.centre - farthest).to(dtype), (self.centre + farthest).to(dtype))
 
     def is_empty(self, box: Box) -> Tensor:
-        return (self._length(self.centre.clamp(*box) - self.centre) > self.radius)[:, 0]
+        nearest = self.centre.clamp(*box)
+        if is_free_to_read(nearest) and nearest.equal(self.centre):  # as is usual
+            return self.radius[:, 0] < 0
+        return (self._length(nearest - self.centre) > self.radius)[:, 0]
 
     def reach(self, half_widths: Tensor) -> Tensor:
         reach = torch.minimum(self.radius, self._length(half_widths)).to(half_widths.dtype)
@@ -67,10 +70,8 @@ class Ball(Restriction):
     def scattered(self, points: Tensor, noise: Tensor, region: Region) -> Tensor:
         signed = (2 * noise - 1) * (region.box.lower < region.box.upper)
         if self.norm == 1:  # its extremes lie along the axes, so some points go near those
-            size, focus = (
-                signed.abs().amax(1, keepdim=True),
-                1 + 8 * (noise[:, :1] * 37).frac() ** 2,
-            )
+            size = signed.abs().amax(1, keepdim=True)
+            focus = ((noise[:, :1] * 37).frac() * 4).floor().exp2()
             signed = signed.sign() * (signed.abs() / size).nan_to_num_(0.0) ** focus * 2 * size
         length = self._length(signed).to(noise.dtype).clamp_(min=1)
         return torch.addcmul(self.centre, signed, region.reach.nan_to_num(posinf=1) / length)
@@ -87,7 +88,9 @@ class Ball(Restriction):
 
     def _length(self, offset: Tensor) -> Tensor:
         with nullcontext() if has_float64(offset.device) else WithoutFloat64():
-            return torch.linalg.vector_norm(offset, self.norm, 1, keepdim=True, dtype=torch.float64)
+            if self.norm == 1:  # torch's own L1 norm is not vectorised
+                return offset.abs().sum(1, keepdim=True, dtype=torch.float64)
+            return torch.linalg.vector_norm(offset, 2, 1, keepdim=True, dtype=torch.float64)
 
 
 def build(box: Box, centre: Tensor, radius: Tensor, norm: int) -> Ball:

@@ -16,6 +16,7 @@ class Leaders:
         self.points = points
         wide = torch.promote_types(points.dtype, torch.float32)
         self.margins = points.new_full([len(points)], -torch.inf, dtype=wide)
+        self._is_new = True
 
     def of(self, problem: Problem) -> Tensor:
         """Returns the best point so far of each lane's sample."""
@@ -36,8 +37,16 @@ class Leaders:
             winning = problem.arange(problem.lanes).where(offered == margins[owners], -1)
             winners = owners.new_full(margins.shape, -1).scatter_reduce_(0, owners, winning, "amax")
             points = points[winners].where(winners[:, None] >= 0, self.points)
+        self._is_new = False
         self.points = points.where((margins >= self.margins)[:, None], self.points)
         self.margins = torch.maximum(margins, self.margins)
+
+    def adopt(self, problem: Problem, points: Tensor, margins: Tensor) -> None:
+        """Does what `offer` does, but may keep the tensors, so nothing may change them."""
+        if self._is_new and problem.owners is None:
+            self.points, self.margins, self._is_new = points, margins, False
+        else:
+            self.offer(problem, points, margins)
 
     def unsettled(self, problem: Problem) -> Tensor:
         """Returns the lanes whose samples have no counterexample yet, the nearest to one first."""

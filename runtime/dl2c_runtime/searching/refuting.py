@@ -21,7 +21,7 @@ from dl2c_runtime.strategies import enumeration, refinement, sampling, steering
 from dl2c_runtime.strategies.ascent import Ascent, random_starts
 from dl2c_runtime.strategies.cuts import close_in
 from dl2c_runtime.strategies.differences import Differences
-from dl2c_runtime.strategies.rough_climb import climbed_roughly
+from dl2c_runtime.strategies.rough_climb import FEWEST_ROUGH_STEPS, climbed_roughly
 
 FEW_DIMENSIONS = 32  # beyond which random points are all alike
 _SCALES = 32  # at which a search looks along an open side before it climbs
@@ -140,10 +140,12 @@ class _Refutation:
         problem = replace(problem, estimator=problem.estimator and problem.estimator.renewed())
         self._state.history.count(steps, 2 * problem.lanes)
         ascent = Ascent(problem, starts, steps, self._budget.step_size, rate)
-        if found := ascent.climbed_at_once(steps, SETTLED if self._stops_early else math.inf):
-            self._leaders.offer(problem, found.best, found.score)
+        enough = SETTLED if self._stops_early else math.inf
+        may_be_rough = not (is_exact or self._is_audit) and steps >= FEWEST_ROUGH_STEPS
+        if found := ascent.climbed_at_once(steps, enough, may_be_rough):
+            self._leaders.adopt(problem, found.best, found.score)
             return
-        if not (is_exact or self._is_audit) and (doubts := climbed_roughly(ascent, steps)):
+        if may_be_rough and (doubts := climbed_roughly(ascent, steps)):
             best, margins = ascent.climbers.best, ascent.margins
             self._leaders.offer(problem, best, margins.index_fill(0, torch.cat(doubts), -math.inf))
             for lanes, more, pace in (

@@ -66,7 +66,7 @@ class Ascent:
     ) -> None:
         self.problem = problem.around(points)
         after_gain = max(steering.AFTER_GAIN, 0.01 ** (1 / max(1, steps)))
-        noise, space = _noise_for_restarts(problem), self.problem.space
+        noise, space = _row_noise(problem), self.problem.space
         points, is_pressed = meet(self.problem, points, thorough=True)
         softness = _SOFTNESS if steps > 1 else 0
         first = steering.State(-torch.inf, -torch.inf, first_rate, steps, softness)
@@ -120,13 +120,13 @@ class Ascent:
             self.step()
         self.finish()
 
-    def climbed_at_once(self, steps: int, enough: float) -> Climbed | None:
+    def climbed_at_once(self, steps: int, enough: float, may_be_rough: bool) -> Climbed | None:
         """Takes all the steps in one kernel, if there is one for the problem. It changes nothing.
 
         Lanes may stop early once their margins are above `enough`.
         """
         given, state, fused = self._start[:3], self.problem.state, self._settings.fused
-        whole = fused and steps and WholeClimb.of(self.problem, fused, given[0])
+        whole = fused and steps and WholeClimb.of(self.problem, fused, given[0], may_be_rough)
         if not (whole and whole.is_trusted(given, self._moved)):
             return None
         found = whole(*given, steps, enough)
@@ -326,7 +326,7 @@ def random_starts(problem: Problem, at_anchors: bool = False) -> Tensor:
 
     Uniform points are all about as noisy, and a model can learn to go flat on them.
     """
-    noise, space = problem.noise(), problem.space
+    noise, space = _row_noise(problem), problem.space
 
     def in_torch(noise: Tensor = noise) -> Tensor:
         share = 0.0 if at_anchors or not noise.numel() else (noise[:, :1] * 64).frac_()
@@ -355,12 +355,13 @@ def random_starts(problem: Problem, at_anchors: bool = False) -> Tensor:
     )
 
 
-def _noise_for_restarts(problem: Problem) -> Tensor:
+def _row_noise(problem: Problem) -> Tensor:
     """Returns uniform noise. Long rows are shifts of one row, which saves most of the draws."""
     lanes, size = problem.lanes, problem.space.size
     if size < _LONG_ROW:
         return problem.noise()
-    return (problem.noise(lanes, 1) + problem.noise(size)).frac_()
+    drawn = problem.noise(lanes + size)
+    return (drawn[:lanes, None] + drawn[lanes:]).frac_()
 
 
 def whole_steps(sizes: Tensor, grain: Tensor, noise: Tensor) -> Tensor:

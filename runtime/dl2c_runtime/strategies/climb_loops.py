@@ -29,6 +29,7 @@ class MarginKernel(NamedTuple):
 class Blueprint(NamedTuple):
     margin: MarginKernel
     layers: tuple[Layer, ...]
+    narrowed: tuple[int, ...]  # the vectors that a product in bfloat16 gives
     size: int  # of the variable
     norm: int
 
@@ -38,16 +39,16 @@ class Blueprint(NamedTuple):
 
 @lru_cache(64)
 def _program(plan: Blueprint) -> MachineCode:
-    weights = sum(layer.kind == "weight" for layer in plan.layers)
+    weights = sum(layer.kind == "weight" for layer in plan.layers) + 2 * len(plan.narrowed)
     roles: list[Any] = [*[Pointer] * 12, *[Pointer if plan.norm else None] * 2]
     roles += [
         *[Pointer] * (weights + plan.margin.roles.count(None)),
         *[int] * (1 + plan.margin.sizes),
     ]
-    return MachineCode(partial(_kernel, plan, weights), torch.float32, roles, widest(torch.float32))
+    return MachineCode(partial(_kernel, plan), torch.float32, roles, widest(torch.float32))
 
 
-def _kernel(plan: Blueprint, weights: int, tl: Any, tm: Any, *arguments: Any) -> None:
+def _kernel(plan: Blueprint, tl: Any, tm: Any, *arguments: Any) -> None:
     """Writes the whole ascent. Its tensors come in the order of `WholeClimb.__call__`."""
     given, real, count = iter(arguments), arguments[-1], plan.size
     sizes = count, 1, 1, count, plan.layers[-1].size, count
@@ -56,7 +57,7 @@ def _kernel(plan: Blueprint, weights: int, tl: Any, tm: Any, *arguments: Any) ->
     state = steering.State(*(tl.buffer(real, 1, True) for _ in steering.State._fields))
     numbers, margin = tl.shared(next(given), real, len(state) + 1), tl.buffer(real, 1, True)
     step = LoopStep(tl, tm, plan.norm, count, real, *islice(given, 3))
-    network = DenseLoops(tl, tm, plan.layers, point, list(islice(given, weights)))
+    network = DenseLoops(tl, tm, plan.layers, plan.narrowed, point, given)
     values = {"point": point, "outputs": network.result, "softness": state.softness}
     slopes = {"point": tl.buffer(real, count, True), "outputs": network.seed}
     operands = [values[role] if role else next(given) for role in plan.margin.roles]
@@ -77,17 +78,13 @@ def _kernel(plan: Blueprint, weights: int, tl: Any, tm: Any, *arguments: Any) ->
 
     def evaluations() -> Iterator[None]:
         """Writes the code around each evaluation. The margin's own loops go at the `yield`."""
-        is_new = tl.total(tl.constant(1, tl.int1), False)
         for _ in tl.blocks():
-            for _ in when(is_new[0]):
-                network.pack()
-            is_new[0] = tl.constant(0, tl.int1)
             copy(best, point)
             for place, buffer in enumerate(state):
                 buffer[0] = numbers[place]
             for index in tl.range(steps + 1):
                 for _ in when(any_lane((state.score[0] > numbers[len(state)]) == 0)):
-                    network.forward()
+                    network.forward(index == 0)
                     yield
                     for _ in when(index < steps):
                         network.backward()

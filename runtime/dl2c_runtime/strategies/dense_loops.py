@@ -1,12 +1,14 @@
 """Writes a dense network's forward and backward passes into a loop kernel."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from dl2c_runtime.network.dense import Layer
 from dl2c_runtime.stages.simd.memory import Buffer
-from dl2c_runtime.stages.simd.symbolic_numbers import FLOAT, LANES, SymbolicNumber
+from dl2c_runtime.stages.simd.symbolic_numbers import FLOAT, SymbolicNumber
+from dl2c_runtime.strategies.product_loops import Elements, NarrowProduct, Product
 
 _ERF = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)  # Hastings' fit
 
@@ -18,35 +20,41 @@ class DenseLoops:
     """
 
     def __init__(
-        self, tl: Any, tm: Any, layers: Sequence[Layer], point: Buffer, weights: Sequence[Any]
+        self,
+        tl: Any,
+        tm: Any,
+        layers: Sequence[Layer],
+        narrowed: Collection[int],
+        point: Buffer,
+        tensors: Iterator[Any],
     ) -> None:
-        self._tl, self._functions, given = tl, _elementwise(tl, tm), iter(weights)
+        """It takes from `tensors` each weight, then the paired matrices of each narrowed layer."""
+        self._tl, self._functions = tl, _elementwise(tl, tm)
         self._layers = dict(enumerate(layers, 1))
         self._values, self._slopes = {0: point}, {0: tl.buffer(FLOAT, point.count, True)}
-        self._products: dict[int, tuple[_Product, _Product]] = {}
-        for index, (kind, size, operands) in self._layers.items():
+        for index, (kind, size, _) in self._layers.items():
             if kind == "weight":
-                self._values[index] = tl.shared(next(given), FLOAT, size)
-                continue
-            self._values[index], self._slopes[index] = (tl.buffer(FLOAT, size, True) for _ in "vs")
+                self._values[index] = tl.shared(next(tensors), FLOAT, size)
+            else:
+                self._values[index] = tl.buffer(FLOAT, size, True)
+                self._slopes[index] = tl.buffer(FLOAT, size, True)
+        self._products: dict[int, Product] = {}
+        for index, (kind, size, operands) in self._layers.items():
             if kind == "product":
-                inputs = self._layers[operands[1]].size // size
-                self._products[index] = _Product(tl, inputs, size), _Product(tl, size, inputs)
+                form = tl, self._values[operands[1]], self._layers[operands[1]].size // size, size
+                self._products[index] = (
+                    NarrowProduct(*form, list(islice(tensors, 2)))
+                    if index in narrowed
+                    else Product(*form)
+                )
         self.result, self.seed = self._values[len(layers)], self._slopes[len(layers)]
         self.gradient = self._slopes[0]
         self._sloped: set[int] = set()  # the vectors whose slope has its first term
 
-    def pack(self) -> None:
-        """Lays out each matrix in the order that its products read it. Once is enough."""
-        for index, (forward, backward) in self._products.items():
-            matrix = self._values[self._layers[index].operands[1]]
-            forward.pack(matrix, 1, forward.inputs)
-            backward.pack(matrix, forward.inputs, 1)
-
-    def forward(self) -> None:
+    def forward(self, is_first: SymbolicNumber) -> None:
         for index, (kind, size, operands) in self._layers.items():
             if kind != "weight":
-                element = self._element(index, kind, [self._values[x] for x in operands])
+                element = self._element(index, [self._values[x] for x in operands], is_first)
                 for i in self._tl.range(size):
                     self._values[index][i] = element(i)
 
@@ -58,19 +66,17 @@ class DenseLoops:
                     term = self._term(index, kind, place, [self._values[x] for x in operands])
                     self.add_slope(operand, term)
 
-    def add_slope(self, vector: int, term: Callable[[SymbolicNumber], SymbolicNumber]) -> None:
+    def add_slope(self, vector: int, term: Elements) -> None:
         slope = self._slopes[vector]
         for i in self._tl.range(slope.count):
             slope[i] = slope[i] + term(i) if vector in self._sloped else term(i)
         self._sloped.add(vector)
 
-    def _element(
-        self, index: int, kind: str, given: list[Buffer]
-    ) -> Callable[[SymbolicNumber], SymbolicNumber]:
-        tl, x = self._tl, given[0]
+    def _element(self, index: int, given: list[Buffer], is_first: SymbolicNumber) -> Elements:
+        tl, x, kind = self._tl, given[0], self._layers[index].kind
         if kind == "product":
-            sums = self._products[index][0](x)
-            return lambda i: sums[i] + given[2][i]
+            sums = self._products[index].forward(x, is_first)
+            return lambda i: sums(i) + given[2][i]
         if kind == "standardised":
             mean, spread = self._moments(*given)
             return lambda i: (x[i] - mean) / spread
@@ -81,13 +87,11 @@ class DenseLoops:
             return lambda i: outer(x[i] - top - total)
         return lambda i: self._functions[kind][0](*(own[i] for own in given))
 
-    def _term(
-        self, index: int, kind: str, place: int, given: list[Buffer]
-    ) -> Callable[[SymbolicNumber], SymbolicNumber]:
+    def _term(self, index: int, kind: str, place: int, given: list[Buffer]) -> Elements:
         """Returns what a layer adds to the slope of the operand at that place."""
         tl, y, slope = self._tl, self._values[index], self._slopes[index]
         if kind == "product":
-            return (slope if place else self._products[index][1](slope)).__getitem__
+            return slope.__getitem__ if place else self._products[index].backward(slope)
         if kind in self._functions:
             rule = self._functions[kind][1 + place]
             return lambda i: rule(slope[i], y[i], *(own[i] for own in given))
@@ -108,7 +112,7 @@ class DenseLoops:
     def _reduced(
         self,
         like: Buffer,
-        term: Callable[[SymbolicNumber], SymbolicNumber],
+        term: Elements,
         join: Any = SymbolicNumber.__add__,
         start: float = 0,
     ) -> SymbolicNumber:
@@ -116,39 +120,6 @@ class DenseLoops:
         for i in self._tl.range(like.count):
             total[0] = join(total[0], term(i))
         return total[0]
-
-
-class _Product:
-    """A matrix times each sample's vector, in tiles of outputs whose sums stay in registers."""
-
-    def __init__(self, tl: Any, inputs: int, outputs: int) -> None:
-        self._tl, self.inputs, self._outputs = tl, inputs, outputs
-        # A processor with wider vectors also has twice as many registers.
-        self._tiles = math.ceil(outputs / (12 if tl.constant(0, FLOAT).code.lanes == LANES else 22))
-        self._width = math.ceil(outputs / self._tiles)
-        self._packed = tl.buffer(FLOAT, self._tiles * inputs * self._width, False)
-        self._sums = tl.buffer(FLOAT, self._tiles * self._width, True)
-
-    def pack(self, matrix: Buffer, input_stride: int, output_stride: int) -> None:
-        tl = self._tl
-        for tile in tl.range(self._tiles):
-            for k in tl.range(self.inputs):
-                for j in tl.range(self._width):
-                    output = tl.minimum(tile * self._width + j, self._outputs - 1)
-                    weight = matrix[k * input_stride + output * output_stride]
-                    self._packed[(tile * self.inputs + k) * self._width + j] = weight
-
-    def __call__(self, x: Buffer) -> Buffer:
-        tl, code = self._tl, x.address.code
-        for tile in tl.range(self._tiles):
-            sums = [tl.total(tl.constant(0, FLOAT), True) for _ in range(self._width)]
-            for k in tl.range(self.inputs):
-                element, row = x[k], (tile * self.inputs + k) * self._width
-                for j, total in enumerate(sums):
-                    total[0] = code.intrinsic("fmuladd", element, self._packed[row + j], total[0])
-            for j, total in enumerate(sums):
-                self._sums[tile * self._width + j] = total[0]
-        return self._sums
 
 
 def _elementwise(tl: Any, tm: Any) -> dict[str, tuple[Callable[..., Any], ...]]:

@@ -13,7 +13,7 @@ from dl2c_runtime.network.runners import may_gain_from_bfloat16
 from dl2c_runtime.searching.problem import FIXED, Problem
 from dl2c_runtime.strategies.ascent import Ascent
 
-_FEWEST_STEPS, _FEWEST_LANES = 3, 8  # fewer would not win back the rewrite and its probe
+FEWEST_ROUGH_STEPS, _FEWEST_LANES = 3, 8  # fewer would not win back the rewrite and its probe
 _PROBED_LANES = 4
 # In units of the largest error in the probed lanes: the least that a lane's margin must be able to
 # change within its region, and the distance from 0 within which a margin's sign is in doubt.
@@ -31,7 +31,7 @@ class Doubts(NamedTuple):
 def climbed_roughly(ascent: Ascent, steps: int) -> Doubts | None:
     """Takes all the steps and finishes, or leaves the ascent as it is and returns None."""
     exact, starts = ascent.problem, ascent.climbers.points
-    if steps < _FEWEST_STEPS or not _may_be_rough(exact):
+    if not _may_be_rough(exact):
         return None
     rough, space = replace(exact, is_rough=True), exact.space
     margins, gradient = ascent.slopes(rough)

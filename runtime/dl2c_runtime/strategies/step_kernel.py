@@ -22,6 +22,8 @@ from typing import Any
 
 from dl2c_runtime.strategies import steering
 
+MOST_ROUNDS = 64  # of Newton's method in a projection
+
 
 def step_in_box(
     moved, point, gradient, lower, upper, best, noise, margin, state, step_size, count, real
@@ -114,13 +116,16 @@ def _scatter(moved, noise, lower, upper, reach, count, real, norm):
             size = tl.abs(2 * load(noise, i, count) - 1)
             size = tl.where(load(lower, i, count) < load(upper, i, count), size, 0)
             widest = largest(widest, size, i, count)
+    per_widest = tl.where(now(widest) > 0, tm.divide(tl.full((), 1, real), now(widest)), 0)
     total = held(tl.full((), 0, tl.float64))
     for i in range(0, count, BLOCK):
         is_free = load(lower, i, count) < load(upper, i, count)
         signed = tl.where(is_free, 2 * load(noise, i, count) - 1, 0)
         if norm == 1:
-            share = _or(tm.divide(tl.abs(signed), now(widest)), 0)
-            share = tm.power(share, tl.zeros_like(share) + (1 + 8 * focus * focus))
+            share = tl.abs(signed) * per_widest
+            share = tl.where(focus >= 0.25, share * share, share)
+            share = tl.where(focus >= 0.5, share * share, share)
+            share = tl.where(focus >= 0.75, share * share, share)
             signed = tm.sign(signed) * share * 2 * now(widest)
         store(moved, i, count, signed)
         total = summed(total, _measure(signed, 1, norm), i, count)
@@ -162,7 +167,7 @@ def _project(moved, lower, upper, centre, radius, half_ulp, count, real, norm):
                     moved, lower, upper, centre, radius, per_unit, i, count, norm, True
                 )
                 line = size * now(t) if norm == 2 else size + now(t)
-                part = _clamp(line, least, most)
+                part = _between(line, least, most)
                 used = summed(used, part - least, i, count)
                 slope = size if norm == 2 else tl.zeros_like(size) + 1
                 rate = summed(rate, tl.where(part == line, slope, 0), i, count)
@@ -185,7 +190,7 @@ def _project(moved, lower, upper, centre, radius, half_ulp, count, real, norm):
         size, least, most, way = _sizes(
             moved, lower, upper, centre, radius, per_unit, i, count, norm, True
         )
-        part = _clamp(size * now(t) if norm == 2 else size + now(t), least, most)
+        part = _between(size * now(t) if norm == 2 else size + now(t), least, most)
         part = least + (part - least) * scale
         offset = ((tm.sqrt(part) if norm == 2 else part) * unit).to(real)
         origin = load(centre, i, count)
@@ -199,7 +204,7 @@ def _sizes(offsets, lower, upper, centre, radius, per_unit, i, count, norm, is_k
     """An element's share of the norm, the least and the most that the box allows, and its sign."""
     middle = load(centre, i, count)
     below, above = load(lower, i, count) - middle, load(upper, i, count) - middle
-    near, offset = _clamp(tl.zeros_like(middle), below, above), load(offsets, i, count)
+    near, offset = _between(tl.zeros_like(middle), below, above), load(offsets, i, count)
     offset = tl.where(offset * tm.sign(near) < 0, near, offset)
     far = tl.where((offset < 0) | (near < 0), below, above)
     far = tl.where(tl.abs(far) >= radius, INF, far)
@@ -223,7 +228,7 @@ def _is_flat(gradient, count, real):
 
 def _unblocked(slope, here, low, high, huge):
     is_blocked = tl.where(slope > 0, here >= high, here <= low)
-    return tl.where(is_blocked, 0, _clamp(_or(slope, 0), -huge, huge))
+    return tl.where(is_blocked, 0, _between(_or(slope, 0), -huge, huge))
 
 
 def _next_noise(noise, i, real):
@@ -242,6 +247,12 @@ def _clamp(x, low, high):
     return tm.minimum(tm.maximum(x, low), high)
 
 
+def _between(x, low, high):
+    """Clamps in two instructions, since it passes on only a NaN of `x`."""
+    above_low = tl.where(x < low, low, x)
+    return tl.where(above_low > high, high, above_low)
+
+
 def _or(x, otherwise):
     return tl.where(x == x, x, otherwise)
 
@@ -252,7 +263,7 @@ def bound(
     constant: Callable[[Any], Any] = lambda number: number,
 ) -> dict[str, Any]:
     """Adds each function of this file and of `steering` to `words`, where it finds its names."""
-    for name, value in (vars(steering) | globals() | {"MOST_ROUNDS": 64}).items():
+    for name, value in (vars(steering) | globals()).items():
         if isinstance(value, FunctionType) and value is not bound:
             words[name] = wrap(FunctionType(value.__code__, words))
         elif isinstance(value, int | float):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cache, partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -115,12 +114,9 @@ def _words(tl: Any, tm: Any, slots: Sequence[Any]) -> dict[str, Any]:
         slots[slot][i] = x
         return x
 
-    def power(base: Any, exponent: Any) -> Any:
-        return tl.exp(tl.log(base) * exponent)  # the C library takes one lane at a time
-
     return {
         "tl": tl,
-        "tm": SimpleNamespace(**vars(tm) | {"power": power}),
+        "tm": tm,
         "BLOCK": 1,
         "range": lambda start, stop, step: tl.range(stop),
         "places": lambda i: i,

@@ -16,6 +16,7 @@ from torch import Tensor
 from dl2c_runtime.env import rows
 from dl2c_runtime.fast_path import FastPath
 from dl2c_runtime.models.calls import Call
+from dl2c_runtime.network.bfloat16_rewrite import has_instructions
 from dl2c_runtime.network.runners import DenseNetwork, is_close
 from dl2c_runtime.searching.problem import MARGIN, Problem
 from dl2c_runtime.searching.search import SOFTNESS
@@ -28,6 +29,9 @@ from dl2c_runtime.strategies.fused_step import FusedStep
 
 PATH = FastPath("dl2c's CPU kernel for a search on a dense network")
 _PRODUCTS_IN_AN_ELEMENT = 32  # that take as long as one element of a stage's kernel
+_LARGE_MATRIX = 2**15  # elements, from which bfloat16 wins back the conversion
+# The errors that the kernel may have, as shares of the outputs, of the margins and of the slopes.
+_EXACT, _ROUGH = (1e-4, 1e-3, 0.01), (0.01, 0.01, 0.03)
 
 Given = tuple[Tensor, Tensor, steering.State]  # the starts, their noise, and the state as numbers
 
@@ -46,16 +50,31 @@ def _numbers(*values: float) -> Tensor:
     return torch.tensor(values, dtype=torch.float32, device="cpu")
 
 
+def _large_matrices(network: DenseNetwork) -> dict[int, Tensor]:
+    """Returns the matrices that gain from bfloat16, by the number of the vector that each gives."""
+    layers = dict(enumerate(network.form.layers, 1))
+    numbers = [index for index, layer in layers.items() if layer.kind == "weight"]
+    weights = dict(zip(numbers, network.weights, strict=True))
+    found = {
+        index: weights[operands[1]].view(size, -1)
+        for index, (kind, size, operands) in layers.items()
+        if kind == "product" and layers[operands[1]].size >= _LARGE_MATRIX
+    }
+    return found if found and has_instructions() else {}
+
+
 class WholeClimb(NamedTuple):
     problem: Problem
     step: FusedStep
     network: DenseNetwork
     program: Any
-    operands: list[Tensor]  # the margin's own
+    operands: list[Tensor]  # the matrices in bfloat16, then the margin's own
     sizes: list[int]
 
     @classmethod
-    def of(cls, problem: Problem, step: FusedStep, points: Tensor) -> "WholeClimb | None":
+    def of(
+        cls, problem: Problem, step: FusedStep, points: Tensor, may_be_rough: bool
+    ) -> "WholeClimb | None":
         """Returns None unless the margin reads one dense network, which takes the one variable."""
         space, state = problem.space, problem.state
         has_own_slopes = state.slopes in ("untested", "own") and not problem.is_smoothed
@@ -88,7 +107,7 @@ class WholeClimb(NamedTuple):
         if not isinstance(run.kernel, loops.Loops) or run.dtype is not torch.float32:
             return None
 
-        from dl2c_runtime.strategies import climb_loops  # llvmlite is slow to import
+        from dl2c_runtime.strategies import climb_loops, product_loops  # llvmlite is slow to import
 
         inner = {keys[0]: "point", output.key: "outputs", SOFTNESS: "softness"}
         roles = [*map(inner.get, stage.inputs), *[None] * len(stage.params)]
@@ -102,8 +121,14 @@ class WholeClimb(NamedTuple):
         margin = climb_loops.MarginKernel(
             run.kernel.source.__code__, tuple(roles), sloped, len(sizes)
         )
-        program = climb_loops.Blueprint(margin, network.form.layers, space.size, step.norm)
-        return cls(problem, step, network, program, [x.contiguous() for x in operands], sizes)
+        is_rough = may_be_rough and env.backend == "auto"
+        large = _large_matrices(network) if is_rough else {}
+        paired = [x for matrix in large.values() for x in product_loops.paired_matrices(matrix)]
+        program = climb_loops.Blueprint(
+            margin, network.form.layers, tuple(large), space.size, step.norm
+        )
+        operands = paired + [x.contiguous() for x in operands]
+        return cls(problem, step, network, program, operands, sizes)
 
     def __call__(
         self, points: Tensor, noise: Tensor, state: steering.State, steps: int, enough: float
@@ -121,9 +146,7 @@ class WholeClimb(NamedTuple):
         return found
 
     def is_trusted(self, given: Given, moved: Callable[[Tensor, Tensor], Tensor]) -> bool:
-        """Returns the first call compares one step with the model, and with `moved`, the torch
-        code.
-        """
+        """The first call compares one step with the model, and with `moved`, the torch code."""
         key, checks = (self.program, self.network.size_class), self.network.checks
         if key not in checks:
             space, plain = self.problem.space, self.problem.space.env.backend
@@ -159,10 +182,11 @@ class WholeClimb(NamedTuple):
         score = torch.maximum(first[MARGIN], last[MARGIN])
         outputs = rows(last[problem.calls[0].outputs[0].key])
         # Rounding may put a few samples on the other side of a kink or a tie.
-        slack = 1e-3 * (score.abs() + outputs.abs().amax(1))
-        differs = (found.gradient - gradient).norm(dim=1) > 0.01 * gradient.norm(dim=1)
+        in_outputs, in_margins, in_slopes = _ROUGH if self.program.narrowed else _EXACT
+        slack = in_margins * (score.abs() + outputs.abs().amax(1))
+        differs = (found.gradient - gradient).norm(dim=1) > in_slopes * gradient.norm(dim=1)
         differs |= (found.score - score).abs() > slack
-        return is_close(found.outputs, outputs, 1e-4) and bool(differs.float().mean() <= 0.25)
+        return is_close(found.outputs, outputs, in_outputs) and bool(differs.float().mean() <= 0.25)
 
     def _fault_in_step(
         self, found: Climbed, moved: Callable[[Tensor, Tensor], Tensor]

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from dl2c_runtime.fast_path import FallbackWarning, FastPath
+from dl2c_runtime.network.bfloat16_rewrite import has_instructions
 from dl2c_runtime.searching.history import TIERS
 from dl2c_runtime.strategies import ascent, whole_climb
 from helpers import rule
@@ -100,3 +101,41 @@ def test_a_wrong_step_is_caught(monkeypatch):
     constraint = rule(DECLARED, f"{NEAR} -> N(z)[0] <= -98", "auto")
     with pytest.warns(FallbackWarning, match="next point"):
         assert not outcome(constraint, Wired(lambda m, h: m.norm(h)), torch.rand(20, 5))[1]
+
+
+def test_it_follows_each_change_to_a_stack_of_torchs_own_layers():
+    model = nn.Sequential(nn.Linear(5, 9), nn.LeakyReLU(1.0), nn.BatchNorm1d(9), nn.Linear(9, 3))
+    x, constraint = torch.rand(20, 5) + 9, rule(DECLARED, f"{NEAR} -> N(z)[0] <= -999", "auto")
+    model[0].weight.data.abs_().neg_()  # so the model is linear wherever the search goes
+    for change in (
+        model.eval,
+        lambda: setattr(model[1], "negative_slope", -0.5),
+        lambda: setattr(model[3], "weight", nn.Parameter(torch.randn(3, 9))),
+        lambda: model.__setitem__(1, nn.Identity()),
+        lambda: model[2].register_forward_hook(lambda *given: -given[-1]),
+    ):
+        change()
+        result, is_whole = outcome(constraint, model, x)
+        slope = torch.autograd.grad(model(z := x.clone().requires_grad_())[:, 0].sum(), z)[0]
+        assert is_whole
+        torch.testing.assert_close(result.witness["z"], x + 0.2 * slope.sign())
+
+
+@pytest.mark.skipif(not has_instructions(), reason="this processor has no bfloat16 products")
+@pytest.mark.parametrize("radius", [0.2, 1e-4])
+def test_large_matrices_in_bfloat16_reach_the_worst_case_of_a_linear_model(radius, monkeypatch):
+    narrowed = []
+
+    def launch(self, *given, launch=whole_climb.WholeClimb.__call__):
+        narrowed.append(self.program.narrowed)
+        return launch(self, *given)
+
+    monkeypatch.setattr(whole_climb.WholeClimb, "__call__", launch)
+    model, x = nn.Sequential(nn.Linear(301, 131), nn.Linear(131, 3)), torch.rand(21, 301)
+    formula = f"forall z[301]: normInf(z - x) <= {radius:f} -> N(z)[0] <= -9"
+    result, is_whole = outcome(
+        rule("model N -> real[3] input x: real[301]", formula, "auto"), model, x
+    )
+    most = radius * (model[1].weight[0] @ model[0].weight).abs().sum()
+    gains = (model(result.witness["z"]) - model(x))[:, 0]
+    assert is_whole and all(narrowed) and (gains > 0.995 * most).all()

@@ -61,6 +61,10 @@ class Buffer:
         for _ in code.if_any(value != 0):
             self[index] += value
 
+    def from_element(self, index: SymbolicNumber) -> "Buffer":
+        """Returns the buffer that starts at this element."""
+        return Buffer(self._place(index), self.dtype, self.count - index, self.varies)
+
     def within(self, index: Operand) -> SymbolicNumber:
         """Returns an index that is safe to use, even if it comes from an element that does not
         count.
