@@ -7,11 +7,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from dl2c.proving import one_pass
 from dl2c.proving.bounding.exact_values import Level
 from dl2c.proving.bounding.quantities import Affine
 from dl2c.proving.bounding.relaxation import SECONDS_A_PRODUCT, Work
 from dl2c.proving.bounding.rounding_errors import Unbounded
-from dl2c.proving.branching import Bounder, Outcome, within_domain
+from dl2c.proving.branching import Bounder, Outcome
 from dl2c.proving.claims import Claim
 from dl2c.proving.frontier import Branches, Frontier
 from dl2c.proving.goal import Goal
@@ -115,18 +116,23 @@ class Attempt:
             self._closed[place] = holds
             return self._give_up("the rule fails", (~holds).nonzero()[:, 0])
         yield _SETUP_SECONDS
-        goal, limits = Goal(claim, self._env, self._likes), _limits(self._env.device)
+        goal = Goal(claim, self._env, self._likes)
+        if bounder := (yield from self._prepared(place, goal)):
+            yield from self._with_bounds(place, bounder)
+
+    def _prepared(self, place: int, goal: Goal) -> Work[Bounder | None]:
+        """Lists small domains, and traces the claim if that leaves any sample open."""
         lower, upper = goal.domain.box
         self.can_suggest &= not any(member.follows for member in goal.domain.members)
         is_open = ~(upper - lower < torch.inf).all(1) & ~(lower > upper).any(1)
         self._give_up("the region of a searched variable has an open side", is_open.nonzero()[:, 0])
         free = (lower < upper)[self.is_wanted].any(0)
-        can_list = not (free & ~goal.domain.is_discrete).any() and free.sum() <= 64
-        listing = Enumeration(goal, limits[0])
+        can_list = free.sum() <= 64 and not (free & ~goal.domain.is_discrete).any()
+        listing = Enumeration(goal, _limits(self._env.device)[0])
         if can_list:
             yield from self._round(place, goal, listing, _QUICKLY_LISTED)
         if not len(self._open(place)):
-            return
+            return None
         try:
             goal.trace()
         except Unbounded:
@@ -136,11 +142,15 @@ class Attempt:
         samples = yield from goal.samples(goal.arithmetic.dtype)
         yield 4 * goal.computation.seconds(goal.gaps, 8)
         goal.check(samples)
+        return Bounder(goal, samples)
+
+    def _with_bounds(self, place: int, bounder: Bounder) -> Work[None]:
+        goal, (most_branches, most_elements) = bounder.goal, _limits(self._env.device)
         moving = goal.computation.levels[Level.SEARCHED]
         layers = (x for x in moving if isinstance(x, Affine) and x.weights)
         self.seconds_a_point = SECONDS_A_PRODUCT * (_LEAST_COST + sum(x.cost for x in layers))
-        bounder, elements = Bounder(goal, samples), sum(x.size for x in moving)
-        most = max(1, min(limits[0], limits[1] // elements, bounder.most_branches))
+        fitting = most_elements // sum(x.size for x in moving)
+        most = max(1, min(most_branches, fitting, bounder.most_branches))
         counts = free_sides(goal, bounder.roots(self._open(place)[:64])).sum(1)
         has_few = bool((counts <= FEW_ELEMENTS).all())
         if not has_few:
@@ -163,27 +173,9 @@ class Attempt:
     def _in_one_pass(
         self, place: int, bounder: Bounder, most: int, narrower: RowBounder | None
     ) -> Work[None]:
-        """With no `narrower`, this is all that a model which was trained on intervals needs."""
-        goal = bounder.goal
         for samples in self._open(place).split(most):
-            branches = within_domain(goal.domain, bounder.roots(samples))
-            if not len(branches):
-                self._closed[place, samples] = True
-                continue
-            at = yield from bounder.relaxed(branches, narrower)
-            for is_shallow in (False,) if narrower else (True, False):
-                places, is_real, rows = bounder.open_rows(at, branches)
-                if places.shape[1]:
-                    count = 0 if is_shallow else rows.shape[:2].numel()
-                    yield goal.computation.seconds(goal.gaps, count)
-                    bound = at.linear_bound(goal.gaps, rows, is_shallow=is_shallow)
-                    bounder.learn(branches, places, is_real, bound.value)
-                lanes = bounder.is_open(branches).nonzero()[:, 0]
-                self._closed[place, samples[~torch.isin(samples, branches.owners[lanes])]] = True
-                if not len(lanes):
-                    break
-                if is_shallow and 4 * len(lanes) < 3 * len(branches):
-                    at, branches = at.take(lanes), branches.take(lanes)
+            left = yield from one_pass.unproved(bounder, samples, narrower)
+            self._closed[place, samples[~torch.isin(samples, left)]] = True
 
     def _round(self, place: int, goal: Goal, splits: Splits, quota: float) -> Work[None]:
         """Works on each open sample until it is proved, or has had its quota of branches."""
