@@ -16,6 +16,9 @@ from dl2c_runtime.network.fx_graphs import SIZES, aten, calls_of, varying
 from dl2c_runtime.torch_internals import has_bfloat16_products, onednn_convolution, onednn_weight
 
 _LARGE_MATRIX = 2**17  # elements; a smaller one, such as a last layer, stays exact at little cost
+# oneDNN's tiles go along a row of the image. Where rows are this short, the batch becomes a third
+# axis of one image, along which the tiles are full and no product is spent on padding.
+_NARROW_IMAGE = 7
 # These take bfloat16 as it comes. Every other operation gets float32 again.
 _PASSING = (
     *(aten.relu, aten.relu_, aten.hardtanh, aten.leaky_relu, aten.silu, aten.gelu, aten.hardswish),
@@ -83,6 +86,9 @@ def _narrow_convolution(node: Any, growth: float) -> None:
     settings = [[*own, *own][:2] for own in (padding, stride, dilation)] + [groups]
     shape = node.meta["input"]
     size = shape and [int(shape[0] * growth / 2), *shape[1:]]
+    if size and groups == 1 and node.meta["shape"][3] <= _NARROW_IMAGE:
+        settings = [*([*own, last] for own, last in zip(settings, (0, 1, 1), strict=False)), groups]
+        size = [1, *size[1:], size[0]]
     weights = node.graph.call_function(_packed, (prepared, settings, size))
     has_relu = [user.target for user in node.users] == [aten.relu_.default]
     if has_relu:
@@ -97,11 +103,17 @@ def _packed(prepared: Any, settings: list[Any], size: list[int] | None) -> tuple
     it.
     """
     weight, bias = prepared[0].bfloat16(), None if prepared[1] is None else prepared[1].bfloat16()
+    if len(settings[0]) == 3:
+        weight = weight[..., None].contiguous(memory_format=torch.channels_last_3d)
     return weight, bias, onednn_weight(weight, settings, size)
 
 
-def _convolved(x: Tensor, *rest: Any) -> Tensor:
-    return _Convolution.apply(x.to(torch.bfloat16, memory_format=torch.channels_last), *rest)
+def _convolved(x: Tensor, weights: tuple[Any, ...], *rest: Any) -> Tensor:
+    if weights[0].ndim == 4:
+        x = x.to(torch.bfloat16, memory_format=torch.channels_last)
+        return _Convolution.apply(x, weights, *rest)
+    x = x.permute(1, 2, 3, 0)[None].to(torch.bfloat16, memory_format=torch.channels_last_3d)
+    return _Convolution.apply(x, weights, *rest).squeeze(0).permute(3, 0, 1, 2)
 
 
 class _Convolution(torch.autograd.Function):
@@ -117,7 +129,7 @@ class _Convolution(torch.autograd.Function):
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
         (x, result), (padding, stride, dilation, groups) = ctx.saved_tensors, ctx.settings
         slope = slope if result is None else aten.threshold_backward(slope, result, 0)
-        settings = stride, padding, dilation, False, [0, 0], groups, [True, False, False]
+        settings = stride, padding, dilation, False, [0] * len(stride), groups, [True, False, False]
         return aten.convolution_backward(slope, x, ctx.weight, None, *settings)[0], None, None, None
 
 

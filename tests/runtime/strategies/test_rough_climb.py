@@ -50,6 +50,17 @@ def test_a_counterexample_by_a_hair_is_found(radii, is_rough, passes):
     assert (len(passes) > 20) == is_rough
 
 
+@pytest.mark.parametrize("width", [5, 12])
+def test_wide_and_narrow_images_reach_the_worst_case_of_a_linear_network(width, passes):
+    layers = nn.Conv2d(2, 4, (3, 2), padding=(2, 0), dilation=(2, 1)), nn.Conv2d(4, 3, 3, (2, 1), 1)
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(9 * (width - 1), 1))
+    formula = f"forall z[2, 6, {width}]: normInf(z - x) <= 0.1 -> N(z) <= -9"
+    x = torch.rand(16, 2, 6, width, requires_grad=True)
+    z = rule(f"model N -> real input x: real[2, 6, {width}]", formula, "auto")(N=model, x=x).witness
+    most = 0.1 * torch.autograd.grad(model(x).sum(), x)[0].abs().sum()
+    assert len(passes) > 20 and (model(z["z"]) - model(x)).sum() > 0.99 * most
+
+
 def test_rough_steps_climb_as_high_and_a_seed_repeats(passes):
     given = {"N": Residual(torch.relu), "x": torch.rand(64, 2, 6, 6), "e": torch.full([64], 0.1)}
     given["limit"] = given["N"](given["x"])
