@@ -23,6 +23,7 @@ NAMES = [
     "weighting",
     "projection",
     "physics",
+    "features",
 ]
 
 if __name__ == "__main__":

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dl2c import fixed_batch
+from dl2c.onnx_models.host_values import Constant
 from dl2c.onnx_models.operators.onnx_arithmetic import DTYPES
+from dl2c.onnx_models.program import Program
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,10 @@ class GraphInput:
         size = math.prod(size or 0 for size in rest)
         is_batch = rest and self.batch_axis == 0 and math.prod(x.shape[1:]) == size
         return (first or 1) if is_batch else 1
+
+    def for_one(self) -> "GraphInput":
+        """Returns the input as it would be, had the graph been exported for one sample."""
+        return replace(self, shape=self.shape and (1, *self.shape[1:]))
 
     def fitted(self, x: Tensor, group: int) -> Tensor:
         """Returns one entry for each run of the graph."""
@@ -63,6 +70,14 @@ class GraphInput:
             f"the ONNX input {self.name} has shape [{written}], which samples of shape "
             f"{list(given)} do not fit"
         )
+
+
+def shapes_for_one(program: Program, group: int) -> dict[str, Constant]:
+    """Returns the graph's constant shapes as they would be for one sample in place of `group`."""
+    steps = (x for x in program.steps if x.operator in ("Reshape", "Expand"))
+    names = {name for step in steps for name in step.inputs[1:] if name in program.constants}
+    shapes = {x: fixed_batch.rescaled(program.constants[x].numbers, group, 1) for x in names}
+    return {name: Constant(torch.tensor(x, dtype=torch.int64)) for name, x in shapes.items()}
 
 
 def per_sample(results: Tensor, group: int) -> Tensor:

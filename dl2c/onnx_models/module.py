@@ -3,12 +3,14 @@
 import copy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from dl2c.onnx_models.batching import GraphInput, per_sample
+from dl2c import fixed_batch
+from dl2c.onnx_models.batching import GraphInput, per_sample, shapes_for_one
 from dl2c.onnx_models.evaluation import Memo, Scope
 from dl2c.onnx_models.host_values import Constant
 from dl2c.onnx_models.operators.onnx_control import DataDecides
@@ -73,25 +75,16 @@ class OnnxModel(nn.Module):
         }
         if missing := [declared.name for declared in self._inputs if declared not in given]:
             raise TypeError(f"the ONNX input {missing[0]} has no initializer, so it needs a value")
-        first = given[self._inputs[0]]
-        batch, group = len(first), self._inputs[0].group(first)
-        inputs = {
-            declared.name: declared.fitted(x, group).to(self._present(declared.dtype))
-            for declared, x in given.items()
-        }
         outputs = self._program.outputs
         watched = [name for name, tap in self._taps.items() if has_forward_hooks(tap)]
-        runs = self._batched(inputs, [*outputs, *watched])
-        results = [
-            per_sample(x if x.is_floating_point() else x.to(self._single.dtype), group)[:batch]
-            for x in runs
-        ]
+        exact = self._values(given, [*outputs, *watched], self._runs_singly(given, watched))
+        results = [x if x.is_floating_point() else x.to(self._single.dtype) for x in exact]
         for name, value in zip(watched, results[len(outputs) :], strict=True):
             if self._taps[name](value) is not value:
                 raise ValueError(
                     f"{name} is inside an ONNX model, so it can be read but not changed"
                 )
-        if self._is_classical and len(outputs) == 2 and not runs[0].is_floating_point():
+        if self._is_classical and len(outputs) == 2 and not exact[0].is_floating_point():
             return LabelAndScores(*results[:2])
         return results[0] if len(outputs) == 1 else tuple(results[: len(outputs)])
 
@@ -133,8 +126,47 @@ class OnnxModel(nn.Module):
     def _present(self, dtype: torch.dtype) -> torch.dtype:
         return (self._precision() or dtype) if dtype.is_floating_point else dtype
 
-    def _batched(self, inputs: Mapping[str, Tensor], names: Sequence[str]) -> list[Tensor]:
-        held = {**self._program.constants, **self._weight_values()}
+    def _values(
+        self, given: Mapping[GraphInput, Tensor], names: Sequence[str], singly: bool
+    ) -> list[Tensor]:
+        """Runs the graph on groups of the batch size that the file fixes, or `singly`."""
+        first = given[self._inputs[0]]
+        group, shapes = self._inputs[0].group(first), {}
+        if singly:
+            shapes = self._memo.get(("shapes", group), lambda: shapes_for_one(self._program, group))
+            given, group = {declared.for_one(): x for declared, x in given.items()}, 1
+        inputs = {
+            declared.name: declared.fitted(x, group).to(self._present(declared.dtype))
+            for declared, x in given.items()
+        }
+        return [per_sample(x, group)[: len(first)] for x in self._batched(inputs, names, shapes)]
+
+    def _runs_singly(self, given: Mapping[GraphInput, Tensor], watched: Sequence[str]) -> bool:
+        """Whether the file fixes a batch size above 1, which its graph can do without."""
+        if self._reference or self._inputs[0].group(given[self._inputs[0]]) == 1:
+            return False
+        names = [*self._program.outputs, *watched]
+        forms = tuple((x.shape[1:], x.dtype, x.device) for x in given.values())
+
+        def run(singly: bool, tensors: Sequence[Tensor]) -> list[Tensor]:
+            return self._values(dict(zip(given, tensors, strict=True)), names, singly)
+
+        def is_alike() -> bool:
+            likes = [
+                torch.empty(shape, dtype=self._present(declared.dtype), device=device)
+                for declared, (shape, _, device) in zip(given, forms, strict=True)
+            ]
+            has_branches = any(step.bodies for step in self._program.steps)
+            return not has_branches and fixed_batch.gives_the_same(
+                partial(run, True), partial(run, False), likes
+            )
+
+        return self._memo.get(("singly", forms, *names), is_alike)
+
+    def _batched(
+        self, inputs: Mapping[str, Tensor], names: Sequence[str], shapes: Mapping[str, Constant]
+    ) -> list[Tensor]:
+        held = {**self._program.constants, **shapes, **self._weight_values()}
         batches, precision = list(inputs.values()), self._precision()
 
         def run(*sample: Tensor, is_mapped: bool = False) -> list[Tensor]:

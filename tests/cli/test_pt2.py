@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from dl2c.cli import pt2
+from dl2c_runtime.network.recording import record
 
 
 class Varied(nn.Module):
@@ -46,6 +47,45 @@ def test_values_and_gradients_at_any_batch_size(is_dynamic, tmp_path):
         torch.testing.assert_close(*(torch.autograd.grad(y["logits"].sum(), x) for y in results))
     with pytest.raises(ValueError, match="exported with shape"):
         loaded(torch.rand(3, 4, 5), shift=shift)
+
+
+class Shaped(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.token = function, nn.Parameter(torch.rand(1, 2))
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+@pytest.mark.parametrize("exported", [1, 4])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: x.view(x.shape[0], -1).reshape(x.shape[0] * 2, 2).exp().view(x.shape[0], 4),
+        lambda m, x: torch.cat([m.token.view(2).expand(x.shape[0], -1), x], 1),
+    ],
+)
+def test_a_fixed_batch_size_needs_no_padding(function, exported, tmp_path):
+    model = Shaped(function)
+    loaded = pt2.load(saved(tmp_path / "m.pt2", model, torch.rand(exported, 4)))
+    for count in (1, 2, 9):
+        x = torch.rand(count, 4)
+        recording, _ = record(lambda given: [loaded(*given)], [x])
+        assert recording.operations[-1].shape[0] == count and len(recording.operations) < 8
+        torch.testing.assert_close(loaded(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda m, x: x - x.amax(0), lambda m, x: x.sum(1, True).squeeze(), lambda m, x: x * len(x)],
+)
+def test_a_graph_keeps_the_meaning_that_it_has_at_its_own_batch_size(function, tmp_path):
+    model, x = Shaped(function), torch.rand(5, 4)
+    loaded = pt2.load(saved(tmp_path / "m.pt2", model, torch.rand(4, 4)))
+    expected = torch.cat([model(x[:4]), model(x[4:].expand(4, -1))[:1]])
+    torch.testing.assert_close(loaded(x), expected)
+    torch.testing.assert_close(loaded(x[4:]), expected[4:])
 
 
 @pytest.mark.parametrize("layer", [nn.Dropout(), nn.BatchNorm1d(4)])

@@ -2,6 +2,7 @@
 
 import copy
 import gzip
+import math
 import pickle
 
 import numpy as np
@@ -14,6 +15,7 @@ import dl2c
 from dl2c.onnx_models import reading
 from dl2c.onnx_models.operators import OPERATORS
 from dl2c.onnx_models.program import operator_of
+from dl2c_runtime.network.recording import record
 from onnx_graphs import Graph, run_onnxruntime
 
 IMAGE = [1, 3, 8, 8]
@@ -222,6 +224,16 @@ def test_a_model_exported_for_a_batch_of_four_takes_any(tmp_path):
     for count in (1, 6):
         x = torch.randn(count, 3)
         assert torch.equal(net(x), -x[..., None])
+        assert torch.equal(net.dl2c_reference()(x), -x[..., None])
+    recording, _ = record(lambda given: [net(*given)], [x[:1]])
+    assert all(math.prod(step.shape or ()) <= 3 for step in recording.operations)  # so nothing is padded
+
+
+def test_a_model_whose_samples_meet_keeps_its_batch_of_four(tmp_path):
+    g = Graph([4, 3])
+    net = dl2c.load_onnx(g.save(tmp_path / "net.onnx", g.Softmax("x0", axis=0)))
+    x = torch.randn(8, 3)
+    torch.testing.assert_close(net(x), x.view(2, 4, 3).softmax(1).view(8, 3))
 
 
 def test_it_trains_under_a_rule_and_its_reference_follows(tmp_path):

@@ -3,15 +3,16 @@
 import json
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dl2c.cli.pt2.interpreter import ExportedGraph, names_in, tagged
-from dl2c_runtime.torch_internals import CHILDREN, archive_enums, tree_map
+from dl2c import fixed_batch
+from dl2c.cli.pt2.interpreter import ExportedGraph, Resizing, names_in, tagged
+from dl2c_runtime.torch_internals import CHILDREN, archive_enums, tree_leaves, tree_map
 
 _SCHEMA = 8
 _MOST_INFLATION = 2**30  # in bytes; torch does not compress its archives
@@ -76,6 +77,9 @@ class ExportedModel(nn.Module):
                 self._shapes[str(name)] = [size.get("as_int") for size in sizes]
         self._returned = ["user_output" in x for x in module["signature"]["output_specs"]]
         _, self._structure = json.loads(module["module_call_graph"][0]["signature"]["out_spec"])
+        first = next(iter(self._shapes.values()), [])
+        self._batch = first[0] if first else None  # that it was exported with, if that is fixed
+        self._is_free = self._runs_on_any_batch(module["graph"]["tensor_values"])
 
     def forward(self, *positional: Tensor, **named: Tensor) -> Any:
         inputs = dict(zip(self._shapes, positional, strict=False))
@@ -87,22 +91,37 @@ class ExportedModel(nn.Module):
             pairs = zip(shape[1:], given[1:], strict=False)
             if len(given) != len(shape) or any(own not in (None, size) for own, size in pairs):
                 raise ValueError(f"{name} was exported with shape {shape}, but it has {given}")
-        first = next(iter(self._shapes))
-        batch, count = self._shapes[first][0], len(inputs[first])
-        if batch is None or batch == count:
-            return self._run(inputs)
-        padded = torch.arange(-(-count // batch) * batch, device=inputs[first].device)
-        pieces = [
-            self._run({name: value[rows] for name, value in inputs.items()})
-            for rows in padded.clamp(max=count - 1).split(batch)
-        ]
-        return tree_map(_joined(count), *pieces)
+        ordered = [inputs[name] for name in self._shapes]
+        if self._is_free or self._batch in (None, len(ordered[0])):
+            return self._run(ordered)
+        return self._padded(ordered)
 
-    def _run(self, inputs: Mapping[str, Tensor]) -> Any:
+    def _runs_on_any_batch(self, tensors: Mapping[str, Any]) -> bool:
+        """Whether a graph with a fixed batch size needs no padding."""
+        shapes: Any = self._shapes.values()
+        if not self._batch or self._graph.has_branches or any(None in x for x in shapes):
+            return False
+        dtypes = (archive_enums()["as_scalar_type"][tensors[x]["dtype"]] for x in self._shapes)
+        likes = [torch.empty(x[1:], dtype=dtype) for x, dtype in zip(shapes, dtypes, strict=True)]
+        return fixed_batch.gives_the_same(
+            lambda x: tree_leaves(self._run(x)), lambda x: tree_leaves(self._padded(x)), likes
+        )
+
+    def _padded(self, inputs: Sequence[Tensor]) -> Any:
+        assert self._batch
+        batch, count = self._batch, len(inputs[0])
+        padded = torch.arange(-(-count // batch) * batch, device=inputs[0].device)
+        pieces = padded.clamp(max=count - 1).split(batch)
+        return tree_map(_joined(count), *(self._run([x[rows] for x in inputs]) for rows in pieces))
+
+    def _run(self, ordered: Sequence[Tensor]) -> Any:
+        inputs, count = dict(zip(self._shapes, ordered, strict=True)), len(ordered[0])
         stored = dict(self.named_parameters(remove_duplicate=False))
         stored |= self.named_buffers(remove_duplicate=False)  # type: ignore[arg-type]
         values = {name: stored[path] for name, path in self._paths.items()} | dict(inputs)
-        outputs = self._graph.run(values, next(iter(inputs.values())).device)
+        exported = self._batch or count
+        resizing = Resizing(inputs, exported, count) if exported != count else None
+        outputs = self._graph.run(values, ordered[0].device, resizing)
         pairs = zip(outputs, self._returned, strict=True)
         return _nested(self._structure, (value for value, is_returned in pairs if is_returned))
 

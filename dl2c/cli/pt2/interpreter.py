@@ -2,11 +2,12 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from dl2c import fixed_batch
 from dl2c_runtime.torch_internals import archive_enums, is_dispatched, tree_leaves
 
 
@@ -38,6 +39,13 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "torch.ops.higher_order.cond": _branch,
 }
 _WITH_EFFECTS = ("from_file", "_print")
+_EXPAND = torch.ops.aten.expand.default  # which can give a weight a batch axis
+_SHAPE_ARGUMENTS: dict[Any, str] = {
+    torch.ops.aten.view.default: "size",
+    torch.ops.aten._unsafe_view.default: "size",
+    _EXPAND: "size",
+    torch.ops.aten.reshape.default: "shape",
+}
 _ENUMS = archive_enums()
 _LITERALS = ("as_int", "as_ints", "as_bool", "as_bools", "as_string", "as_strings", "as_int_lists")
 
@@ -53,6 +61,14 @@ class _Instruction(NamedTuple):
     results: list[str | None]
 
 
+class Resizing(NamedTuple):
+    """Asks for a run on another batch size than the one that the graph fixes."""
+
+    inputs: Collection[str]  # that have the batch axis
+    exported: int
+    batch: int
+
+
 class ExportedGraph:
     def __init__(self, graph: Mapping[str, Any]) -> None:
         self._inputs = [name for item in graph["inputs"] for name in names_in(item)]
@@ -63,9 +79,15 @@ class ExportedGraph:
             if "._assert_tensor_metadata." not in node["target"]  # it would pin the device
         ]
 
-    def run(self, given: Mapping[Any, Any], device: torch.device) -> list[Any]:
+    @property
+    def has_branches(self) -> bool:
+        return any(x.function is _branch for x in self._instructions)
+
+    def run(
+        self, given: Mapping[Any, Any], device: torch.device, resizing: Resizing | None = None
+    ) -> list[Any]:
         """Returns the outputs. Tensors that the graph makes are put on `device`."""
-        values = dict(given)
+        values, batched = dict(given), set[str | None](resizing.inputs if resizing else ())
 
         def value_of(item: Any) -> Any:
             if isinstance(item, list):
@@ -77,9 +99,24 @@ class ExportedGraph:
             return values[item] if isinstance(item, _Name) else item
 
         for function, positional, named, results in self._instructions:
-            found = function(*value_of(positional), **{k: value_of(x) for k, x in named.items()})
+            keywords = {name: value_of(x) for name, x in named.items()}
+            if resizing:
+                key, (_, exported, batch) = _SHAPE_ARGUMENTS.get(function), resizing
+                is_spread = function is _EXPAND and keywords["size"][:1] == [exported]
+                if is_spread or _reads(batched, [*positional, *named.values()]):
+                    batched.update(results)
+                    if key:
+                        keywords[key] = fixed_batch.rescaled(keywords[key], exported, batch)
+            found = function(*value_of(positional), **keywords)
             values.update(zip(results, tree_leaves(found), strict=False))
         return value_of(self._outputs)
+
+
+def _reads(names: Collection[str | None], arguments: list[Any]) -> bool:
+    return any(
+        _reads(names, x) if isinstance(x, list) else isinstance(x, _Name) and x in names
+        for x in arguments
+    )
 
 
 def tagged(union: Mapping[str, Any]) -> tuple[str, Any]:

@@ -82,6 +82,7 @@ class Curve:
     # Its rounding error is `ULPS` units of |value| + error_scale(|x|, |value|).
     error_scale: Callable[[Tensor, Tensor], Tensor | float] = lambda x, y: 0.0
     has_pole: bool = False  # at 0
+    rises: bool = False  # everywhere, so that an interval's ends give its extremes
     period: float | None = None  # if given, the knots are its multiples of a quarter
 
 
@@ -94,8 +95,11 @@ class Curved(Activation):
     def bounds(self, at: KnownBounds) -> Box:
         curve, box = self._curve, at[self.operands[0]]
         lower, upper = (end.double() for end in box)
-        values = curve.function(self._knots(lower, upper))
-        least, most = values.aminmax(dim=0)
+        if curve.rises:
+            least, most = curve.function(lower), curve.function(upper)
+        else:
+            values = curve.function(self._knots(lower, upper))
+            least, most = values.amin(0), values.amax(0)
         size = magnitude(Box(lower, upper))
         least = least - self._noise(size, least.abs(), at)
         most = most + self._noise(size, most.abs(), at)

@@ -48,8 +48,8 @@ def with_mirror(*knots: float) -> list[float]:
 FLATTENING = [0.0, *with_mirror(1, 2, 3.5, 6, 12)]
 RECIPROCAL = Curve(torch.reciprocal, has_pole=True)
 EXP = Curve(torch.exp, least=0, error_scale=_of_exponent)
-SIGMOID = Curve(torch.sigmoid, FLATTENING, 0, 1, absolute_error)
-SOFTPLUS = Curve(_softplus, FLATTENING, least=0, error_scale=absolute_error)
+SIGMOID = Curve(torch.sigmoid, FLATTENING, 0, 1, absolute_error, rises=True)
+SOFTPLUS = Curve(_softplus, FLATTENING, least=0, error_scale=absolute_error, rises=True)
 CURVES = {
     "exp": EXP,
     "expm1": Curve(torch.expm1, least=-1, error_scale=lambda x, y: 1 + _of_exponent(x, y)),
@@ -62,9 +62,11 @@ CURVES = {
     "reciprocal": RECIPROCAL,
     "square": SQUARE,
     "sigmoid": SIGMOID,
-    "tanh": Curve(torch.tanh, [0.0, *with_mirror(0.5, 1, 2, 3, 6)], -1, 1, absolute_error),
-    "erf": Curve(torch.erf, [0.0, *with_mirror(0.5, 1, 2, 3)], -1, 1, absolute_error),
-    "atan": Curve(torch.atan, FLATTENING, error_scale=absolute_error),
+    "tanh": Curve(
+        torch.tanh, [0.0, *with_mirror(0.5, 1, 2, 3, 6)], -1, 1, absolute_error, rises=True
+    ),
+    "erf": Curve(torch.erf, [0.0, *with_mirror(0.5, 1, 2, 3)], -1, 1, absolute_error, rises=True),
+    "atan": Curve(torch.atan, FLATTENING, error_scale=absolute_error, rises=True),
     "sin": Curve(torch.sin, (), -1, 1, lambda x, y: 1 + x, period=2 * math.pi),
     "cos": Curve(torch.cos, (), -1, 1, lambda x, y: 1 + x, period=2 * math.pi),
     "silu": Curve(

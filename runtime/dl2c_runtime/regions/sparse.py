@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dl2c_runtime.env import is_free_to_read
 from dl2c_runtime.regions.box import Box
 from dl2c_runtime.regions.region import Region, Restriction
 
@@ -36,7 +37,11 @@ class Sparse(Restriction):
         return steepest.where(self._is_among_most(gains.nan_to_num_(0.0)), back.to(steepest.dtype))
 
     def _is_among_most(self, scores: Tensor) -> Tensor:
-        return scores.argsort(dim=1, descending=True, stable=True).argsort(1) + 1 <= self.most
+        count = scores.shape[1]
+        if is_free_to_read(scores) and len(scores):  # so only the few best need sorting
+            count = int(self.most.max().double().nan_to_num(count).clamp(0, count))
+        is_kept = torch.arange(1, count + 1, device=scores.device) <= self.most
+        return is_kept.new_zeros(scores.shape).scatter_(1, scores.topk(count)[1], is_kept)
 
     def _is_forced(self, box: Box) -> Tensor:
         return (self.centre < box.lower) | (self.centre > box.upper)

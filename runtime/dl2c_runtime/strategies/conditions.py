@@ -1,5 +1,7 @@
 """Moves points to where the antecedent holds, when no region could express all of it."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from dl2c_runtime.searching.space import Space
 # How far past the boundary each step aims. Some can hit an equality, and others go well inside.
 _BEYOND = (1e-3, 0, 0, 1e-2, 0.1, 0.5, 0, 0.5)
 _CHEAP_STEPS, _COSTLY_STEPS = len(_BEYOND), 2  # for a condition without a model, and with one
+_FEWEST_SPARED = 256  # lanes, from which it pays to go on with only those that fail
 
 
 def meet(problem: Problem, points: Tensor, thorough: bool) -> tuple[Tensor, Tensor]:
@@ -20,14 +23,28 @@ def meet(problem: Problem, points: Tensor, thorough: bool) -> tuple[Tensor, Tens
     is_costly = has_models(problem)
     if is_costly and problem.state.slopes == "untested":
         problem.slopes(points)
-    for index in range((_COSTLY_STEPS if is_costly else _CHEAP_STEPS) * (1 + thorough)):
+    steps = (_COSTLY_STEPS if is_costly else _CHEAP_STEPS) * (1 + thorough)
+    shares = [0.5 if is_costly else _BEYOND[index % len(_BEYOND)] for index in range(steps)]
+    return _corrected(problem, points, shares)
+
+
+def _corrected(problem: Problem, points: Tensor, shares: Sequence[float]) -> tuple[Tensor, Tensor]:
+    """Takes a step for each of the `shares`, by which it aims past the boundary."""
+    for index, beyond in enumerate(shares):
         margins, gradient = problem.condition(points)
         fails = margins < 0
         if not index:
             failed = fails
-        if is_free_to_read(fails) and not fails.any():
+        count = int(fails.sum()) if is_free_to_read(fails) else len(fails)
+        if not count:
             break
-        beyond = 0.5 if is_costly else _BEYOND[index % len(_BEYOND)]
+        can_part = problem.state.is_divisible and not (
+            problem.space.is_chained or problem.estimator
+        )
+        if can_part and len(fails) - count > max(3 * count, _FEWEST_SPARED):
+            lanes = fails.nonzero()[:, 0]
+            moved, _ = _corrected(problem.take(lanes), points[lanes], shares[index:])
+            return points.index_copy(0, lanes, moved), failed
         moved = newton_step(problem.space, points, -margins * (1 + beyond), gradient)
         points = moved.where(fails[:, None], points)
     return points, failed
