@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -59,6 +60,12 @@ class Augmentation(Exported):
                     "a rule changes pre-activations, so name the layer before it"
                 )
         return Attachment(self, model, bindings)
+
+    @cached_property
+    def sites_read_later(self) -> set[Site]:
+        """The layers that an edit of another layer reads."""
+        sites = {output.key: output.site for output in self.host.outputs}
+        return {sites[key] for x in self.edits for key in x.reads if sites[key] != sites[x.target]}
 
     def __repr__(self) -> str:
         return f"<augment {self.name}({self.signature})>"
@@ -128,7 +135,8 @@ class Attachment:
             )
         if any(key in env for key, output in outputs.items() if output.site == site):
             raise ValueError(f"{describe(site)} of model {rule.host.model} runs more than once")
-        self._record(site, value)
+        # An in-place activation may overwrite it next.
+        self._record(site, value.clone() if site in rule.sites_read_later else value)
         addends = []
         for edit in rule.edits:
             if outputs[edit.target].site == site:
@@ -144,8 +152,7 @@ class Attachment:
     def _record(self, site: Site, value: Tensor) -> None:
         for output in self._rule.host.outputs:
             if output.site == site and self._env is not None:
-                # An in-place activation may overwrite it next.
-                self._env[output.key] = self._rule.host.checked(self._env, output, value.clone())
+                self._env[output.key] = self._rule.host.checked(self._env, output, value)
 
     def _end(self, model: nn.Module, succeeded: bool) -> None:
         env, self._env = self._env, None
@@ -200,5 +207,6 @@ class _Host:
             return None
         total = sum(addends[1:], addends[0])
         for attachment in self.attachments:  # later layers' rules read the constrained value
-            attachment._record(site, value + total)
+            if site in attachment._rule.sites_read_later:
+                attachment._record(site, value + total)
         return total
