@@ -61,6 +61,7 @@ class Constraint(Exported, Generic[Keywords]):
         self.records = records_of([*signature.bindings, *self.variables])
         self._witness_names = [*(variable.name for variable in self.variables), *defined]
         self._witnesses, self._verdicts = witnesses, verdicts
+        loss.free_early([plan for plan in (witnesses, verdicts) if plan])
         self.rules = list(rules)  # the text of each comma-separated rule
         self.budget = Budget()
         self._has_run, self._shortcuts = False, Shortcuts(name, signature, loss)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dl2c_runtime.env import Env
 from dl2c_runtime.exported import Origin
+from dl2c_runtime.models.calls import Call
 from dl2c_runtime.stages.stage import Stage
 
 
@@ -36,14 +37,37 @@ class Count:
         env[self._key] = self._counter(env, [env[key] for key in self.operands])
 
 
+def _reads(step: Any) -> Sequence[str]:
+    if isinstance(step, Stage):
+        return step.inputs
+    return step.arguments if isinstance(step, Call) else [step.key]
+
+
 class Plan:
     def __init__(self, *steps: Callable[[Env], None]) -> None:
         self.steps = steps
         self.stages = [step for step in steps if isinstance(step, Stage)]
+        self._spent: dict[object, list[str]] = {}  # the keys that nothing reads after a step
 
     def __call__(self, env: Env) -> None:
         for step in self.steps:
             step(env)
+            if self._spent:
+                for key in self._spent.get(step, ()):
+                    del env[key]
+
+    def free_early(self, later: Sequence["Plan"]) -> None:
+        """Has each call drop what one stage computes only for others, once they have run.
+
+        The `later` plans run on what this one leaves.
+        """
+        steps = [*self.steps, *(step for plan in later for step in plan.steps)]
+        if not all(type(step) in (Stage, Call, Measure) for step in steps):
+            return  # others read keys too
+        last_readers = {key: step for step in steps for key in _reads(step)}
+        for key in {key for stage in self.stages for key in stage.outputs if key[0] == "%"}:
+            if (reader := last_readers.get(key)) in self.stages[:-1]:
+                self._spent.setdefault(reader, []).append(key)
 
     def value_and_grad(self, env: Env, keys: Sequence[str]) -> list[Tensor]:
         """Runs a plan that ends in a loss. Returns the gradient of its sum for each key.

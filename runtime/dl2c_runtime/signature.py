@@ -54,7 +54,10 @@ class Model:
         elif self.calls:
             self._bind_calls(env, value)
         elif not self.called_once or value is None or isinstance(value, str | numbers.Number):
-            hint = "; its output can stand in only where a rule reads its result and has no search"
+            hint = (
+                "; its output can stand in only where a rule has no search, reads no layer, "
+                "and calls it once or on inputs alone for one result"
+            )
             raise TypeError(
                 f"model {self.name} must be callable, not {type(value).__name__}"
                 + hint * isinstance(value, Tensor | Mapping | tuple)

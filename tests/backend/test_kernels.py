@@ -43,9 +43,10 @@ def test_loss_flag_and_gradient_take_one_launch(launches):
     assert len(launches) == 1 and logits.grad.any()
 
 
-def test_a_finite_forall_is_never_unrolled(launches):
+@pytest.mark.parametrize("counts", [(10, 100), (200, 1000)])  # long loops go along rows
+def test_a_finite_forall_is_never_unrolled(counts, launches):
     lengths = set()
-    for classes in (10, 1000):
+    for classes in counts:
         spec = (
             f"input v: logits[{classes}] constraint c: forall k in range({classes}): v.p[k] < 0.5"
         )

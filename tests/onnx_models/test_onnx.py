@@ -226,7 +226,9 @@ def test_a_model_exported_for_a_batch_of_four_takes_any(tmp_path):
         assert torch.equal(net(x), -x[..., None])
         assert torch.equal(net.dl2c_reference()(x), -x[..., None])
     recording, _ = record(lambda given: [net(*given)], [x[:1]])
-    assert all(math.prod(step.shape or ()) <= 3 for step in recording.operations)  # so nothing is padded
+    assert all(
+        math.prod(step.shape or ()) <= 3 for step in recording.operations
+    )  # so nothing is padded
 
 
 def test_a_model_whose_samples_meet_keeps_its_batch_of_four(tmp_path):

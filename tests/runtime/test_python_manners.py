@@ -101,7 +101,7 @@ def test_several_results_stand_for_their_model(wrap):
         ("A(x).value <= 0", {"policy": tensor(1)}, "gives no result named value"),
         ("A(x).value <= 0", (tensor(1), tensor(1)), "declares 3 results, but it gives 2"),
         ("A(x).value <= 0", None, "must be callable, not NoneType"),
-        ("A(x).value <= A(x, x).value", {"value": tensor(1)}, "only where a rule calls it once"),
+        ("A(x).value <= A(x, x).value", {"value": tensor(1)}, "only where a rule has no search"),
     ],
 )
 def test_an_output_that_cannot_stand_in(formula, given, message):

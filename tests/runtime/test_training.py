@@ -132,7 +132,7 @@ def test_an_output_can_stand_for_a_model_that_is_called_once():
     )
     with pytest.raises(TypeError, match="is missing y;"):
         RULES.sure(N=logits)
-    with pytest.raises(TypeError, match="only where a rule reads its result and has no search"):
+    with pytest.raises(TypeError, match="only where a rule has no search"):
         RULES.robust(N=logits, **given)
 
 

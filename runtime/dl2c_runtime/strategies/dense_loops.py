@@ -8,7 +8,7 @@ from typing import Any
 from dl2c_runtime.network.dense import Layer
 from dl2c_runtime.stages.simd.memory import Buffer
 from dl2c_runtime.stages.simd.symbolic_numbers import FLOAT, SymbolicNumber
-from dl2c_runtime.strategies.product_loops import Elements, NarrowProduct, Product
+from dl2c_runtime.strategies.product_loops import Elements, MatrixProduct, NarrowProduct
 
 _ERF = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)  # Hastings' fit
 
@@ -38,14 +38,14 @@ class DenseLoops:
             else:
                 self._values[index] = tl.buffer(FLOAT, size, True)
                 self._slopes[index] = tl.buffer(FLOAT, size, True)
-        self._products: dict[int, Product] = {}
+        self._products: dict[int, MatrixProduct] = {}
         for index, (kind, size, operands) in self._layers.items():
             if kind == "product":
                 form = tl, self._values[operands[1]], self._layers[operands[1]].size // size, size
                 self._products[index] = (
                     NarrowProduct(*form, list(islice(tensors, 2)))
                     if index in narrowed
-                    else Product(*form)
+                    else MatrixProduct(*form)
                 )
         self.result, self.seed = self._values[len(layers)], self._slopes[len(layers)]
         self.gradient = self._slopes[0]

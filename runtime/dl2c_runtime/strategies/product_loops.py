@@ -14,7 +14,7 @@ from dl2c_runtime.stages.simd.symbolic_numbers import FLOAT, LANES, SymbolicNumb
 Elements = Callable[[SymbolicNumber], SymbolicNumber]  # of a vector, by index
 
 
-class Product:
+class MatrixProduct:
     """Works in tiles of outputs, whose sums stay in registers. The matrix has a row for each."""
 
     def __init__(self, tl: Any, matrix: Buffer, inputs: int, outputs: int) -> None:
@@ -31,7 +31,7 @@ class Product:
         return self._slopes.__getitem__
 
 
-class NarrowProduct(Product):
+class NarrowProduct(MatrixProduct):
     """Multiplies in bfloat16, which takes two terms at once.
 
     The product at the start is exact, and only the change since then is rounded. So the error is a

@@ -7,7 +7,7 @@ from dl2c_runtime.stages.simd.memory import Buffer, load, shifted, store
 from dl2c_runtime.stages.simd.symbolic_numbers import BOOL, Operand, SymbolicNumber
 
 
-class Span(NamedTuple):
+class RowSpan(NamedTuple):
     """The elements of a sample that one vector holds."""
 
     sample: SymbolicNumber  # within its block
@@ -22,21 +22,21 @@ class RowBuffer:
         self.address, self.dtype, self.count = address, dtype, count
         self._code, self._stored = address.code, "i8" if dtype == BOOL else dtype
 
-    def __getitem__(self, span: Span) -> SymbolicNumber:
+    def __getitem__(self, span: RowSpan) -> SymbolicNumber:
         code, place = self._code, self._place(span)
         if span.mask is None:
             return load(place, self._stored, True).to(self.dtype)
         zeros = code.constant(0, self._stored).spread()
         return self._masked("load", [place, span.mask, zeros], self._stored).to(self.dtype)
 
-    def __setitem__(self, span: Span, value: SymbolicNumber) -> None:
+    def __setitem__(self, span: RowSpan, value: SymbolicNumber) -> None:
         value, place = value.to(self._stored).spread(), self._place(span)
         if span.mask is None:
             store(value, place)
         else:
             self._masked("store", [value, place, span.mask], "void")
 
-    def _place(self, span: Span) -> SymbolicNumber:
+    def _place(self, span: RowSpan) -> SymbolicNumber:
         return shifted(self.address, self._stored, span.sample * self.count + span.start)
 
     def _masked(self, action: str, operands: list[SymbolicNumber], dtype: str) -> SymbolicNumber:
@@ -62,24 +62,24 @@ class Row:
             return value
         return self._code.let(f"extractelement {value}, {self._sample}", value.dtype)
 
-    def part(self, total: Buffer) -> "Part":
-        return Part(self, self.own(total[0]))
+    def part(self, total: Buffer) -> "RowTotal":
+        return RowTotal(self, self.own(total[0]))
 
-    def range(self, count: Operand) -> Iterator[Span]:
+    def range(self, count: Operand) -> Iterator[RowSpan]:
         """Writes the caller's loop for the full vectors, and again for the rest."""
         code, lanes = self._code, self._code.lanes
         (stop,) = code.alike(count)
         for index in code.range(stop // lanes):
-            yield Span(self._sample, index * lanes, None)
+            yield RowSpan(self._sample, index * lanes, None)
         if isinstance(count, int) and count % lanes == 0:
             return
         rest = stop % lanes
         for _ in code.if_any(rest > 0):
             self.mask = code.lane_numbers() < rest
-            yield Span(self._sample, stop - rest, self.mask)
+            yield RowSpan(self._sample, stop - rest, self.mask)
         self.mask = None
 
-    def joining(self, total: Buffer, part: "Part") -> Iterator[SymbolicNumber]:
+    def joining(self, total: Buffer, part: "RowTotal") -> Iterator[SymbolicNumber]:
         """Yields the lanes that the caller must join to the part, which then goes in the total."""
         code = self._code
         for power in range(code.lanes.bit_length() - 1):
@@ -87,7 +87,7 @@ class Row:
         total[0] = code.where(self._own_lanes, part[0], total[0])
 
 
-class Part:
+class RowTotal:
     """A total with a lane for each lane of a span. The lanes past the end keep their values."""
 
     def __init__(self, row: Row, start: SymbolicNumber) -> None:
