@@ -155,6 +155,21 @@ def test_the_rule_outweighs_relations_that_are_labelled_wrongly(run, load, monke
     assert scores["baseline"]["satisfied"] < 0.1 and scores["loss"]["satisfied"] > 0.9
 
 
+def test_the_augmented_layer_bars_relations_between_the_wrong_types(run, load, monkeypatch):
+    def fit(model, optimiser, steps, loss, *_, **__):
+        """Learns the types, and then makes `kill` the likeliest relation by less than the rule."""
+        curve = train(model, optimiser, steps, loss, *_, **__)
+        last = model.relation.judge[-1]
+        last.weight.data.zero_()
+        last.bias.data.copy_(torch.tensor([0.0, -9, -9, -9, -9, 2]))
+        return curve
+
+    train = load("common.experiment").fit
+    monkeypatch.setattr(load("common.experiment"), "fit", fit)
+    scores = run("relations", "--only", "baseline", "augment")
+    assert scores["baseline"]["satisfied"] < 0.1 and scores["augment"]["satisfied"] > 0.9
+
+
 def test_decode_repairs_the_relations_of_an_untrained_model(load):
     relations = load("relations")
     sentences = relations.toy_text.links().test
