@@ -242,3 +242,11 @@ def test_a_constraint_reads_an_attention_as_an_augment_left_it():
     assert not rules.c(N=model, x=x).satisfied.any()
     with rules.first.attach(model):
         assert rules.c(N=model, x=x).satisfied.all()
+
+
+def test_a_later_edit_reads_a_layer_as_it_was_before_an_activation_in_place():
+    model, x = Net(), torch.randn(9, 2)
+    with augment("B(0) -> sigmoid(N(x)[1])").attach(model):
+        found = model(x)
+    expected = model(x) + 2 * at(3, (1, model.b(model.a(x).sigmoid())[:, 0].sigmoid()))
+    assert_same(found, expected, list(model.parameters()))

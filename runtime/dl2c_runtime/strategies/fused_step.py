@@ -60,7 +60,8 @@ class FusedStep(NamedTuple):
             return cls(launcher, 0, *common)
         ball, *others = [own for region in space.regions for own in region.restrictions]
         is_alone = not others and len(space.regions) == 1
-        if not (isinstance(ball, Ball) and is_alone and ball.centre.dtype is lower.dtype):
+        # A subclass of `Ball` has a projection of its own, which the kernel lacks.
+        if not (type(ball) is Ball and is_alone and ball.centre.dtype is lower.dtype):
             return None
         sizes = torch.cat([ball.inner_radius, space.reach[:, :1]], 1)
         return cls(launcher, ball.norm, *common, ball.centre.contiguous(), sizes)

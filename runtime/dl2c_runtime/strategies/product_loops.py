@@ -69,10 +69,8 @@ class NarrowProduct(MatrixProduct):
     def _pair(self, pairs: Buffer, element: Elements, count: int) -> None:
         """Rounds the elements to bfloat16, and stores each two in the bits of one float."""
         for i in self._tl.range(pairs.count):
-            places = (
-                2 * i,
-                self._tl.minimum(2 * i + 1, count - 1),
-            )  # a spare one meets a weight of 0
+            # An odd count repeats the last element, which is then multiplied by a weight of 0.
+            places = 2 * i, self._tl.minimum(2 * i + 1, count - 1)
             low, high = (element(k).cast("bitcast", "i32") + 0x8000 for k in places)
             pairs[i] = (low >> 16 & 0xFFFF | high & -0x10000).cast("bitcast", FLOAT)
 

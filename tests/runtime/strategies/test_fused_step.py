@@ -139,3 +139,20 @@ def test_the_kernel_compiles_for_sm_90():
     command = [sys.executable, "-c", COMPILE]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
+
+
+class Bytes(torch.nn.Module):
+    def dl2c_input_dtypes(self, arguments):
+        return [torch.uint8]
+
+    def forward(self, z):
+        return -z.to(torch.uint8).float().sum(1)
+
+
+@pytest.mark.parametrize(("norm", "most"), [("norm1", 2), ("norm2", 4)])
+def test_steps_in_a_ball_keep_to_whole_numbers_for_a_model_that_takes_them(norm, most):
+    """A point with fractions would be truncated to one outside the ball."""
+    formula = f"forall z[30]: {norm}(z - x) <= 2 -> N(z) <= {most} - sum(x)"
+    constraint = rule("model N -> real input x: real[30]", formula, "auto").options(seed=0)
+    result = constraint(N=Bytes(), x=torch.full((8, 30), 9.0))
+    assert result.satisfied.all() and not result.witness["z"].frac().any()

@@ -139,3 +139,22 @@ def test_large_matrices_in_bfloat16_reach_the_worst_case_of_a_linear_model(radiu
     most = radius * (model[1].weight[0] @ model[0].weight).abs().sum()
     gains = (model(result.witness["z"]) - model(x))[:, 0]
     assert is_whole and all(narrowed) and (gains > 0.995 * most).all()
+
+
+@pytest.mark.parametrize("may_narrow", [True, False])
+def test_a_large_weight_that_is_used_twice_climbs_as_high_beside_a_nan(may_narrow, monkeypatch):
+    class Tied(nn.Linear):
+        def forward(self, x):
+            return super().forward(super().forward(x).tanh() + x)
+
+    monkeypatch.setattr(whole_climb, "has_instructions", lambda: may_narrow and has_instructions())
+    declared = "model N -> real[183] input x: real[183]"
+    formula = "forall z[183]: normInf(z - x) <= 0.05 -> N(z)[0] <= -9"
+    model, x, fast = Tied(183, 183), torch.rand(21, 183), rule(declared, formula, "auto")
+    outcome(fast, model, x)
+    x[3, -1] = torch.nan
+    (found, is_whole), (expected, _) = (
+        outcome(own, model, x) for own in (fast, rule(declared, formula, "torch"))
+    )
+    assert is_whole and not found.satisfied.any()
+    torch.testing.assert_close(found.loss, expected.loss, rtol=0, atol=2e-3, equal_nan=True)
