@@ -239,9 +239,11 @@ class Signature:
         return env
 
     def is_settled(self, given: Mapping[str, Any]) -> bool:
-        """Whether every call of this form, which has been bound, passes and is bound as it is."""
+        """Whether this form has been bound, and its inputs and params need no further check."""
         known = self._forms.get(_form(given))
-        return known is not None and all(x.kind == "any" or x.name not in given for x in known[2])
+        return known is not None and all(
+            isinstance(x, Model) or x.kind == "any" or x.name not in given for x in known[2]
+        )
 
     def _remember(self, form: tuple[Any, ...], given: Mapping[str, Any], bound: Env) -> None:
         settled, names, rest = Env(), [], []

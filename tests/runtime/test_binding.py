@@ -102,3 +102,35 @@ def test_an_unknown_layer_or_weight_lists_those_that_exist(term, message):
 def test_a_wrong_option(options, error):
     with pytest.raises(error, match=next(iter(options))):
         rule(DECLARATIONS, FORMULA).options(**options)
+
+
+@pytest.mark.parametrize(
+    ("formula", "model", "error"),
+    [
+        ("U(t) <= 0", nn.Linear(1, 1), RuntimeError),
+        ("U(t) <= 0", lambda t: t[:, 0], IndexError),
+        ("grad(U(t), t) <= 0", nn.Linear(1, 1), RuntimeError),
+        ("forall s[] in [0, 1]: U(s) <= t", nn.Linear(1, 1), RuntimeError),
+    ],
+)
+def test_a_scalar_for_a_model_that_needs_a_vector(formula, model, error):
+    declared, given = "model U -> real input t: real", {"U": model, "t": torch.rand(5)}
+    with pytest.raises(error, match=r"model U fails on .* shape \[5\].*`U\(\[t\]\)`") as caught:
+        rule(declared, formula)(**given)
+    assert type(caught.value.__cause__) is error
+    assert str(caught.value.__cause__) in str(caught.value)
+    mended = formula.replace("U(t)", "U([t])").replace("U(s)", "U([s])")
+    assert rule(declared, mended)(**given).loss.shape == (5,)
+
+
+def test_any_other_fault_of_a_model_is_raised_as_it_is():
+    fault = RuntimeError("the model's own")
+
+    def model(t):
+        raise fault
+
+    with pytest.raises(RuntimeError) as caught:
+        rule("model U -> real input t: real", "U(t) <= 0")(U=model, t=torch.rand(5))
+    assert caught.value is fault
+    with pytest.raises(RuntimeError, match=r"^mat1 and mat2"):
+        call(N=nn.Linear(4, 3))

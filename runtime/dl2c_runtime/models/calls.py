@@ -29,6 +29,12 @@ from dl2c_runtime.pages import cloned
 from dl2c_runtime.probabilities import RangeCheck, refuse_probabilities
 from dl2c_runtime.torch_internals import CHILDREN, PARAMETERS
 
+# What torch says when a layer that takes [batch, features] gets [batch].
+_LACKS_AN_AXIS = re.compile(
+    r"shapes cannot be multiplied|size mismatch|got 1D input|too many indices for tensor of "
+    r"dimension 1|Dimension out of range \(expected to be in range of \[-1, 0\]"
+)
+
 
 @dataclass(frozen=True)
 class Output:
@@ -84,12 +90,14 @@ class Call:
         return not (others or self.lead or output.flat or output.kind in ("prob", "logprob"))
 
     def unchecked(self, env: Env) -> Tensor:
-        """Puts the output of a simple call in `env` as it comes, and returns it."""
+        """Puts the output of a simple call in `env` and returns it. The caller must check it."""
         model, output = env[self.model], self.outputs[0]
         if callable(model):
             (value,) = self.forward(model, [*map(env.__getitem__, self.arguments)])
         else:
             value = self._bound_output(env, output)
+        if not output.shape and value.shape[1:] == (1,):  # as `checked` does, for the next model
+            value = value.squeeze(1)
         env[output.key] = value
         return value
 
@@ -129,7 +137,14 @@ class Call:
     def _result(self, model: Any, arguments: Sequence[Any]) -> Any:
         # A model may write to its arguments, which the rule and the caller go on using.
         own = [cloned(x) if isinstance(x, Tensor) else x for x in arguments]
-        return called(model, own, self.keywords)
+        try:
+            return called(model, own, self.keywords)
+        except (RuntimeError, IndexError, ValueError) as error:
+            if not (hint := scalar_hint(self.model, arguments, error)):
+                raise
+            shapes = " and ".join(str(list(x.shape)) for x in arguments if isinstance(x, Tensor))
+            message = f"model {self.model} fails on an input of shape {shapes}: {error}{hint}"
+            raise type(error)(message) from error
 
     def _with_layers(self, model: Any, arguments: Sequence[Any], found: dict[Site, Any]) -> Any:
         """Runs the model and collects its layers.
@@ -228,6 +243,18 @@ def called(model: Any, arguments: Sequence[Any], keywords: Sequence[str]) -> Any
             raise
     reals = [_in_precision_of(model, x.float()) if _is_whole(x) else x for x in arguments]
     return called(model, reals, keywords)
+
+
+def scalar_hint(model: str, arguments: Sequence[Any], error: Exception) -> str:
+    """Returns the remedy if the error says that a model wants a vector for a scalar, or else ""."""
+    has_scalar = any(isinstance(x, Tensor) and x.ndim == 1 for x in arguments)
+    is_torchs = type(error) in (RuntimeError, IndexError, ValueError)
+    if not (has_scalar and is_torchs and _LACKS_AN_AXIS.search(str(error))):
+        return ""
+    return (
+        "; a scalar reaches a model with shape [batch], so if it needs [batch, 1], "
+        f"write `{model}([t])` in place of `{model}(t)`"
+    )
 
 
 def _is_whole(argument: Any) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dl2c_runtime.env import CPU, FIXED_DTYPES
-from dl2c_runtime.models.calls import called
+from dl2c_runtime.models.calls import called, scalar_hint
 from dl2c_runtime.models.isolation import isolated
 from dl2c_runtime.models.layers import (
     Site,
@@ -115,7 +115,8 @@ def _run(name: str, model: Any, site: Site, arguments: Any, keywords: tuple[str,
         result = isolated({name: model}, device, forward)
     except (RuntimeError, TypeError, ValueError, IndexError, AssertionError) as error:
         shapes = " and ".join(str(list(shape)) for _, shape in arguments)
-        raise ValueError(f"model {name} fails on a batch of shape {shapes}: {error}") from error
+        message = f"model {name} fails on a batch of shape {shapes}: {error}"
+        raise ValueError(message + scalar_hint(name, zeros, error)) from error
     value = result if site.layer is None else seen[0] if seen else field(result, site.layer)
     if value is None:
         raise missing(name, model, site)
