@@ -175,7 +175,8 @@ class Knowledge:
 
     def obedient_tags(self, roles: Tensor, barred: Tensor) -> Tensor:
         """The likeliest tags of one sentence that obey every rule."""
-        found = RULES.every_rule.decode(
+        # A sentence with eight verbs can take longer than the default of a minute.
+        found = RULES.every_rule.options(timeout=1800).decode(
             SRL=lengthened(roles)[None], barred=barred[None], **self.tables
         )
         return found.labels["SRL"][0, :, : roles.shape[1]]
