@@ -1,4 +1,4 @@
-"""What modules written by dl2c run on. It never imports the compiler.
+"""The runtime of the modules that dl2c generates. It never imports the compiler.
 
 Users meet `Constraint`, `Result`, `Violations`, `AutoWeight`, `Augmentation`, `Attachment`,
 `Query`, `Answer` and the two warnings. The other names are records that generated modules fill

@@ -23,6 +23,8 @@ _ACTIVATIONS = (nn.Sigmoid, nn.Softmax, nn.LogSoftmax, nn.Tanh, nn.ReLU, nn.GELU
 
 @dataclass(frozen=True)
 class Edit:
+    """One change to a layer: the plan `addend` computes what is added to the output `target`."""
+
     target: str
     reads: Sequence[str]  # the model's own values that the addend depends on
     addend: Plan
@@ -63,7 +65,7 @@ class Augmentation(Exported):
 
     @cached_property
     def sites_read_later(self) -> set[Site]:
-        """The layers that an edit of another layer reads."""
+        """The layers that an edit of another layer reads, whose values must therefore be kept."""
         sites = {output.key: output.site for output in self.host.outputs}
         return {sites[key] for x in self.edits for key in x.reads if sites[key] != sites[x.target]}
 
@@ -72,14 +74,14 @@ class Augmentation(Exported):
 
 
 class Attachment:
-    """One augmentation on one model. As a context manager, it comes off at the end."""
+    """One augmentation on one model. In a `with` block, it is removed at the end."""
 
     def __init__(
         self, augmentation: Augmentation, model: nn.Module, bindings: dict[str, Any]
     ) -> None:
         self._rule, self._model = augmentation, model
         self._bindings: dict[str, Any] = {}
-        self._env: Env | None = None  # of the pass that is running
+        self._env: Env | None = None  # set only while a forward pass runs
         self.update(**bindings)
         self._host = vars(model).get(_HOST) or _Host()
         self._host.rehook(model, [*self._host.attachments, self])
@@ -90,6 +92,7 @@ class Attachment:
         self._bindings |= bindings
 
     def remove(self) -> None:
+        """Takes the rule out of the model's forward pass. A second call does nothing."""
         if self in self._host.attachments:
             self._host.rehook(self._model, [x for x in self._host.attachments if x is not self])
 
@@ -100,6 +103,7 @@ class Attachment:
         self.remove()
 
     def _begin(self, model: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        """Binds the rule to the arguments of a forward pass that is about to start."""
         rule = self._rule
         opaque = {
             x.name for x in rule.signature.bindings if isinstance(x, Input) and x.kind == "any"
@@ -124,6 +128,7 @@ class Attachment:
         self._env.backend = rule.backend
 
     def _addends(self, site: Site, value: Tensor) -> list[Tensor]:
+        """Returns what this rule adds to a layer that has just given `value`."""
         rule, env = self._rule, self._env
         outputs = {output.key: output for output in rule.host.outputs}
         if not any(output.site == site for output in outputs.values()):
@@ -162,9 +167,12 @@ class Attachment:
 
 
 class _Host:
-    """All the attachments of one model, so that rules on one neuron see the same value, and add."""
+    """Hooks a model for all its attachments.
 
-    _layers: Mapping[Site, Tensor] = {}  # of the pass that is running, as the rules left them
+    Rules that edit the same layer then see the same value, and their addends are summed.
+    """
+
+    _layers: Mapping[Site, Tensor] = {}  # the edited values of the pass that is running
 
     def __init__(self) -> None:
         self.attachments: list[Attachment] = []

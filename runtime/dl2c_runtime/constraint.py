@@ -32,7 +32,7 @@ _PROOF_SECONDS = 60
 
 
 class EmptyDomainWarning(UserWarning):
-    """No point meets the bounds of a searched variable, so its `forall` is true for no reason."""
+    """No point meets the bounds of a searched variable, so its `forall` holds vacuously."""
 
 
 class Constraint(Exported, Generic[Keywords]):
@@ -104,8 +104,10 @@ class Constraint(Exported, Generic[Keywords]):
     def value_and_grad(
         self, /, *positional: Keywords.args, **bindings: Keywords.kwargs
     ) -> tuple[Result, dict[str, Tensor]]:
-        """Returns the result with no autograd graph, and the gradient of `loss.sum()` by input
-        name.
+        """Returns the result, with no autograd graph, and the gradients of `loss.sum()`.
+
+        The gradients are keyed by the name of each real input, or of each output that was bound in
+        place of its model.
         """
         if torch.is_inference_mode_enabled():
             with torch.inference_mode(False):
@@ -149,7 +151,7 @@ class Constraint(Exported, Generic[Keywords]):
         return configured
 
     def using(self, logic: str) -> Self:
-        """Returns this constraint compiled under another logic, whichever one its spec names."""
+        """Returns this constraint compiled under `logic`, even if its spec names another."""
         other = self.origin()(logic=logic, overrides=True, only=self.name)[self.name]
         return other.options(**vars(self.budget))
 
@@ -170,7 +172,7 @@ class Constraint(Exported, Generic[Keywords]):
         return self.extension("proving").prove(self, bindings, seconds, None, progress)
 
     def kernels(self) -> dict[str, Tier]:
-        """Returns, for each stage by name, what ran its last call and why."""
+        """Returns, for each stage by name, which kind of code ran its last call, and why."""
         plans = [x for own in self.searches for x in (own.setup, own.margin, own.condition) if x]
         return {stage.name: stage.tier for plan in (*plans, self.plan) for stage in plan.stages}
 
@@ -201,7 +203,7 @@ class Constraint(Exported, Generic[Keywords]):
         self.budget = Budget(**state)
 
     def extension(self, package: str) -> Any:
-        """Returns what that package of dl2c builds for this rule. Training never imports it."""
+        """Returns what that package of dl2c builds for this rule, importing it on first use."""
         if package not in self._extensions:
             self._extensions[package] = self.origin()(extension=(package, self.name))[self.name]
         return self._extensions[package]
@@ -211,10 +213,10 @@ class Constraint(Exported, Generic[Keywords]):
             raise TypeError(f"{self.name} takes its bindings by name: {self.signature}")
 
     def bound(self, bindings: Mapping[str, Any]) -> Env:
-        """Checks the bindings, and returns the values of a call with them."""
+        """Checks the bindings, and returns the `Env` of a call with them."""
         try:
             env = self.signature.bind(self.name, bindings)
-        except TypeError:  # only then is it worth a look for estimators
+        except TypeError:  # a scikit-learn estimator is not callable, and needs adapting
             env = None
         if env is None:
             env = self.signature.bind(self.name, self.adapted(bindings))
@@ -257,11 +259,11 @@ class Constraint(Exported, Generic[Keywords]):
         """Returns where the domain of a searched variable holds no point, and warns of that."""
         empty = None
         for variable in self.variables:
-            if variable.update:  # its domain is empty only beside one choice of the others
+            if variable.update:  # other values of the earlier variables may leave it a point
                 continue
             own = ~env[variable.inhabited_key]
             empty = own if empty is None else empty | own
-            # On a device, only the first call is worth a wait.
+            # Reading a flag waits for a GPU, so there only the first call can warn.
             if (is_free_to_read(own) or not (self._has_run or own.is_meta)) and own.any():
                 warnings.warn(
                     f"{self.name}: for some samples, no point meets the bounds on {variable.name}, "

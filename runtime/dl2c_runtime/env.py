@@ -1,4 +1,4 @@
-"""The values of one call, and how that call runs."""
+"""Holds the values and settings of one call of a rule, with small helpers for batched tensors."""
 
 from collections.abc import Callable, Mapping, Sequence, Sized
 from types import MappingProxyType
@@ -29,17 +29,18 @@ class Env(dict[str, Any]):
 
     backend = "torch"
     device = CPU
-    dtype: torch.dtype | None = None  # of a search, for the stages that read no real
-    # The type in which models get each value that is held in a wider one, by key.
+    dtype: torch.dtype | None = None  # a search's precision, for stages that read no real input
+    # Some values are held in `widest`. This has, by key, the narrower type that models get them in.
     model_dtypes: Mapping[str, torch.dtype] = MappingProxyType({})
-    widest = torch.float32  # the type in which those values are held
-    opaque: Sequence[Any] = ()  # the inputs that are not checked
-    wants_slopes = True  # of models; a search gives them up where they have none
+    widest = torch.float32
+    opaque: Sequence[Any] = ()  # the inputs of kind `any`, which are not checked
+    wants_slopes = True  # false once a search has found that the models give no gradient
     # A search may set this, to run something else for a model: (call, model, arguments) -> outputs.
     runner: Callable[[Any, Any, Sequence[Any]], Sequence[Any]] | None = None
 
     @property
     def batch(self) -> int:
+        """The batch size. Until a tensor gives it, it is the length of an opaque input, or 1."""
         if BATCH not in self:
             sized = [
                 x for x in self.opaque if isinstance(x, Sized) and not isinstance(x, str | dict)
@@ -52,7 +53,7 @@ class Env(dict[str, Any]):
         return "device" in self.__dict__
 
     def place(self, device: torch.device) -> torch.device:
-        """Returns the device of the call, which is the first one to be offered here."""
+        """Sets the device of the call unless it is already set, and returns the call's device."""
         return self.__dict__.setdefault("device", device)
 
     def holding(self, values: Mapping[str, Any]) -> "Env":
@@ -93,6 +94,7 @@ def seeded(seed: int | None, device: torch.device) -> torch.Generator | None:
 
 
 def widened(tensor: Tensor) -> Tensor:
+    """Returns a half-precision tensor as float32, and any other as it is."""
     return tensor.float() if tensor.dtype in HALVES else tensor
 
 
@@ -102,16 +104,17 @@ def per_sample(values: Tensor, like: Tensor) -> Tensor:
 
 
 def rows(tensor: Tensor) -> Tensor:
+    """Returns the tensor as a matrix, with each sample's elements in one row."""
     return tensor.flatten(1) if tensor.ndim > 1 else tensor[:, None]
 
 
 def taken(tensor: Tensor, chosen: Tensor) -> Tensor:
-    """Returns the chosen rows. A tensor whose rows are all one is not copied."""
+    """Returns the chosen rows. A tensor that only repeats one row is expanded, not copied."""
     if len(tensor) == 1 or tensor.stride(0) == 0:
         return tensor[:1].expand(len(chosen), *tensor.shape[1:])
     return tensor.index_select(0, chosen)
 
 
 def is_free_to_read(tensor: Tensor) -> bool:
-    """Whether Python can branch on the tensor with no wait for a device, and outside `vmap`."""
+    """Whether Python can branch on the tensor's values: it is on the CPU, and outside `vmap`."""
     return tensor.is_cpu and not is_functorch_active()

@@ -1,4 +1,4 @@
-"""Pickling for what a generated module exports. A pickle holds the spec, and no generated code."""
+"""Pickles what a generated module exports. A pickle holds the spec, and no generated code."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -8,6 +8,8 @@ Origin = Callable[[], Callable[..., dict[str, Any]]]
 
 
 class Exported:
+    """The base of constraints, augmentations and queries. Unpickling compiles the spec again."""
+
     name: str
     origin: Origin
 

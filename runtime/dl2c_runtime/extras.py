@@ -5,6 +5,7 @@ from typing import Any
 
 
 def require(module: str, extra: str) -> Any:
+    """Imports the module, or raises an error that says which extra to install."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

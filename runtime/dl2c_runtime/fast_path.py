@@ -1,4 +1,4 @@
-"""Makes faster code earn its place, by comparing its first result with that of the plain code."""
+"""Checks faster code before it is trusted, by comparing its first result with the plain code's."""
 
 import warnings
 from collections.abc import Callable, Hashable
@@ -14,7 +14,7 @@ class FallbackWarning(RuntimeWarning):
 
 
 def difference(found: Any, expected: Any) -> str | None:
-    """Says how two tensors, or two collections of them, differ by more than rounding."""
+    """Describes how two tensors or collections differ, or returns None if only by rounding."""
     try:
         torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5, equal_nan=True)
     except AssertionError as error:
@@ -43,10 +43,11 @@ class FastPath:
         required: bool,
         compare: Callable[[_T, _T], str | None] = difference,
     ) -> _T:
-        """Returns the result of `fast` if it agrees with that of `plain`, and else the latter.
+        """Runs both functions, and returns the result of `fast` only if it agrees with `plain`.
 
-        `plain` runs first, so it must leave the operands as they are. Its errors are the caller's.
-        `required` says that the user asked for this code by name, so that a failure is an error.
+        Otherwise it returns the result of `plain`. That runs first, so it must not change the
+        operands, and its errors reach the caller. `required` says that the user asked for the fast
+        code by name, which makes a failure an error.
         """
         expected = plain()
         if self.failure and not required:

@@ -14,6 +14,8 @@ _MEASURES = ("satisfied", "global_violation", "conditional_violation")
 
 
 class ViolationMetric(Metric):
+    """Computes one `measure` of the rule with that index, or of the whole constraint for None."""
+
     is_differentiable = False
     full_state_update = False
     counts: Tensor

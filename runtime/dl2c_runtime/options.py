@@ -1,4 +1,4 @@
-"""What `Constraint.options` sets. docs/api.md explains each option."""
+"""Holds and checks the options of a constraint. docs/api.md explains each one."""
 
 import math
 import numbers
@@ -14,8 +14,8 @@ class Budget:
     seed: int | None = None
     step_size: float | None = None
     until_violated: bool = False  # a sample's search ends at its first counterexample
-    adaptive: bool = False  # so too, and what each round finds sets the next one's size
-    points: int | None = None  # in the batch of a rule that reads no input
+    adaptive: bool = False  # as `until_violated`, but what a round finds sets the next one's size
+    points: int | None = None  # the batch size of a rule that reads no input
     certify: float = 0.0  # the share of the loss that comes from a bound on the worst case
     timeout: float | None = None  # in seconds, of `prove` and `decode`
     progress: Callable[[int, int], None] | None = None  # gets the counts proved and refuted

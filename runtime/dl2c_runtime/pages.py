@@ -1,4 +1,4 @@
-"""Large tensors on huge pages, where the first write to fresh memory costs far fewer faults."""
+"""Puts large tensors on huge pages, where the first write causes far fewer page faults."""
 
 import ctypes
 import mmap
@@ -31,7 +31,7 @@ def on_huge_pages(fresh: Tensor) -> Tensor:
 
 
 def cloned(tensor: Tensor) -> Tensor:
-    """Returns what `tensor.clone()` would."""
+    """Returns a clone of the tensor, on huge pages if it is large."""
     if (
         torch_internals.is_observed()
         or tensor.numel() < LARGE // 4

@@ -1,4 +1,4 @@
-"""Model calls and stages, in the order that they run."""
+"""Lists the steps of a rule, such as model calls and stages, in the order that they run."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from dl2c_runtime.stages.stage import Stage
 
 @dataclass(frozen=True)
 class Measure:
-    """Sets a size from the data, which waits for the device."""
+    """The step that sets `size` to the largest element under `key`. It waits for the device."""
 
     key: str
     size: str
@@ -25,7 +25,7 @@ class Measure:
 
 
 class Count:
-    """The semantic loss. The code that counts is dl2c's, and is loaded on the first call."""
+    """The step that computes the semantic loss. It loads dl2c's counting code on its first call."""
 
     def __init__(self, rule: str, operands: Sequence[str], key: str, origin: Origin) -> None:
         self._rule, self.operands, self._key, self._origin = rule, operands, key, origin
@@ -44,6 +44,8 @@ def _reads(step: Any) -> Sequence[str]:
 
 
 class Plan:
+    """Runs its steps in order. Each one reads values from an `Env`, and adds its results to it."""
+
     def __init__(self, *steps: Callable[[Env], None]) -> None:
         self.steps = steps
         self.stages = [step for step in steps if isinstance(step, Stage)]
@@ -57,13 +59,13 @@ class Plan:
                     del env[key]
 
     def free_early(self, later: Sequence["Plan"]) -> None:
-        """Has each call drop what one stage computes only for others, once they have run.
+        """Makes each call drop a stage's temporary results after the last stage that reads them.
 
-        The `later` plans run on what this one leaves.
+        The `later` plans run on the env that this one leaves, so what they read is kept.
         """
         steps = [*self.steps, *(step for plan in later for step in plan.steps)]
         if not all(type(step) in (Stage, Call, Measure) for step in steps):
-            return  # others read keys too
+            return  # `_reads` does not know which keys the other kinds of step read
         last_readers = {key: step for step in steps for key in _reads(step)}
         for key in {key for stage in self.stages for key in stage.outputs if key[0] == "%"}:
             if (reader := last_readers.get(key)) in self.stages[:-1]:

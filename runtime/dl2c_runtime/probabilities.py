@@ -12,7 +12,10 @@ _RANGES = {"prob": (0.0, 1.0, "from 0 to 1"), "logprob": (-math.inf, 0.0, "at mo
 
 
 class RangeCheck:
-    """On a device the check would wait, so there it runs once for each source of values."""
+    """Raises if values are outside the range of their declared kind, such as `prob`.
+
+    The check waits for a GPU, so there it runs only once for each source of values.
+    """
 
     def __init__(self) -> None:
         self._passed: object = None
@@ -38,6 +41,7 @@ class RangeCheck:
             self._passed = source
 
     def rows(self, label: str, record: Record, rows: Tensor) -> None:
+        """Raises if a row has a value that its field of the record does not allow."""
         if not _has_values(rows) or (self._passed and not is_free_to_read(rows)):
             return
         if found := record.misfit(rows):
@@ -68,5 +72,5 @@ def _slack(values: Tensor) -> float:
 
 
 def _has_values(tensor: Tensor) -> bool:
-    """Whether Python can read it, which it cannot under `vmap` or a tracer."""
+    """Whether Python can read the tensor's values, which it cannot under `vmap` or a tracer."""
     return torch_internals.is_plain(tensor) and not torch_internals.is_observed()

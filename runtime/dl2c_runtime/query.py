@@ -31,15 +31,20 @@ _REFERENCES = "#references"
 
 
 class Failure(NamedTuple):
+    """A conjunct of the query that is false at the answer's point."""
+
     conjunct: str
     amount: float  # the sum of its violated comparisons, taking the nearest side of each `or`
 
 
 @dataclass(repr=False)
 class Answer:
-    """Unless `found`, the tensors are those of the closest point. None has a batch axis."""
+    """What a query returns.
 
-    status: str  # found, not_found, or unsatisfiable if the bounds leave no point or a proof does
+    Unless `found`, its tensors are those of the closest point. They have no batch axis.
+    """
+
+    status: str  # found, not_found, or unsatisfiable if empty bounds or a proof rule out an answer
     values: dict[str, Tensor]
     returned: tuple[Tensor, ...]
     failures: list[Failure]
@@ -48,9 +53,8 @@ class Answer:
     start: dict[str, Tensor] = field(default_factory=dict, repr=False)  # of the first restart
     proved: bool = False  # that no real point is an answer, however the models round
     records: dict[str, Record] = field(default_factory=dict, repr=False)  # for values that are rows
-    _point: dict[str, Any] = field(
-        default_factory=dict, repr=False, compare=False
-    )  # what was searched
+    # The searched variables by key, and the function that evaluates the query at such a point.
+    _point: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
     _check: Callable[[dict[str, Any]], "Answer"] | None = field(
         default=None, repr=False, compare=False
     )
@@ -172,6 +176,8 @@ class LateQuery(_Runnable):
 
 
 class Query(_Runnable):
+    """A compiled query. Call it with its bindings to search for an `Answer`."""
+
     def __init__(
         self,
         *,
@@ -240,7 +246,8 @@ class Query(_Runnable):
     def _solve(
         self, env: Env, bindings: Mapping[str, Any], options: Options, began: float
     ) -> tuple[Answer, KeyboardInterrupt | None]:
-        from dl2c_runtime.searching.answering import Answering  # which training does not need
+        """Returns the best answer of a search, and the interrupt that ended it, if any."""
+        from dl2c_runtime.searching.answering import Answering  # training never imports it
 
         assert self._search
         checked: list[Answer] = []
@@ -289,7 +296,10 @@ class Query(_Runnable):
         return answer, interrupt
 
     def _check(self, given: Env, values: dict[str, Any]) -> Answer:
-        """Checks an answer on the caller's own models, and on the references that they offer."""
+        """Evaluates the query at a point, on the caller's own models.
+
+        A point that passes is checked again on each model's `dl2c_reference`, if it has one.
+        """
         answer = self._evaluate(given, values)
         if answer.found and given[_REFERENCES]:
             return self._evaluate(given.updated(given[_REFERENCES]), values)

@@ -14,6 +14,8 @@ from dl2c_runtime.env import CPU
 
 @dataclass(frozen=True)
 class Field:
+    """One column of a record. A one-hot column takes several elements of the row."""
+
     name: str
     kind: str  # real, int, bool, category (the index of one) or onehot (a flag for each)
     start: int  # the place of its first element in the row
@@ -51,6 +53,8 @@ class Field:
 
 @dataclass(frozen=True)
 class Record:
+    """The layout of a table's row. Use `read` or `text` to see a witness field by field."""
+
     name: str
     fields: Sequence[Field]
 
@@ -70,7 +74,7 @@ class Record:
         return f"{self.name}({', '.join(listed)})"
 
     def misfit(self, rows: Tensor) -> tuple[int, Field, str] | None:
-        """Returns the first row that is not possible, its faulty field, and what is wrong."""
+        """Returns the first impossible row's index, its faulty field and the fault, or None."""
         rows = rows.detach().reshape(-1, self.width)
         # The ends are rounded as the data was, so that 0.3 is in [0, 0.3] at any precision.
         low, high, step = self._limits.to(rows)

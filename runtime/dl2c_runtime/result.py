@@ -14,7 +14,7 @@ from dl2c_runtime.torch_internals import writes_to
 
 
 class Verdicts(NamedTuple):
-    """A column for each comma-separated rule of the constraint."""
+    """The verdicts of a constraint's comma-separated rules, with a column for each rule."""
 
     satisfied: Tensor
     fired: Tensor  # some antecedent holds; always true for a rule that has none
@@ -29,7 +29,7 @@ class Result:
     witness: dict[str, Tensor]  # the worst point found, for each searched variable
     _empty: Tensor | None = None
     _verdicts: "Callable[[], Verdicts] | Verdicts | None" = None
-    points: "Result | None" = None  # of a searched rule with no input, with an entry for each point
+    points: "Result | None" = None  # for a searched rule with no input: the result at each point
     proved: Tensor | None = None  # where a bound proves the rule, if `certify` is above 0
 
     @classmethod
@@ -84,6 +84,8 @@ class Result:
 
 
 class LazyVerdicts:
+    """Computes each rule's verdicts when they are first read, since training seldom reads them."""
+
     def __init__(self, plan: Plan, env: Env) -> None:
         self._plan, self._env, self._versions = plan, env, _versions(plan, env)
 

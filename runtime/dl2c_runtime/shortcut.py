@@ -1,7 +1,8 @@
 """Goes straight from a call's tensors to its kernel, once a call of the same form has passed.
 
-That serves a rule that searches nothing, whose time would otherwise go mostly to checks. Only
-those that read values are repeated.
+A form is the types, shapes and dtypes of the bindings. This serves a rule that searches nothing,
+whose time would otherwise go mostly to checks. Models still run on each call, and the form of their
+outputs is compared too.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,17 +21,19 @@ _MOST_FORMS = 64
 
 
 class _Route(NamedTuple):
-    """How a call of one form has gone."""
+    """What a later call of the same form needs to launch the kernel directly."""
 
     repeat: Repeat
     fixed: Env  # what the env holds in every such call
     names: dict[str, str]  # the binding for each of its other keys
-    unpacked: Sequence[Model]  # the models that are bound to several outputs
+    unpacked: Sequence[Model]  # the models whose outputs are bound, and must be taken out each time
     calls: Sequence[Call]  # those whose outputs the form does not show
     outputs: list[Any]  # the form that those outputs had
 
 
 class Shortcuts:
+    """Remembers a route for each form in which one constraint has been called."""
+
     def __init__(self, rule: str, signature: Signature, plan: Plan) -> None:
         *steps, last = plan.steps
         self._rule, self._signature = rule, signature
@@ -49,7 +52,7 @@ class Shortcuts:
         self._routes: dict[tuple[Any, ...], _Route] = {}
 
     def run(self, given: Mapping[str, Any]) -> Env | None:
-        """Returns the env after the plan, or None if the call must go the long way."""
+        """Returns the env after the plan has run, or None if the caller must bind and run it."""
         if (
             not self._routes
             or torch_internals.is_observed()
@@ -78,7 +81,7 @@ class Shortcuts:
         return env
 
     def _checked(self, given: Mapping[str, Any], unchecked: Env) -> Env:
-        """Goes the long way with the outputs in hand, since a model must not run twice."""
+        """Finishes a call with every check, on the outputs that the models have already given."""
         env = self._signature.bind(self._rule, given)
         env.backend = unchecked.backend
         for call in self._calls:
@@ -90,7 +93,7 @@ class Shortcuts:
         return env
 
     def learn(self, given: Mapping[str, Any], env: Env) -> None:
-        """Remembers a call that has gone the long way, if its form decided all that happened."""
+        """Remembers the route of a fully checked call, if its form decided all that happened."""
         repeat = self._stage and BATCH in env and self._stage.repeat_of(env)
         if not repeat or not self._signature.is_settled(given):
             return

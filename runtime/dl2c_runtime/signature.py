@@ -34,12 +34,14 @@ _TOKENIZER_COLUMNS = frozenset(
 
 @dataclass(frozen=True)
 class Model:
+    """A model that a rule takes: a callable, or its outputs if the rule allows that."""
+
     name: str
     kind: str = "real"
     called_once: bool = False  # so its output can be bound in its place
-    # Then, of several results, those that are read: the name, the position, and their number.
+    # Each declared result that is read: its name, its position, and the number of results.
     results: Sequence[tuple[str, int, int]] = ()
-    # If it has several calls, whose outputs can be bound in its place: each as the spec writes it.
+    # The text of each call, if it has several and a dict of their outputs can be bound.
     calls: Sequence[str] = ()
     default = None
 
@@ -85,10 +87,12 @@ class Model:
 
 @dataclass(frozen=True)
 class Input:
+    """An input that a rule takes: a tensor with a batch axis, or anything if its kind is `any`."""
+
     name: str
     kind: str
     shape: Shape = ()
-    passed_to: Sequence[str] = ()  # these models, if nothing else reads it
+    passed_to: Sequence[str] = ()  # the models that take it, if nothing else reads it
     record: Record | None = None  # its fields, if it is a row of a table
     _check_range: RangeCheck = field(default_factory=RangeCheck, compare=False, repr=False)
     default = None
@@ -115,6 +119,8 @@ class Input:
 
 @dataclass(frozen=True)
 class Param:
+    """A param that a rule takes: a number or a tensor, which all the samples share."""
+
     name: str
     kind: str
     shape: Shape = ()
@@ -164,6 +170,7 @@ def _converted(label: str, value: Tensor, kind: str) -> Tensor:
 
 
 def _is_spared(binding: Model | Input | Param, given: Mapping[str, Any]) -> bool:
+    """Whether an input is needless, since only models whose outputs are bound would take it."""
     models = binding.passed_to if isinstance(binding, Input) else ()
     return bool(models) and all(model in given and not callable(given[model]) for model in models)
 
@@ -185,6 +192,8 @@ def _is_settled(binding: Model | Input | Param, value: Any) -> bool:
 
 
 class Signature:
+    """The bindings of one rule. `bind` checks them, and puts them in a new `Env`."""
+
     def __init__(
         self,
         bindings: Sequence[Model | Input | Param],
@@ -204,9 +213,10 @@ class Signature:
         self._forms: dict[tuple[Any, ...], tuple[Env, list[str], list[Model | Input | Param]]] = {}
 
     def check_names(self, rule: str, given: Mapping[str, Any]) -> None:
+        """Raises for a name that the spec does not declare, unless it is a tokenizer's column."""
         if self.known.issuperset(given):
             return
-        # A misspelt name goes unnoticed only if it has a default.
+        # Ignoring a column would hide a misspelling only of a name that has a default.
         optional = [x.name for x in self.bindings if x.default is not None and x.name not in given]
         for name in (name for name in given if name not in self.known):
             is_column = isinstance(given[name], Tensor | list)
@@ -283,7 +293,10 @@ class Signature:
                 )
 
     def check_indices(self, env: Env, loss: Tensor) -> None:
-        """Raises for an index that is out of range where it counts. On a device it gives NaN."""
+        """Raises for an index that is out of range where the rule uses it.
+
+        On a GPU the check would wait, so it is skipped, and such a sample's loss is NaN.
+        """
         for name, length, from_end, always in (
             self._indices if self._indices and is_free_to_read(loss) else ()
         ):

@@ -21,7 +21,7 @@ is_functorch_active = torch._C._are_functorch_transforms_active
 _is_jit_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._is_torch_function_mode_enabled
 forward_mode = forward_ad._set_fwd_grad_enabled
-# The attributes in which a module keeps these.
+# The attributes in which a module keeps its submodules, parameters and buffers.
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 COMPILED_CALL = "_compiled_call_impl"  # set by `module.compile()`
 COMPILED_CHILD = "_orig_mod"  # the name under which `torch.compile(module)` holds the module

@@ -13,6 +13,8 @@ _WHOLE = "(the whole constraint)"
 
 
 class Rates(NamedTuple):
+    """How often one rule is violated: among all examples, and among those where it fires."""
+
     text: str
     examples: int
     fired: int  # examples on which some antecedent holds
@@ -28,6 +30,8 @@ class Rates(NamedTuple):
 
 
 class Report(NamedTuple):
+    """The rates of a whole constraint and of each of its rules. It prints as a table."""
+
     whole: Rates
     rules: list[Rates]
 
@@ -40,7 +44,10 @@ class Report(NamedTuple):
 
 
 def counts(result: Result, rules: int) -> Tensor:
-    """Examples, fired and violated: a row for the whole constraint, then one for each rule."""
+    """Counts the examples, those that fired and those that are violated, in three columns.
+
+    The first row is for the whole constraint, and each of the others for one rule.
+    """
     satisfied, fired = result.rules
     if satisfied.shape[1] != rules:
         raise ValueError("this result is from a constraint with another number of rules")
@@ -57,6 +64,8 @@ def report(rules: Sequence[str], counts: Tensor) -> Report:
 
 
 class Violations:
+    """A tally over batches. Call `update` with each result, and `compute` for the report."""
+
     def __init__(self, rules: Sequence[str]) -> None:
         self._texts = [_WHOLE, *rules]
         self.reset()

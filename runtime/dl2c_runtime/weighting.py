@@ -15,7 +15,7 @@ _LEAST = 1e-3  # of the first weight; from lower, it would take too long to come
 
 
 class AutoWeight(nn.Module):
-    """Call it with the task's loss and a constraint's result, for the loss to train on.
+    """Returns the loss to train on, given the task's loss and a constraint's result.
 
     Dual ascent raises the weight while satisfaction is below `target`, and lowers it above. A bound
     that follows the two losses keeps a target that is out of reach from drowning the task.
@@ -28,7 +28,7 @@ class AutoWeight(nn.Module):
         if not (isinstance(rate, int | float) and 0 < rate < math.inf):
             raise ValueError(f"rate must be a positive number, not {rate!r}")
         self.target, self.rate, self.group = target, rate, group
-        # The weight, its first value and both mean losses. It is no buffer, which `half` rounds.
+        # The weight, its first value and both mean losses. As a buffer, `half()` would round it.
         self._state = torch.zeros(4, dtype=torch.float32)
 
     @property

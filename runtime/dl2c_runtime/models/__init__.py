@@ -1,1 +1,1 @@
-"""Calling the user's models, and reaching inside them."""
+"""Calls the user's models, and reads or edits their layers."""

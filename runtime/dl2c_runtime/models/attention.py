@@ -40,6 +40,7 @@ class FirstSoftmax(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _fused(self, query: Tensor, key: Tensor, **given: Any) -> dict[str, Any]:
+        """Returns the arguments to replace so that fused attention adds what `visit` returns."""
         if given.get("enable_gqa"):
             key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
         scores = query @ key.mT * (given.get("scale") or 1 / math.sqrt(query.shape[-1]))
@@ -51,9 +52,9 @@ class FirstSoftmax(TorchFunctionMode):
         return self._masked(self._visit(scores if mask is None else scores + mask), mask)
 
     def _multi_head(self, func: Any, given: dict[str, Any]) -> dict[str, Any]:
-        """Handles torch's multi-head attention.
+        """Does what `_fused` does, for torch's multi-head attention.
 
-        It shows only its weights, whose logarithms are the scores up to a constant.
+        That function shows only its weights, whose logarithms are the scores up to a constant.
         """
         asked = {"need_weights": True, "average_attn_weights": False, "dropout_p": 0.0}
         weights = func(**given | asked)[1]

@@ -38,6 +38,8 @@ _LACKS_AN_AXIS = re.compile(
 
 @dataclass(frozen=True)
 class Output:
+    """One tensor that a rule reads from a model: its result, a layer, an attention or a weight."""
+
     key: str
     shape: Shape
     layer: str | None = None  # None is the model's result
@@ -54,6 +56,8 @@ class Output:
 
 
 class Call:
+    """The step of a plan that runs a model once, and checks the outputs that the rule reads."""
+
     def __init__(
         self,
         model: str,
@@ -163,7 +167,7 @@ class Call:
 
         with watching(model, self._sites, keep):
             result = self._result(model, arguments)
-        if is_label_and_scores(result):  # its graph names values alike, but `.label` is the result
+        if is_label_and_scores(result):  # `.label` is the result, even if a node shares the name
             for site in (x.site for x in self.outputs if x.by_attribute):
                 if site.layer in result._fields:
                     found[site] = originals[site] = getattr(result, site.layer or "")
@@ -190,6 +194,7 @@ class Call:
                 )
 
     def checked(self, env: Env, output: Output, tensor: Tensor, lead: Sequence[int] = ()) -> Tensor:
+        """Returns the tensor in the output's declared shape, or raises if it does not fit."""
         label = self._labels[output.key]
         if not tensor.dtype.is_floating_point:
             raise TypeError(f"{label} must be a float tensor, not {tensor.dtype}")
@@ -197,20 +202,22 @@ class Call:
             tensor = tensor.reshape(len(tensor), *[math.prod(tensor.shape[1:])] * output.flat)
         match_shape(env, label, tensor.shape, (math.prod(lead) if lead else BATCH, *output.shape))
         env.place(tensor.device)
-        # The check waits for the device, so a module gets it once, and a function's code once.
+        # This check waits for the device, so it runs only once for each module or function.
         if output.normalised:
             source = identity(env[self.model])
             if source != self._gave_logits.get(output.key) and refuse_probabilities(
                 self.model, tensor
             ):
                 self._gave_logits[output.key] = source
-        if output.kind in ("prob", "logprob") and not env.runner:  # not in a search's steps
+        if output.kind in ("prob", "logprob") and not env.runner:  # a search's steps skip it
             self._range_checks[output.key](label, output.kind, tensor, identity(env[self.model]))
         return tensor.unflatten(0, lead) if lead else tensor
 
 
 @dataclass(frozen=True)
 class Weight:
+    """The step of a plan that reads one of a model's parameters."""
+
     model: str
     output: Output
 
@@ -228,7 +235,10 @@ class Weight:
 
 
 def called(model: Any, arguments: Sequence[Any], keywords: Sequence[str]) -> Any:
-    """Returns the model's result, with the last arguments passed under these names."""
+    """Returns the model's result, with the last arguments passed under these names.
+
+    If the model refuses an integer tensor, it is called again with that tensor as reals.
+    """
     try:
         if not keywords:
             return model(*arguments)
@@ -262,6 +272,7 @@ def _is_whole(argument: Any) -> bool:
 
 
 def first_weight(model: Any) -> Tensor | None:
+    """Returns a module's first floating-point parameter, or None if it has none or is no module."""
     if not isinstance(model, nn.Module):
         return None
     # It is asked several times in a call, and `parameters()` is slow to start.
@@ -273,8 +284,9 @@ def first_weight(model: Any) -> Tensor | None:
 
 
 def input_dtypes(model: Any, arguments: int) -> Sequence[torch.dtype] | None:
-    """Returns the types to which a model casts that many arguments, if it says, as an ONNX model
-    does.
+    """Returns the types to which a model casts its arguments, or None if it does not say.
+
+    An ONNX model says so. `arguments` is the number of arguments that it is called with.
     """
     return model.dl2c_input_dtypes(arguments) if _casts(model) else None
 
@@ -284,12 +296,13 @@ def _casts(model: Any) -> bool:
 
 
 def _in_precision_of(model: Any, value: Tensor) -> Tensor:
+    """Casts a real tensor to the type of the model's weights, unless the model casts for itself."""
     weight = first_weight(model) if value.is_floating_point() and not _casts(model) else None
     return value if weight is None else value.to(weight.dtype)
 
 
 def identity(model: Any) -> object:
-    """Returns what stays the same while a model does, and holds no reference to the model."""
+    """Returns a key that recognises the model in later calls, and does not keep it alive."""
     if type(model) in (FunctionType, MethodType):
         return model.__code__
     return (id(source_of(model)), type(model)) if callable(model) else Tensor

@@ -25,11 +25,11 @@ from dl2c_runtime.torch_internals import (
 SOURCE = "_dl2c_source"  # the attribute of a copy that holds the module it was made from
 _UNCHANGING = {bool, int, float, str, type(None)}
 _CONTAINERS = {dict, OrderedDict, defaultdict, list, set}
-_REGISTERS = frozenset(vars(nn.Module()))  # in which every module keeps its hooks and parts
+_REGISTERS = frozenset(vars(nn.Module()))  # the attributes that every module has
 
 
 def source_of(model: Any) -> Any:
-    """Returns the caller's own model, given its stand-in."""
+    """Returns the caller's own module, given a copy of it. Anything else is returned as it is."""
     return vars(model).get(SOURCE, model) if isinstance(model, nn.Module) else model
 
 
@@ -39,6 +39,11 @@ def local_model(model: Any) -> Any:
 
 
 class Copier:
+    """Copies models so that a forward pass cannot change the originals. Weights are shared.
+
+    `may_hide_modules` becomes true if a copy might still call a module that was not copied.
+    """
+
     def __init__(self, roots: Sequence[nn.Module] = ()) -> None:
         self._copies: dict[int, Any] = {}  # by the id of the original
         self._roots = list(roots)
@@ -46,6 +51,7 @@ class Copier:
         self.may_hide_modules = False
 
     def model(self, model: Any) -> Any:
+        """Returns a copy of a module or of its method. Any other callable is returned as it is."""
         model = local_model(model)
         owner = model.__self__ if isinstance(model, MethodType) else model
         if isinstance(owner, nn.Module) and SOURCE in vars(owner):
@@ -57,9 +63,7 @@ class Copier:
         return self.value(model)
 
     def value(self, value: Any) -> Any:
-        """Returns a value that a forward pass may change, with nothing of the caller's changing
-        too.
-        """
+        """Returns a copy that a forward pass may change without changing the original."""
         kind = type(value)
         if kind in _UNCHANGING:
             return value
@@ -157,18 +161,19 @@ class Copier:
 
 
 def keeps_its_state(module: nn.Module) -> bool:
-    """Whether what a forward pass does to it must last, or happens outside its attributes."""
+    """Whether the module's attributes cannot be swapped: it is lazy, scripted or sharded."""
     is_special = isinstance(module, LazyModuleMixin | torch.jit.ScriptModule)
     return is_special or is_sharded_module(module)
 
 
 def is_sharded_module(module: nn.Module) -> bool:
+    """Whether FSDP manages the module."""
     is_loaded = "torch.distributed.fsdp" in sys.modules
     return is_loaded and any(".fsdp." in base.__module__ for base in type(module).__mro__)
 
 
 class InPlaceCopier(Copier):
-    """Keeps modules and weights, which another thread may be training meanwhile."""
+    """Copies only plain attributes, since another thread may be training the modules meanwhile."""
 
     def value(self, value: Any) -> Any:
         return value if isinstance(value, nn.Module | nn.Parameter) else super().value(value)

@@ -32,8 +32,8 @@ def isolated(
 ) -> Outcome:
     """Calls `work` with stand-ins for the models, by name, and returns what it returns.
 
-    Gradients are off inside, but can be turned on. This is no context manager, because Ctrl-C can
-    strike before one's exit has begun.
+    Gradients are off inside, but can be turned on. This is not a context manager, because Ctrl-C
+    could interrupt one before its exit had begun, and leave the models in eval mode.
     """
     borrower, had_gradients = _Borrower(), torch.is_grad_enabled()
     try:
@@ -58,6 +58,8 @@ def isolated(
 
 
 class _Loan(NamedTuple):
+    """The attribute of a borrowed module that was replaced, and the searches that still use it."""
+
     attribute: str
     value: Any  # to put back
     borrowers: set["_Borrower"]
@@ -78,7 +80,7 @@ class _Borrower:
         self._hook = nn.modules.module.register_module_forward_pre_hook(self._borrow)
 
     def put_back(self) -> None:
-        """It may be called again, wherever it was interrupted."""
+        """Restores the borrowed modules. It is safe to call again after an interruption."""
         self._thread = 0
         if self._hook:
             self._hook.remove()

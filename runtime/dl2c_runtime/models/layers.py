@@ -11,6 +11,8 @@ from dl2c_runtime.models.attention import FirstSoftmax
 
 
 class Site(NamedTuple):
+    """A place in a model that gives a tensor: its result, a layer, or attention scores."""
+
     layer: str | None  # None is the model's result
     attention: bool = False
     place: tuple[int, ...] = ()  # of one of several results: its position, and their number
@@ -46,6 +48,7 @@ def named_weight(name: str, model: Any, path: str | None) -> Tensor:
 
 
 def missing(name: str, model: Any, site: Site) -> ValueError:
+    """Returns the error for a site that the model lacks, or that never ran."""
     known = submodules(model)
     if site.layer in known:
         return ValueError(
@@ -56,9 +59,9 @@ def missing(name: str, model: Any, site: Site) -> ValueError:
 
 
 def watching(model: Any, sites: Iterable[Site], visit: Visit, edits: bool = False) -> ExitStack:
-    """Hooks each site that the model has, until the stack is closed.
+    """Calls `visit` at each site that the model has, until the returned stack is closed.
 
-    A visit that only reads sees a site after those that edit it.
+    `edits` says that `visit` may change values. A visit that only reads sees the edited ones.
     """
     sites = [site for site in sites if not site.module.startswith("[")]  # items of the result
     known, hooks = submodules(model) if sites else {}, ExitStack()
@@ -70,7 +73,7 @@ def watching(model: Any, sites: Iterable[Site], visit: Visit, edits: bool = Fals
 
 
 class _Hook:
-    """An object, not a closure, so that a model can be pickled with its hooks."""
+    """Passes a site's value to `visit`. Unlike a closure, it can be pickled with the model."""
 
     def __init__(self, site: Site, visit: Visit) -> None:
         self._site, self._visit, self._active = site, visit, ExitStack()
@@ -104,6 +107,7 @@ class _Hook:
 
 
 def field(result: Any, name: str) -> Any:
+    """Returns the item or attribute of a model's result with that name, or None."""
     if isinstance(result, tuple | list) and name.startswith("["):  # as in `[1]`
         return next((x for place, x in enumerate(result) if name == f"[{place}]"), None)
     if name == "[0]":  # a lone result is the first
@@ -114,9 +118,7 @@ def field(result: Any, name: str) -> Any:
 
 
 def declared_result(model: str, result: Any, site: Site) -> Any:
-    """Returns one of several results: by name from a dict or an object, and by position from a
-    tuple.
-    """
+    """Returns one of several results: by name from a dict or an object, or else by position."""
     name, (position, count) = site.layer or "", site.place
     if isinstance(result, Tensor | tuple | list) and name not in getattr(result, "_fields", ()):
         items = [result] if isinstance(result, Tensor) else result

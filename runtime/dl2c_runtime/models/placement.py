@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from dl2c_runtime.env import HALVES
 from dl2c_runtime.models.calls import first_weight
 
-_DEPTH, _WIDTH = 5, 64  # of the search through what a function holds
+_DEPTH, _WIDTH = 5, 64  # limits on the search through the objects that a function holds
 
 
 def placement(models: Iterable[Any]) -> tuple[torch.device | None, torch.dtype | None]:
-    """Returns those of the first weight, or None where the models do not show them."""
+    """Returns the device and dtype of the models' first weight. Either is None if it is unknown."""
     level: list[Any] = list(models)
     seen, loose = set[int](), list[Tensor]()
     for depth in range(_DEPTH):

@@ -28,7 +28,10 @@ _shapes: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDiction
 
 
 def as_binding(value: Any, dialect: str | None) -> Any:
-    """Arrays and lists become tensors. The original DL2 wrote masks as bytes."""
+    """Returns an array or a list as a tensor, and any other value as it is.
+
+    In the original DL2's dialect, a tensor of bytes that are all 0 or 1 becomes a mask.
+    """
     if isinstance(value, np.ndarray | np.generic | list | tuple):
         with suppress(TypeError, ValueError):  # it may be bound and never used
             value = torch.tensor(np.array(value))
@@ -37,13 +40,17 @@ def as_binding(value: Any, dialect: str | None) -> Any:
 
 
 class Probe:
-    """It remembers each answer, so a compiled query can be reused while they all stay the same."""
+    """Answers the compiler's questions about the bindings of a query.
+
+    It remembers its answers, so that a compiled query can be reused while they stay the same.
+    """
 
     def __init__(self, bindings: Mapping[str, Any]) -> None:
         self._bindings = bindings
         self.answers: dict[tuple[Any, ...], Any] = {}
 
     def agrees_with(self, answers: Mapping[tuple[Any, ...], Any]) -> bool:
+        """Whether these bindings give the same answers as earlier ones did."""
         try:
             return all(
                 getattr(self, name)(*args) == told for (name, *args), told in answers.items()
@@ -55,6 +62,7 @@ class Probe:
         return self._bindings.keys()
 
     def kind(self, name: str) -> tuple[str, tuple[int, ...]]:
+        """Returns whether the binding is a bool, an int, a real or a model, and its shape."""
         value = self._bindings[name]
         if isinstance(value, Tensor):
             is_real = value.dtype.is_floating_point or value.dtype.is_complex
@@ -72,11 +80,13 @@ class Probe:
         return self._told("integer", name, int(self._bindings[name]))
 
     def count(self, name: str) -> int:
+        """Returns how many elements of a mask are true."""
         return self._told("count", name, int(self._bindings[name].sum()))
 
     def shape(
         self, name: str, what: str, part: str | None, arguments: Any, keywords: tuple[str, ...] = ()
     ) -> tuple[int, ...]:
+        """Returns the shape of a model's weight, or of one sample of its result or its layer."""
         if name not in self._bindings:
             raise ValueError(f"model {name} is not bound")
         model, known = self._bindings[name], dict[Any, Any]()

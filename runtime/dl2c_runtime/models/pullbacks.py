@@ -31,8 +31,8 @@ class _Gate:
 class _Tape:
     """The graph of one call, and of the pullbacks through it."""
 
-    trains: bool  # so its results keep their graphs, for the caller's own backward pass
-    # What may be differentiated by: a step's key and a place among its operands give each one.
+    trains: bool  # if so, results keep their graphs for the caller's own backward pass
+    # The tensors that a pullback may differentiate by, keyed by a step and an operand's place.
     sources: dict[tuple[str, int], Tensor] = field(default_factory=dict)
     results: dict[str, Tensor] = field(default_factory=dict)
     gate: _Gate = field(default_factory=_Gate)
@@ -43,7 +43,10 @@ class _Tape:
 
 
 class TapedCall(Call):
-    """Keeps its graph under the key `tape`, for derivatives by the arguments at `places`."""
+    """A model call that keeps its graph under the key `tape`.
+
+    Later steps may differentiate its outputs with respect to the arguments at `places`.
+    """
 
     def __init__(
         self,
@@ -81,7 +84,7 @@ class Pullback:
     tape: str
     key: str
     seeds: Sequence[tuple[str, str | None]]  # the key of each result, and of its seed; None is 1
-    gradients: Sequence[tuple[str, str, int]]  # the key of each, then the source that it is by
+    gradients: Sequence[tuple[str, str, int]]  # the key of each, then its key in `_Tape.sources`
     places: Sequence[int] = ()  # of the seeds that a later pass differentiates by
     is_first: bool = False  # it starts from the model's outputs
     is_nested: bool = False  # a later pass starts from its gradients
@@ -143,9 +146,7 @@ class Pullback:
         )
 
     def _check_second_derivatives(self, results: list[Tensor], sources: list[Tensor]) -> None:
-        """Refuses a `once_differentiable` function, whose second derivative autograd takes
-        to be 0.
-        """
+        """Refuses a `once_differentiable` function, whose second derivative would silently be 0."""
         pending: list[Any] = [x.grad_fn for x in results]
         seen = {None, *(x.grad_fn for x in sources)}
         while pending:

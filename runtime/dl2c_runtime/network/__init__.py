@@ -1,1 +1,1 @@
-"""A model as a graph of ATen operations, and the rewrites of it that a search runs in its place."""
+"""Records a model as a graph of ATen operations, and rewrites that graph for a search to run."""

@@ -16,8 +16,8 @@ from dl2c_runtime.network.fx_graphs import SIZES, aten, calls_of, varying
 from dl2c_runtime.torch_internals import has_bfloat16_products, onednn_convolution, onednn_weight
 
 _LARGE_MATRIX = 2**17  # elements; a smaller one, such as a last layer, stays exact at little cost
-# oneDNN's tiles go along a row of the image. Where rows are this short, the batch becomes a third
-# axis of one image, along which the tiles are full and no product is spent on padding.
+# oneDNN works in tiles along each row of an image, so short rows leave the tiles mostly empty.
+# Up to this width, the batch becomes the last axis of one 3D image, which fills them.
 _NARROW_IMAGE = 7
 # These take bfloat16 as it comes. Every other operation gets float32 again.
 _PASSING = (
@@ -51,9 +51,9 @@ def products(graph: fx.Graph, constants: Sequence[Tensor]) -> float:
 
 
 def narrow(graph: fx.Graph, growth: float) -> None:
-    """Rewrites the graph to compute in bfloat16.
+    """Folds the graph, and rewrites it in place to compute in bfloat16.
 
-    It folds the graph first. Batches are `growth` times the recorded one.
+    The graph will run on batches up to `growth` times the recorded one.
     """
     folding.fold(graph, math.inf)
     matrices, narrowed = set(_matrix_products(graph)), set[fx.Node]()
@@ -76,6 +76,7 @@ def narrow(graph: fx.Graph, growth: float) -> None:
 
 
 def _matrix_products(graph: fx.Graph) -> list[Any]:
+    """Returns the float32 products with a fixed matrix that is large enough to gain."""
     moving, nodes = varying(graph), list[Any](calls_of(graph, aten.mm, aten.addmm))
     fixed = [x for x in nodes if x.args[-1] not in moving and x.meta["dtype"] is torch.float32]
     return [x for x in fixed if math.prod(x.args[-1].meta.get("shape") or ()) >= _LARGE_MATRIX]
@@ -99,9 +100,7 @@ def _narrow_convolution(node: Any, growth: float) -> None:
 
 
 def _packed(prepared: Any, settings: list[Any], size: list[int] | None) -> tuple[Any, ...]:
-    """Returns the weight, the bias, and the weight in the order that oneDNN's forward pass reads
-    it.
-    """
+    """Returns the weight and the bias in bfloat16, and the weight again in oneDNN's own layout."""
     weight, bias = prepared[0].bfloat16(), None if prepared[1] is None else prepared[1].bfloat16()
     if len(settings[0]) == 3:
         weight = weight[..., None].contiguous(memory_format=torch.channels_last_3d)

@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from dl2c_runtime.network.fx_graphs import SIZES, varying
 from dl2c_runtime.torch_internals import argument_names
 
-MOST_WEIGHTS = 2**20  # which each block of samples reads twice in a step, so they must stay cached
+MOST_WEIGHTS = 2**20  # each block of samples reads them twice in a step, so they must fit a cache
 _MOST_LAYERS = 48  # so that the kernel's build is quick
 _SAME_ELEMENTS = {"view", "_unsafe_view", "squeeze", "unsqueeze", "clone", "alias", "detach"}
 _ACTIVATIONS = {"relu", "tanh", "sigmoid", "silu", "gelu", "neg", "leaky_relu", "hardtanh", "elu"}
@@ -41,7 +41,10 @@ class _NotDense(Exception):
 
 
 def dense_form(graph: fx.Graph) -> DenseForm | None:
-    """Returns None unless the graph takes one tensor, gives one, and has only such layers."""
+    """Returns the graph as dense layers, or None if a kernel cannot run it.
+
+    The graph must take one tensor, give one, and be small enough.
+    """
     results: Any = next(iter(reversed(graph.nodes))).args[0]
     reader = _Reader(graph)
     try:
@@ -68,6 +71,7 @@ class _Reader:
                 self._copies[node] = self.weights.node_copy(node, self._copies.__getitem__)
 
     def vector(self, node: Any) -> int:
+        """Returns the number of the vector that holds the node's value, adding layers as needed."""
         if node not in self._moving:
             raise _NotDense
         if node not in self._vectors:
@@ -173,6 +177,7 @@ def _shape(node: Any) -> tuple[int, ...]:
 
 
 def _written_out(value: Tensor | float, shape: tuple[int, ...]) -> Tensor:
+    """Returns a weight or a number as a contiguous float32 tensor with that many elements."""
     if not isinstance(value, Tensor):
         return torch.full(shape, value, dtype=torch.float32, device="cpu")
     if value.numel() != math.prod(shape):

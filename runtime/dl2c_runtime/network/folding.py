@@ -1,6 +1,6 @@
 """Rewrites a convolutional network to run faster on a CPU. Only its rounding changes.
 
-Convolutions work channels-last and take in the BatchNorm that follows them, and a ReLU after that
+Each convolution works channels-last and absorbs the BatchNorm that follows it. A ReLU after that
 works in place.
 """
 
@@ -16,9 +16,10 @@ _SMALL_INPUT = 16
 
 
 def fold(graph: fx.Graph, growth: float) -> None:
-    """Folds each frozen BatchNorm into the layer before it.
+    """Rewrites the graph in place, folding each frozen BatchNorm into the convolution before it.
 
-    The graph must not write to tensors. Batches are `growth` times the recorded one.
+    The graph must not write to tensors. It will run on batches up to `growth` times the recorded
+    one.
     """
     moving = varying(graph)
     for node in calls_of(graph, aten.convolution):
@@ -70,6 +71,7 @@ def _prepared(
 def convolved(
     x: Tensor, prepared: tuple[Tensor, Tensor | None, tuple[Tensor, ...] | None], *settings: object
 ) -> Tensor:
+    """Runs a folded convolution, and then its BatchNorm if that was not worth folding."""
     weight, bias, statistics = prepared
     is_plain = weight.stride(-1) == 1 and weight.stride(1) != 1
     result = torch.convolution(x.contiguous() if is_plain else x, weight, bias, *settings)  # type: ignore[arg-type]

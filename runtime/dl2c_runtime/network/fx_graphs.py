@@ -71,7 +71,7 @@ def is_functional(graph: fx.Graph) -> bool:
 
 
 def varying(graph: fx.Graph) -> set[fx.Node]:
-    """Returns the nodes that the arguments enter."""
+    """Returns the nodes that depend on the arguments, and not only on the constants."""
     found = {node for node in graph.nodes if node.target == "arguments"}
     for node in graph.nodes:
         if not found.isdisjoint(node.all_input_nodes):
@@ -93,7 +93,7 @@ def copied(graph: fx.Graph) -> fx.Graph:
 def compiled(graph: fx.Graph, hoists: bool) -> Network:
     """Turns the graph into a function.
 
-    With `hoists`, what only the constants enter is computed once, when they are given.
+    With `hoists`, the nodes that depend only on the constants run once, when those are given.
     """
     moving = varying(graph) if hoists else {x for x in graph.nodes if x.target != "constants"}
     moving |= {node for node in graph.nodes if node.op == "output"}
@@ -127,7 +127,7 @@ def _writes(node: fx.Node) -> bool:
 
 
 def _remove_writes(graph: fx.Graph) -> None:
-    """Replaces each write that no other name for the same memory would see."""
+    """Replaces each in-place operation with its pure form, where no alias would see the write."""
     places = {node: place for place, node in enumerate(graph.nodes)}
     roots: dict[fx.Node, fx.Node] = {}
     names: dict[fx.Node, list[fx.Node]] = {}  # of each root

@@ -70,7 +70,8 @@ def outline(
 ) -> tuple[list[Any], list[Tensor]]:
     """Lists the torch functions that the model calls, which costs far less than `record`.
 
-    Passes with equal outlines have equal recordings, if the outlines show all their constants.
+    It also returns the tensors that they read besides the arguments. Two passes with equal outlines
+    have equal recordings, provided that those tensors include all the constants.
     """
     with _Outliner(arguments) as seen:
         results = forward(arguments)
@@ -95,7 +96,7 @@ class _Outliner(TorchFunctionMode):
         return result
 
     def encoded(self, values: Any) -> tuple[Any, ...]:
-        """Encodes an operation's arguments. A tensor becomes a list, and nothing else does."""
+        """Encodes a function's arguments. Only a tensor becomes a list, which names its source."""
         items = []
         for x in values:
             if isinstance(x, Tensor):
@@ -116,13 +117,13 @@ class _Recorder(TorchDispatchMode):
         self.constants: list[Tensor] = []
         self.obstacle: Untraceable | None = None  # noted, since the model might catch an error
         self._slots = {id(x): Slot("argument", place) for place, x in enumerate(arguments)}
-        self._varying = set(self._slots)  # the tensors that the arguments enter
+        self._varying = set(self._slots)  # the tensors that depend on the arguments
         self._kept: list[Any] = []  # so that no id is used twice
-        self._is_varying = False  # of the operands last encoded
+        self._is_varying = False  # whether any of the operands last encoded is one of those
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first pass would import it, which takes a second
+        return False  # otherwise the first pass imports Dynamo, which takes a second
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))

@@ -1,7 +1,7 @@
-"""What a search runs for each model call: the model, or a checked rewrite of its graph.
+"""Chooses what a search runs for each model call: the model, or a checked rewrite of its graph.
 
-Each search watches the model afresh on two samples. That shows every tensor and number that it
-reads now, so a graph that was built for an equal recording or outline cannot be stale.
+Each search watches the model afresh on two samples, or reads the settings of torch's own layers.
+That shows every tensor and number that the model reads now, so a reused graph cannot be stale.
 """
 
 from collections import OrderedDict
@@ -47,14 +47,12 @@ class _Trace:
 class DenseNetwork(NamedTuple):
     form: DenseForm
     weights: Sequence[Tensor]
-    checks: dict[
-        Hashable, bool
-    ]  # whether each kernel agreed with the model; it outlives the search
+    checks: dict[Hashable, bool]  # whether each kernel agreed with the model, kept between searches
     size_class: float  # of the search's first batch
 
 
 class Traces(OrderedDict[Recording, _Trace]):
-    """The graphs that one search has built in its calls so far. They hold no tensor."""
+    """The graphs that a search has built in its calls so far, by recording. They hold no tensor."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,7 +64,10 @@ class Traces(OrderedDict[Recording, _Trace]):
 
 
 class Networks:
-    """It lives for one search, during which no weight changes. Each method is an `Env.runner`."""
+    """Runs the models of one search, during which no weight may change.
+
+    `fastest`, `roughest`, `smoothed` and `without_gradients` can each serve as `Env.runner`.
+    """
 
     def __init__(self, traces: Traces, folds: bool, ranked: Collection[str] = ()) -> None:
         """`ranked` has the keys of the outputs of which only the order matters."""
@@ -78,14 +79,17 @@ class Networks:
         self.leaves_torch = False  # a model has been seen to compute with something else
 
     def fastest(self, call: Call, model: Any, arguments: Sequence[Any]) -> Sequence[Tensor]:
+        """Runs the folded graph where there is one. Only its rounding differs from the model's."""
         if not self._folds:
             return call.forward(model, arguments)
         return self._run("folded", call, model, arguments)
 
     def roughest(self, call: Call, model: Any, arguments: Sequence[Any]) -> Sequence[Tensor]:
+        """Runs the graph in bfloat16 where that pays, and otherwise as `fastest` does."""
         return self._run("narrowed", call, model, arguments)
 
     def smoothed(self, call: Call, model: Any, arguments: Sequence[Any]) -> Sequence[Tensor]:
+        """Runs a graph that has slopes where the model is flat, if the model can be recorded."""
         return self._run("smoothed", call, model, arguments)
 
     def without_gradients(
@@ -95,7 +99,7 @@ class Networks:
             return [x.detach() for x in call.forward(model, arguments)]
 
     def dense(self, call: Call, model: Any, argument: Tensor) -> DenseNetwork | None:
-        """Returns the model as dense layers with their weights of now, if it is such a module."""
+        """Returns the model as dense layers with its current weights, or None if it cannot."""
         if call not in self._dense:
             self._dense[call], known = None, self._traces.were_dense
             source: Any = source_of(model)
@@ -140,7 +144,7 @@ class Networks:
             is_right = new and agrees(new, constants, own, arguments, *_TOLERANCES[kind])
             ranked = [place for place, x in enumerate(call.outputs) if x.key in self._ranked]
             if is_right and ranked and trace.graph and kind == "smoothed":
-                new = _rewritten(trace.graph, kind, growth, constants, ranked)  # with other values
+                new = _rewritten(trace.graph, kind, growth, constants, ranked)  # changes values
             trace.networks[key] = new if is_right else None
         network = trace.networks.get(key)
         return network(constants) if network else None
@@ -151,7 +155,7 @@ class Networks:
         if call not in self._recorded:
             try:
                 self._recorded[call] = self._outlined(call, model, arguments)
-            except Exception as error:  # it may refuse two samples or gradients; a fault recurs
+            except Exception as error:  # the model then runs as it is, and raises any real fault
                 self.leaves_torch |= isinstance(error, Untraceable) and error.leaves_torch
                 self._recorded[call] = _Trace(None), []
         return self._recorded[call]
@@ -159,7 +163,7 @@ class Networks:
     def _outlined(
         self, call: Call, model: Any, arguments: Sequence[Tensor]
     ) -> tuple[_Trace, list[Tensor]]:
-        """As `_traced`, but an outline that is the same as the last one spares the recording."""
+        """Returns what `_traced` would, but skips the recording if the outline has not changed."""
         known, forward = self._traces.outlines.get(call, ()), partial(call.forward, model)
         if known is None or not self._folds:
             return self._traced(forward, arguments)
@@ -176,6 +180,7 @@ class Networks:
         return trace, constants
 
     def _traced(self, forward: Forward, arguments: Sequence[Tensor]) -> tuple[_Trace, list[Tensor]]:
+        """Records the model, and returns its graph and the constants that the graph reads."""
         recorded = partial(_on_a_few, record, forward, arguments)
         first, constants = recorded(SIZES[0])
         trace = self._traces.pop(first, None)
@@ -191,6 +196,7 @@ class Networks:
 
 
 def _on_a_few(watch: Any, forward: Forward, arguments: Sequence[Tensor], size: int) -> Any:
+    """Calls `watch`, which is `record` or `outline`, on a batch of `size` samples."""
     few = [(x if len(x) >= size else torch.cat([x] * size))[:size].contiguous() for x in arguments]
     with torch.enable_grad():  # or torch may pick kernels that have no derivative
         return watch(forward, leaves(few))
@@ -270,7 +276,10 @@ def agrees(
     tolerance: float,
     slope_tolerance: float | None,
 ) -> bool:
-    """Whether both give the same on the search's own arguments, up to rounding."""
+    """Whether the network and the model give close values and slopes on these arguments.
+
+    Slopes are not compared if `slope_tolerance` is None.
+    """
     in_slopes = slope_tolerance is not None
 
     def results(forward: Forward) -> tuple[Sequence[Tensor], Sequence[Tensor]]:

@@ -1,4 +1,4 @@
-"""Rewrites a network so that it has slopes where the model has none. It keeps its values."""
+"""Rewrites a network so that it has slopes where the model has none."""
 
 from collections.abc import Collection
 from typing import Any
@@ -91,8 +91,9 @@ def _smooth_integers(graph: fx.Graph, moving: set[fx.Node]) -> None:
 
 
 def _final_activations(result: fx.Node) -> tuple[list[fx.Node], bool]:
-    """Returns the saturating steps that a result is made of, and whether it is one with no other
-    use.
+    """Returns the saturating activations that a result comes from.
+
+    It also returns whether the result is one such activation alone, which nothing else reads.
     """
     pending, found, is_alone = [result], [], True
     for node in pending:
@@ -107,6 +108,7 @@ def _final_activations(result: fx.Node) -> tuple[list[fx.Node], bool]:
 
 
 def _monotone_steps(result: Any, activation: fx.Node) -> list[fx.Node]:
+    """Returns the logarithms and clamps that lie between the activation and the result."""
     steps = []
     while result is not activation:
         steps += [result] * (result.target.overloadpacket in _MONOTONE)

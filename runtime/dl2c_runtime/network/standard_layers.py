@@ -15,9 +15,10 @@ _SKIPPED = {SOURCE, CHILDREN, PARAMETERS, BUFFERS}
 
 
 def description(model: Any, arguments: Sequence[Tensor]) -> tuple[list[Any], list[Tensor]] | None:
-    """Returns all that decides what the model computes, and its tensors, as an outline does.
+    """Returns the settings that decide what the model computes, and the model's tensors.
 
-    It is None if any code but torch's might run, such as a `forward` of the user's or a hook.
+    The pair stands in for that of `outline`. It is None if any code but torch's might run, such as
+    a `forward` of the user's or a hook.
     """
     if torch_internals.has_global_hooks() or torch_internals.is_observed():
         return None
@@ -40,6 +41,6 @@ def description(model: Any, arguments: Sequence[Tensor]) -> tuple[list[Any], lis
         pending += [x for x in state[CHILDREN].values() if x is not None]
     if not all(type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided for x in tensors):
         return None
-    places = {id(x): place for place, x in enumerate(tensors)}  # which shows the tied weights
+    places = {id(x): place for place, x in enumerate(tensors)}  # tied weights share a place
     facts += [(places[id(x)], x.shape, x.stride(), x.dtype, x.device) for x in tensors]
     return [*facts, *((x.shape[1:], x.dtype) for x in arguments)], tensors

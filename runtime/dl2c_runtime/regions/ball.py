@@ -13,7 +13,7 @@ from dl2c_runtime.regions.region import Region, Restriction
 from dl2c_runtime.stages.precision import WithoutFloat64, has_float64
 
 # Newton's method ends within a few rounds, since each one lands on the root of a linear piece.
-# A device cannot be asked whether it has, so there the number of rounds is fixed.
+# Asking a GPU whether it has ended would wait, so there the number of rounds is fixed.
 _MOST_ROUNDS, _DEVICE_ROUNDS = 200, 16
 
 
@@ -25,21 +25,21 @@ class Ball(Restriction):
 
     @property
     def inner_radius(self) -> Tensor:
-        """A little less than the radius, so that a norm with its rounding errors still passes."""
+        """A little less than the radius, so that a point passes a check of its rounded norm."""
         spare = (4 + math.sqrt(self.centre.shape[1])) * torch.finfo(self.radius.dtype).eps
         return self.radius * (1 - spare)
 
     def bounds(self, box: Box) -> Box:
         dtype = box.lower.dtype
         limits = torch.finfo(dtype)
-        # The ends lie a little farther out than any rounding could bring them back.
+        # The ends move out by more than their rounding error, so the box holds the whole ball.
         farthest = self.radius * (1 + 2 * limits.eps) + limits.tiny * limits.eps
         farthest = torch.add(farthest, self.centre.abs(), alpha=2 * limits.eps)
         return box & Box((self.centre - farthest).to(dtype), (self.centre + farthest).to(dtype))
 
     def is_empty(self, box: Box) -> Tensor:
         nearest = self.centre.clamp(*box)
-        if is_free_to_read(nearest) and nearest.equal(self.centre):  # as is usual
+        if is_free_to_read(nearest) and nearest.equal(self.centre):  # the usual case needs no norm
             return self.radius[:, 0] < 0
         return (self._length(nearest - self.centre) > self.radius)[:, 0]
 
@@ -99,11 +99,11 @@ def build(box: Box, centre: Tensor, radius: Tensor, norm: int) -> Ball:
 
 
 def _shrink(offset: Tensor, near: Tensor, far: Tensor, radius: Tensor, norm: int) -> Tensor:
-    """Returns the projection of `offset` on the ball around 0, with element sizes from `near` to
-    `far`.
+    """Projects `offset` on the ball around 0, keeping each size between `near` and `far`.
 
-    The answer is clamp(s * size) for L2 and clamp(size - s) for L1, for one s in each row. The
-    measure of that point is piecewise linear in one parameter, which is solved for here.
+    The answer is clamp(s * size) for L2 and clamp(size - s) for L1, for one s in each row. That
+    point's norm, squared for L2, is piecewise linear in one parameter, which Newton's method solves
+    for.
     """
     # In units of the radius and in float64, squares neither overflow nor lose small terms.
     if has_float64(offset.device):

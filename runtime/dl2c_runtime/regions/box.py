@@ -13,7 +13,7 @@ Spread = Callable[[Tensor, Tensor], Tensor]
 
 
 class Box(NamedTuple):
-    """Both tensors have a row for each lane of a search, and the variable's elements in a row."""
+    """The bounds of a variable. Each tensor has a row of elements for each lane of a search."""
 
     lower: Tensor
     upper: Tensor
@@ -22,9 +22,9 @@ class Box(NamedTuple):
         return Box(torch.maximum(self.lower, other.lower), torch.minimum(self.upper, other.upper))
 
     def lacks_values(self) -> Tensor:
-        """Returns, for each element, whether no finite value fits.
+        """Returns, for each element, whether no finite value lies between its bounds.
 
-        NaN fits, so that it reaches the loss.
+        A NaN bound does not count as empty, so that it reaches the loss and breaks the rule.
         """
         largest = torch.finfo(self.lower.dtype).max
         return self.lower.clamp(min=-largest) > self.upper.clamp(max=largest)
@@ -33,7 +33,7 @@ class Box(NamedTuple):
         """Returns, for each lane, whether some element has no value within its bounds."""
         lower, upper = self
         if lower.numel() and is_free_to_read(lower) and (upper - lower).min().item() >= 0:
-            return lower.new_zeros(len(lower), dtype=torch.bool)  # as is usual, and quicker to tell
+            return lower.new_zeros(len(lower), dtype=torch.bool)  # the usual case, which is quick
         return self.lacks_values().any(1)
 
     def half_widths(self) -> Tensor:
@@ -54,14 +54,15 @@ class Box(NamedTuple):
         return torch.where(inside.isfinite(), inside, (origin + away).clamp_(-largest, largest))
 
     def unblocked(self, points: Tensor, gradient: Tensor) -> Tensor:
-        """Returns the gradient without the elements that point out of the box."""
+        """Returns the gradient, with 0 for each element that is NaN or points out of the box."""
         blocked = torch.where(gradient > 0, points >= self.upper, points <= self.lower)
         return gradient.nan_to_num(0.0).masked_fill_(blocked, 0)
 
 
 def rounded_inward(lower: Tensor, upper: Tensor, dtype: torch.dtype) -> Box:
-    """Returns the floats of `dtype` between the bounds, or the nearest one if only other
-    reals are.
+    """Returns the box of the `dtype` floats that lie between the bounds.
+
+    If the bounds hold a real number but no such float, both ends become the nearest float.
     """
     if lower.dtype is upper.dtype is dtype:
         return Box(lower, upper)

@@ -60,6 +60,6 @@ def build(box: Box, lowers: Tensor, uppers: Tensor) -> Levels:
 
 
 def tables(box: Box, lowers: Tensor, uppers: Tensor) -> list[Tensor]:
-    """Tables of ends in the box's precision, repeated for each lane if they have none."""
+    """Returns the ends of the intervals in the box's precision, with an axis for the lanes."""
     rounded = rounded_inward(lowers, uppers, box.lower.dtype)
     return [ends.expand(len(box.lower), *ends.shape[-2:]) for ends in rounded]

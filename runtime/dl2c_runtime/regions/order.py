@@ -58,6 +58,7 @@ class _Chains:
 
     @classmethod
     def of(cls, before: Tensor, after: Tensor, count: int) -> "_Chains | None":
+        """Returns the order as chains, or None if it branches."""
         places = torch.arange(count, device=after.device)
         longest = _Envelope(before, after, torch.ones_like(after, dtype=torch.bool), count)
         depth = longest(torch.zeros_like(places).float()[None], places.new_ones(()).float())[0]
@@ -97,8 +98,10 @@ class Order(Restriction):
         return Box(self.up(box.lower, no_gap), -self.down(-box.upper, no_gap))
 
     def project(self, points: Tensor, region: Region) -> Tensor:
-        """Returns the mean of the envelopes from above and below, after isotonic regression on
-        chains.
+        """Returns points that keep the order, and are near these.
+
+        They are the mean of the envelopes from above and from below. On chains, isotonic regression
+        comes first.
         """
         lower, upper = map(widened, region.box)
         inside = (self.chains(widened(points)) if self.chains else widened(points)).clamp(

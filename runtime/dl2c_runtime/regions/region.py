@@ -30,6 +30,7 @@ class Restriction:
         return box
 
     def is_empty(self, box: Box) -> Tensor | bool:
+        """Returns, for each lane, whether it is certain that no point of the box is allowed."""
         return False
 
     def grain(self, box: Box) -> Tensor | None:
@@ -37,9 +38,11 @@ class Restriction:
         return None
 
     def reach(self, half_widths: Tensor) -> Tensor:
+        """Returns half of each element's range, given half the box's widths."""
         return half_widths
 
     def project(self, points: Tensor, region: "Region") -> Tensor:
+        """Returns allowed points near these. `Region.project` then clamps them to the box."""
         raise NotImplementedError
 
     def scattered(self, points: Tensor, noise: Tensor, region: "Region") -> Tensor:
@@ -49,7 +52,7 @@ class Restriction:
     def direction(
         self, steepest: Tensor, gradient: Tensor, points: Tensor, region: "Region"
     ) -> Tensor:
-        """Returns the direction for a step, where the one so far does not suit the projection."""
+        """Returns the direction of a step. Override it where `steepest` suits `project` badly."""
         return steepest
 
     def choices(self, region: "Region") -> Tensor:
@@ -57,9 +60,7 @@ class Restriction:
         raise NotImplementedError
 
     def chosen(self, picks: Tensor, region: "Region") -> Box:
-        """Returns the box that is left by picking one alternative, counted from 0, for each
-        choice.
-        """
+        """Returns the box that is left once each choice takes its pick, counted from 0."""
         raise NotImplementedError
 
     def around(self, points: Tensor, box: Box) -> Box | None:
@@ -72,12 +73,13 @@ class Restriction:
         return {name: value for name, value in own.items() if isinstance(value, Tensor)}
 
     def take(self, lanes: Tensor) -> Self:
+        """Returns the restriction for these lanes, which may repeat."""
         return replace(self, **{name: taken(x, lanes) for name, x in self.by_lane().items()})
 
 
 @dataclass(frozen=True)
 class Region:
-    """Points have a row for each lane of a search, and the variable's elements in a row."""
+    """Where one variable may lie. Its points have a row of elements for each lane of a search."""
 
     box: Box  # the outer bounds
     restrictions: tuple[Restriction, ...] = ()
@@ -85,12 +87,14 @@ class Region:
 
     @classmethod
     def of(cls, box: Box, restrictions: tuple[Restriction, ...], anchor: Tensor | None) -> "Region":
+        """Returns the region, with its box narrowed to the bounds of each restriction."""
         # Twice, since one restriction may shrink the box to ends that another rules out.
         for restriction in restrictions * min(2, len(restrictions)):
             box = restriction.bounds(box)
         return cls(box, restrictions, anchor)
 
     def inhabited(self) -> Tensor:
+        """Returns, for each lane, False if the region is known to hold no point."""
         empty = self.box.is_empty()
         for restriction in self.restrictions:
             empty |= restriction.is_empty(self.box)
@@ -111,7 +115,7 @@ class Region:
         return torch.stack(grains).amax(0) if grains else None
 
     def project(self, points: Tensor) -> Tensor:
-        """Points of the region, as near to these as it can find, in the variable's precision."""
+        """Returns the nearest points of the region that it finds, in the variable's precision."""
         points = points.to(self.box.lower.dtype)
         for restriction in self.restrictions if points.numel() else ():
             points = restriction.project(points, self)
@@ -142,9 +146,7 @@ class Region:
         return steepest
 
     def around(self, points: Tensor) -> "Region":
-        """Returns the part that steps from these points should stay in, such as one box of
-        a union.
-        """
+        """Returns the part that steps from these points should stay in, such as a union's box."""
         boxes = [x.around(points, self.box) for x in self.restrictions]
         if not any(boxes):
             return self

@@ -13,7 +13,7 @@ from dl2c_runtime.regions.region import Region, Restriction
 @dataclass(frozen=True)
 class Sparse(Restriction):
     centre: Tensor
-    most: Tensor  # elements that may differ, as one column
+    most: Tensor  # how many elements may differ, as one column
 
     def is_empty(self, box: Box) -> Tensor:
         return self._is_forced(box).sum(1) > self.most[:, 0]
@@ -28,15 +28,14 @@ class Sparse(Restriction):
     def direction(
         self, steepest: Tensor, gradient: Tensor, points: Tensor, region: Region
     ) -> Tensor:
-        """Points to the box's faces in the most promising elements, and to the centre in the
-        others.
-        """
+        """Returns a step outward in the most promising elements, and to the centre in the rest."""
         far = region.box.upper.where(gradient > 0, region.box.lower)
         gains = gradient * (far - self.centre).where(far.isfinite(), steepest)
         back = ((self.centre - points) / (2 * region.reach)).nan_to_num_(0.0, 0.0, 0.0)
         return steepest.where(self._is_among_most(gains.nan_to_num_(0.0)), back.to(steepest.dtype))
 
     def _is_among_most(self, scores: Tensor) -> Tensor:
+        """Returns, for each element, whether its score is among its lane's `most` highest."""
         count = scores.shape[1]
         if is_free_to_read(scores) and len(scores):  # so only the few best need sorting
             count = int(self.most.max().double().nan_to_num(count).clamp(0, count))

@@ -19,9 +19,7 @@ class Total(Restriction):
     is_discrete = True
 
     def bounds(self, box: Box) -> Box:
-        """Narrows each element to what the others leave of the total, with an allowance for
-        rounding.
-        """
+        """Narrows each element to what the others leave of the total, allowing for rounding."""
         lower, upper = (widened(end[:, self.places]) for end in box)
         ends = []
         for own, other, total, sign in (

@@ -11,7 +11,7 @@ from dl2c_runtime.regions.region import Region
 
 @dataclass(frozen=True)
 class Union(Levels):
-    """Levels of which all the elements pick the same one."""
+    """A union of boxes, held as `Levels` in which every element picks the same level."""
 
     def grain(self, box: Box) -> None:  # type: ignore[override]
         return None

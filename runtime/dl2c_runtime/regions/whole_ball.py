@@ -12,7 +12,11 @@ from dl2c_runtime.regions.region import Region
 
 @dataclass(frozen=True)
 class WholeBall(Ball, Integers):
-    """The formula has no check of a lone ball, so a point outside gives way to one inside."""
+    """The whole numbers in a ball.
+
+    The formula does not check a lone ball, so a rounded point that falls outside is replaced with
+    the one nearest to the centre.
+    """
 
     def bounds(self, box: Box) -> Box:
         return Integers.bounds(self, super().bounds(box))

@@ -46,8 +46,9 @@ class GraphDevice:
             yield
 
     def static(self, like: Sequence[Tensor], step: int, may_grow: bool) -> list[Tensor] | None:
-        """Returns static tensors for a step that allocates `step` bytes, or None if there is no
-        room.
+        """Returns tensors like these in static memory, or None if there is no room.
+
+        `step` is the number of bytes that the step allocates while it runs.
         """
         starts = [0]
         for x in like:
@@ -68,7 +69,7 @@ class GraphDevice:
         ]
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
-        """Returns what replays `run`, which must have run once already."""
+        """Captures `run`, which must have run once already, and returns a function to replay it."""
         graph = torch.cuda.CUDAGraph()
         torch.cuda.empty_cache()  # a pool cannot take cached blocks, nor free them in a capture
         with torch.cuda.stream(self._stream):

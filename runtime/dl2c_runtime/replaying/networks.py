@@ -1,4 +1,4 @@
-"""The networks that a graph holds in place of the user's Python.
+"""Records the user's models as networks that a CUDA graph can hold in place of their Python.
 
 Each search records its models afresh, at the batch size that it will replay. Equal recordings are
 one program, and the recording lists every tensor that the program reads.
@@ -27,13 +27,15 @@ _KEPT_NETWORKS = 32
 
 
 class RecordedModels:
+    """The recordings of a problem's models, and the tensors that those read."""
+
     def __init__(self, problem: Problem, points: Tensor) -> None:
         """Runs each model once, or raises `Untraceable`."""
         self._known = problem.state.history.networks
         # A constant is a weight, which is read where it lies, or its place in `copied`.
         self._calls: dict[Call, tuple[Network, list[Tensor | int]]] = {}
         self.copied: list[Tensor] = []
-        self.marks: tuple[Hashable, ...] = ()  # all that a graph holds of the models
+        self.marks: tuple[Hashable, ...] = ()  # the models' part of a graph's key
         plans = list(filter(None, (problem.state.margin, problem.state.condition)))
         if not all(isinstance(step, Stage | Call) for plan in plans for step in plan.steps):
             raise Untraceable("a size depends on the data")
@@ -46,7 +48,7 @@ class RecordedModels:
                 step(env)
 
     def networks(self, copies: Sequence[Tensor]) -> Networks:
-        """Returns what runs the recorded programs on these copies of `copied`."""
+        """Returns the runner of the recorded programs, given a copy of each tensor in `copied`."""
         return _GivenNetworks(
             {
                 call: network([copies[x] if isinstance(x, int) else x for x in constants])

@@ -20,6 +20,8 @@ _WAITING_NAMES = ("linalg_", "_linalg_", "cholesky", "lu_", "histc", "_embedding
 
 
 class Rehearsal(torch_internals.TorchDispatchMode):
+    """After a step has run in this mode, `obstacle` says why it cannot be captured, or is None."""
+
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
@@ -28,7 +30,7 @@ class Rehearsal(torch_internals.TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first pass would import it, which takes a second
+        return False  # otherwise the first pass imports Dynamo, which takes a second
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -39,7 +41,7 @@ class Rehearsal(torch_internals.TorchDispatchMode):
         if any(x.layout is not torch.strided for x in given + made):
             self.obstacle = f"{func} takes a sparse tensor"
             return result
-        # Attention gives its unused seed on the host.
+        # Attention returns an unused seed on the host, which does no harm.
         if any(x.device != self._device for x in given + made[:1] if not _is_seed(func, x)):
             self.obstacle = f"{func} takes or gives a tensor on another device"
         elif func.namespace != "aten":

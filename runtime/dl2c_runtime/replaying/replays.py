@@ -52,7 +52,7 @@ class _CaptureAccount:
 class _Replay:
     launch: Callable[[], None]
     inputs: list[Tensor]  # the state's tensors come first
-    outputs: list[Tensor]  # here too, and they are the same ones
+    outputs: list[Tensor]  # these start with the same tensors, so a replay updates the state
 
 
 class Replays:
@@ -80,10 +80,10 @@ class Replays:
     def run(
         self, step: Step, problem: Problem, points: Tensor, state: Any, fixed: Any, times: int = 1
     ) -> tuple[Any, Sequence[Tensor]] | None:
-        """Returns the state after `times` steps and the results of the last, or None if it cannot
-        tell.
+        """Replays `step` that many times, and returns the new state and the step's results.
 
-        If there is a state, the results are those of one more step, so that they can be checked.
+        It returns None if the caller must take the steps itself. If there is a state, the results
+        are those of one more step, so that the caller can check them.
         """
         history, space = self._history, problem.space
         is_plain = problem.state.slopes == "own" and not (problem.estimator or problem.is_smoothed)
@@ -117,9 +117,9 @@ class Replays:
             return None
 
     def evaluated(self, problem: Problem, points: Tensor, has_slopes: bool) -> Any:
-        """Returns a query's margins, verdicts and perhaps gradients, or None.
+        """Returns a query's margins, verdicts and any gradients from a replay, or None.
 
-        It checks some calls.
+        Every so often it checks the margins against the models themselves.
         """
         step = _with_slopes if has_slopes else _without_slopes
         if not (self._is_query and (done := self.run(step, problem, points, (), points))):
@@ -167,7 +167,7 @@ class Replays:
 
         def once(launch: Callable[[], None]) -> list[Tensor]:
             device.loaded = None
-            for x in outputs:  # so that an empty graph shows
+            for x in outputs:  # so that a graph which writes nothing is noticed
                 x.fill_(1)
             _copy(inputs, job.tensors)
             launch()
@@ -263,10 +263,7 @@ def _without_slopes(problem: Problem, state: Any, points: Tensor) -> tuple[Any, 
 
 @contextmanager
 def _refusing_on_errors() -> Iterator[None]:
-    """Gives up on replays if a watched model fails.
-
-    An error of its own recurs in the plain step.
-    """
+    """Turns any error into `Untraceable`. The plain step then raises a model's own error again."""
     try:
         yield
     except Exception as error:
@@ -280,7 +277,10 @@ def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 
 def _are_close(found: Tensor, expected: Tensor) -> bool:
-    """Margins are near 0 at a boundary, so rounding is measured against a typical one too."""
+    """Whether the margins agree up to rounding.
+
+    Margins are near 0 at a boundary, so the tolerance also counts the size of a typical one.
+    """
     size = expected.abs().nan_to_num(0.0, 0.0)
     is_near = (found - expected).abs() <= 1e-2 * (size + size.median()) + 1e-5
     return bool((is_near | (found == expected) | (found.isnan() & expected.isnan())).all())

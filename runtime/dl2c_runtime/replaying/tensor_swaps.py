@@ -12,7 +12,10 @@ _PLAIN = (bool, int, float, str, type(None))
 
 
 def flattened(tree: Any) -> tuple[list[Tensor], Hashable]:
-    """Returns a record's tensors, and all else in it. It refuses what might change unseen."""
+    """Returns a record's tensors, and a key for everything else in it.
+
+    It raises `Untraceable` for an object that might change without changing the key.
+    """
     tensors: list[Tensor] = []
     marks: list[Any] = []
 

@@ -55,7 +55,7 @@ class Answering:
         progress: Callable[[int], None] | None,
         prover: Callable[[], Any],
     ) -> None:
-        """`prover` loads the function that starts a proof that there is no answer."""
+        """`accepts` checks a candidate. `prover` loads the code that proves there is no answer."""
         self._prover, self._may_prove = prover, False
         self._turns: Any = None
         self.is_proved = False
@@ -68,7 +68,7 @@ class Answering:
         self._problems = {1: problem}
         self._budget = _CPU_ELEMENTS if problem.space.env.device.type == "cpu" else _DEVICE_ELEMENTS
         self.evaluations = 0
-        self.first: Tensor | None = None  # each is one point
+        self.first: Tensor | None = None  # the first point tried; `closest` is the best so far
         self.closest: Tensor | None = None
         self._largest = -math.inf
         problem.state.watch = self._watch
@@ -101,7 +101,7 @@ class Answering:
                 self._without_slopes(round_)
             elif not space.is_box:
                 self._mutate(min(round_, 8))
-            # More of them as the rounds get longer, so that both keep their share of the time.
+            # Sampling is repeated as the rounds get longer, so that it keeps its share of the time.
             for _ in range(min(round_ + 1, 12) if samples >= 256 else bool(samples)):
                 self._explore(samples, 5)
 
@@ -191,6 +191,7 @@ class Answering:
             scipy_lbfgsb(problem, self._starts(problem, round_))
 
     def _restarts(self, count: int, slack: float | Tensor) -> Problem:
+        """Returns `count` copies of the problem, which aim `slack` inside each inequality."""
         if count not in self._problems:
             self._problems[count] = self._root.take(self._root.arange(1).expand(count))
         env = self._problems[count].space.env
@@ -200,7 +201,7 @@ class Answering:
     def _starts(self, problem: Problem, round_: int) -> Tensor:
         """Returns random points.
 
-        In the first round, the elements that `init` sets keep its values.
+        In the first round, the elements that `init` sets keep their values.
         """
         space = problem.space
         if round_ % 5 >= 3:  # on faces too, and at every scale along an open side
@@ -216,12 +217,13 @@ class Answering:
         return space.project(joined([rows(part) for part in parts.values()]))
 
     def _watch(self, problem: Problem, points: Tensor, env: Env) -> None:
+        """Notes an evaluation's closest point, and raises `_Finished` once the search is over."""
         margins, points = env[MARGIN].detach(), points.detach()
         self.evaluations += 1
         self.first = points[:1] if self.first is None else self.first
         largest, place = (margins + env[SLACK]).max(0)  # so that rounds compare fairly
         is_met = env["#satisfied"].any()
-        if not is_free_to_read(largest):  # one wait brings all three
+        if not is_free_to_read(largest):  # one copy waits for the device only once
             largest, place, is_met = torch.stack([widened(largest), place, is_met]).cpu()
         if self.closest is None or float(largest) > self._largest:
             self._largest, self.closest = float(largest), points[int(place), None]
@@ -244,7 +246,7 @@ class Answering:
         """Lets the proof work, and climbs from where it suggests. Returns whether it goes on."""
         if not self._may_prove:
             return False
-        space, self._may_prove = self._root.space, False  # while the climb is watched
+        space, self._may_prove = self._root.space, False  # or the climb below would start a turn
         if not self._turns:
             likes = space.values(space.box.lower)
             self._turns = self._prover()(likes, space.size <= FEW_DIMENSIONS)

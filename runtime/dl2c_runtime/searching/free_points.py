@@ -1,4 +1,4 @@
-"""The batch of a rule that reads no input, such as a boundary condition: points of its domain.
+"""Draws the batch of a rule that reads no input, such as a boundary condition, from its domain.
 
 A loss at the worst points alone trains badly, and a search for them costs many evaluations. So the
 points are spread evenly, and in training some of them are searched only when few break the rule.
@@ -27,7 +27,7 @@ from dl2c_runtime.strategies.conditions import meet
 _SPREAD_POINTS, _SEARCHED_POINTS = 1024, 32
 # By default, a batch has fewer points if its points or its models would take more than these.
 _MOST_ELEMENTS, _MOST_WEIGHT_USES = 2**15, 2**28
-_RARE_FAILURE = 7 / 8  # the share of satisfied points from which the others stand for too little
+_RARE_FAILURE = 7 / 8  # with this share satisfied, too few points give a loss, so some are searched
 _IS_SPREAD = "#spread"
 
 
@@ -54,7 +54,7 @@ def add_points(env: Env, searches: Sequence[Search], signature: Signature, budge
 def search_further(
     env: Env, searches: Sequence[Search], signature: Signature, budget: Budget
 ) -> bool:
-    """Searches, unless enough of the spread points give a loss. Returns whether it did."""
+    """Moves some spread points to worse places if few break the rule. Returns whether it did."""
     if _IS_SPREAD not in env or env["#loss"].is_meta:
         return False
     if env["#loss"].requires_grad and int(env["#satisfied"].sum()) < _RARE_FAILURE * env.batch:
@@ -87,7 +87,7 @@ def _spread(
 
 
 def _box_sampler(space: Space) -> Callable[[torch.Generator | None], dict[str, Tensor]]:
-    """Returns a function that does the little work that changes between calls."""
+    """Returns a function that draws evenly spread points from a box that never changes."""
     (lower, upper), even = space.box, _even(space)
     width, counts, keys = upper - lower, space.counts, [x.key for x in space.variables]
     shapes = [(space.lanes, *shape) for shape in space.shapes]
@@ -104,6 +104,7 @@ def _box_sampler(space: Space) -> Callable[[torch.Generator | None], dict[str, T
 def _search_some(
     env: Env, searches: Sequence[Search], signature: Signature, budget: Budget
 ) -> None:
+    """Replaces the first points of the batch with the worst ones that a search finds."""
     few = env.updated({BATCH: min(env.batch, _SEARCHED_POINTS)})
     # In few dimensions the worst point is often inside, where only the last, short steps lead.
     add_witnesses(few, searches, signature, replace(budget, steps=2 * budget.steps))

@@ -16,7 +16,7 @@ TIERS = Counter[str]()
 class History:
     calls: int = 0
     steps: int = 0
-    # What its strategies have been given, whichever tier ran them. An audit's proofs get as much.
+    # The work of its strategies, whichever tier ran them. An audit gives its proofs as much.
     evaluations: int = 0  # of a batch of points
     points: int = 0  # in those batches, where one with a slope counts twice
     replay: FastPath = field(default_factory=lambda: FastPath("dl2c's CUDA graph of a search"))
@@ -25,12 +25,13 @@ class History:
     networks: OrderedDict[Hashable, Any] = field(default_factory=OrderedDict)
 
     def count(self, evaluations: int, lanes: int) -> None:
+        """Adds that many evaluations, each of a batch with that many lanes."""
         self.evaluations += evaluations
         self.points += evaluations * lanes
 
 
 def remember(cache: OrderedDict[Hashable, Any], key: Hashable, value: Any, most: int) -> None:
-    """Keeps the `most` entries that were remembered last."""
+    """Stores the value, and drops the oldest entries beyond `most`."""
     cache[key] = value
     cache.move_to_end(key)
     while len(cache) > most:

@@ -11,6 +11,8 @@ SETTLED = 1e-4
 
 
 class Leaders:
+    """Holds the best point so far of each sample, and its margin."""
+
     def __init__(self, points: Tensor) -> None:
         """Starts with these points as the best, until any other is offered."""
         self.points = points
@@ -23,13 +25,11 @@ class Leaders:
         return self.points if problem.owners is None else taken(self.points, problem.owners)
 
     def margins_of(self, problem: Problem) -> Tensor:
+        """Returns the best margin so far of each lane's sample."""
         return self.margins if problem.owners is None else self.margins[problem.owners]
 
     def offer(self, problem: Problem, points: Tensor, margins: Tensor) -> None:
-        """Keeps each better point.
-
-        A tie goes to the new one, so that a search can cross a plateau.
-        """
+        """Keeps each better point. A tie goes to the new one, so a search can cross a plateau."""
         if problem.owners is not None:
             owners, offered = problem.owners, margins
             margins = offered.new_full(self.margins.shape, -torch.inf)
@@ -42,7 +42,7 @@ class Leaders:
         self.margins = torch.maximum(margins, self.margins)
 
     def adopt(self, problem: Problem, points: Tensor, margins: Tensor) -> None:
-        """Does what `offer` does, but may keep the tensors, so nothing may change them."""
+        """Does what `offer` does without a copy, so the tensors must not be changed later."""
         if self._is_new and problem.owners is None:
             self.points, self.margins, self._is_new = points, margins, False
         else:

@@ -15,10 +15,10 @@ from dl2c_runtime.searching.history import TIERS, History
 from dl2c_runtime.searching.space import Space, joined
 
 MARGIN = "#margin"
-# A margin beyond FIXED comes from a part that is plainly true or false. One below UNMET says
+# A margin beyond FIXED comes from an atom that has no degree of truth. One below UNMET says
 # that the point does not meet the antecedent.
 FIXED, UNMET = 1e26, -1e28
-_UNSEEN_WEIGHTS = 2**20  # that a plain function is taken to have
+_UNSEEN_WEIGHTS = 2**20  # assumed for a plain function, whose weights cannot be counted
 _CPU_ELEMENTS, _DEVICE_ELEMENTS = 2**21, 2**24  # in one evaluation, beyond the caller's batch
 
 
@@ -57,7 +57,7 @@ class SearchState:
     networks: Networks
     generator: torch.Generator | None
     samples: int
-    is_divisible: bool  # so that lanes can be left out and repeated
+    is_divisible: bool  # whether lanes can be left out and repeated
     history: History
     replays: Replayer | None  # on a GPU
     # Where slopes come from: the models, their smoothed graphs, or nowhere.
@@ -69,11 +69,13 @@ class SearchState:
 
 @dataclass
 class Problem:
+    """A space, and the margin to raise in it. Each lane holds one point."""
+
     space: Space
     state: SearchState
     owners: Tensor | None = None  # the sample of each lane, unless the lanes are the samples
     estimator: Estimator | None = None
-    is_smoothed: bool = False  # whatever the state says of slopes
+    is_smoothed: bool = False  # use the smoothed graphs, even if the models have slopes
     is_rough: bool = False  # its networks may run in bfloat16
 
     @property
@@ -93,9 +95,7 @@ class Problem:
 
     @property
     def cost(self) -> float:
-        """The cost of one point in elements: its largest tensor, and a share of its models'
-        weights.
-        """
+        """The work for one point, in elements: its largest tensor, plus a share of the weights."""
         if not self.state.cost:
             env = self.space.env
             own = [
@@ -135,7 +135,10 @@ class Problem:
         return replace(self, space=self.space.take(lanes), owners=owners, estimator=estimator)
 
     def repeated(self, times: int) -> Iterator[tuple[range, "Problem"]]:
-        """Problems that together hold each lane `times` times, and which copies each one holds."""
+        """Yields problems that together hold each lane `times` times.
+
+        Each comes with the range of the copies that it holds, and fits in one evaluation.
+        """
         most = max(1, self.most_lanes // self.lanes) if self.state.is_divisible else 1
         part = self
         for first in range(0, times, most):
@@ -145,6 +148,7 @@ class Problem:
             yield copies, part
 
     def around(self, points: Tensor) -> "Problem":
+        """Returns the problem in the part of the space that steps from these points stay in."""
         return replace(self, space=self.space.around(points))
 
     def arange(self, count: int) -> Tensor:
@@ -171,6 +175,7 @@ class Problem:
         return env[MARGIN]
 
     def evaluated(self, points: Tensor) -> Env:
+        """Runs the margin's plan at these points, and returns its env."""
         env = self._placed(points)
         self.state.margin(env)
         return env
@@ -187,10 +192,7 @@ class Problem:
         return joined([widened(env[x.key]) for call in self.calls for x in call.outputs])
 
     def slopes(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the margins and their gradients.
-
-        The first call finds out where slopes can be had.
-        """
+        """Returns the margins and their gradients. The first call finds where slopes come from."""
         if self.state.slopes == "untested" and not points.is_meta:
             return self._tested_slopes(points)
         if self.state.replays and (replayed := self._replayed(points, has_slopes=True)):
@@ -206,14 +208,13 @@ class Problem:
         return env[MARGIN], gradient
 
     def is_flat(self, margins: Tensor, gradient: Tensor) -> Tensor:
-        """Returns, for each lane, whether its slope is 0 or NaN although its margin could
-        change.
-        """
+        """Returns, for each lane, whether its slope is 0 or NaN though its margin could change."""
         lower, upper = self.space.box
         has_slope = (gradient * (lower < upper)).abs().sum(1) > 0
         return ~has_slope & ((margins.abs() < FIXED) | (margins < UNMET))
 
     def _tested_slopes(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """Tries the models' own slopes and then smoothed ones, and keeps the first that work."""
         state = self.state
         for source in ("own", "smoothed") if self.calls else ("own",):
             state.slopes = source
@@ -230,6 +231,7 @@ class Problem:
         return self.slopes(points)
 
     def differentiated(self, plan: Plan, points: Tensor) -> tuple[Env, Tensor]:
+        """Runs the plan at these points. Returns its env, and the gradient of its margin."""
         env = self._placed(points)
         gradient = joined(plan.value_and_grad(env, [x.key for x in self.space.variables]))
         if self.space.is_chained:

@@ -23,8 +23,8 @@ from dl2c_runtime.strategies.cuts import close_in
 from dl2c_runtime.strategies.differences import Differences
 from dl2c_runtime.strategies.rough_climb import FEWEST_ROUGH_STEPS, climbed_roughly
 
-FEW_DIMENSIONS = 32  # beyond which random points are all alike
-_SCALES = 32  # at which a search looks along an open side before it climbs
+FEW_DIMENSIONS = 32  # with more elements than this, random points cover too little to help
+_SCALES = 32  # distances at which a search looks along an open side before it climbs
 _CHEAP = 5000  # the cost of a point below which twice as many are drawn
 _GRID_EFFORT = 3  # about what a refined grid costs, in default calls
 _TRIED_SAMPLES, _TRIAL_STEPS, _CLOSING_STEPS = 8, 6, 40
@@ -49,6 +49,8 @@ def add_witnesses(
 
 
 class _Refutation:
+    """One search of a constraint or an audit, which chooses strategies to suit its budget."""
+
     def __init__(self, problem: Problem, budget: Budget) -> None:
         self._whole, self._budget, self._state = problem, budget, problem.state
         self._is_audit = budget.until_violated or budget.adaptive  # it wants only verdicts
@@ -59,6 +61,7 @@ class _Refutation:
         self._effort = 16 if budget.adaptive else min(16, budget.steps * budget.restarts / 10)
 
     def run(self, can_fail: Tensor | None) -> Tensor:
+        """Returns the worst point found for each sample. `can_fail` marks those worth a search."""
         problem = self._whole
         # On a CPU the model is the cost, so samples that cannot be violated keep their start.
         if can_fail is not None and is_free_to_read(can_fail) and not can_fail.all():
@@ -76,7 +79,7 @@ class _Refutation:
         return self._leaders.points
 
     def _enumerated(self, problem: Problem) -> bool:
-        """Searches each case of a small discrete region, and says if that was every point."""
+        """Searches each case of a small discrete region. Returns whether that was every point."""
         if not any(problem.space.discrete()):
             return False
         count, are_points = enumeration.count_cases(problem.space)
@@ -98,7 +101,7 @@ class _Refutation:
         return is_exhaustive
 
     def _refined(self, problem: Problem) -> bool:
-        """Searches on a grid where that suits, and says if the budget asks for no more."""
+        """Searches on a grid where that suits. Returns whether that has spent the budget."""
         if self._effort <= 1 or not refinement.suits(problem):
             return False
         self._state.history.count(_GRID_EFFORT * Budget.steps, 2 * problem.lanes)
@@ -137,6 +140,7 @@ class _Refutation:
         rate: float = steering.FIRST_RATE,
         is_exact: bool = False,
     ) -> None:
+        """Takes gradient steps from `starts`, and offers the best points to the leaders."""
         problem = replace(problem, estimator=problem.estimator and problem.estimator.renewed())
         self._state.history.count(steps, 2 * problem.lanes)
         ascent = Ascent(problem, starts, steps, self._budget.step_size, rate)
@@ -169,7 +173,7 @@ class _Refutation:
         self._leaders.offer(ascent.problem, ascent.climbers.best, ascent.margins)
 
     def _try_other_ways(self, problem: Problem) -> None:
-        """Goes on where slopes are missing. An audit also goes on where they may have misled."""
+        """Tries other strategies where slopes are missing, or may have misled an audit."""
         part = self._unsettled(problem)
         if not part:
             return
@@ -187,7 +191,7 @@ class _Refutation:
             self._close_in(part)
 
     def _close_in(self, problem: Problem) -> None:
-        """Tries the nearest samples briefly, and all the others while that finds something."""
+        """Tries cuts on the samples nearest to a violation, then on the rest while that helps."""
         tried = lanes = self._leaders.unsettled(problem)
         steps = _CLOSING_STEPS
         if not self._state.condition:
@@ -245,8 +249,9 @@ class _Refutation:
             on_unsettled(lambda part: self._climb(part, self._leaders.of(part), 20, _FINE_RATE))
 
     def _unsettled(self, problem: Problem) -> Problem | None:
-        """Returns the lanes that are worth more work: in an audit, those with no counterexample
-        yet.
+        """Returns the problem for the lanes that are worth more work, or None if none is.
+
+        In an audit, those are the lanes with no counterexample yet.
         """
         if not self._is_audit:
             return problem

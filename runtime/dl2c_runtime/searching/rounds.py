@@ -22,7 +22,8 @@ def rounds(problem: Problem, leaders: Leaders) -> Iterator[tuple[Problem, int]]:
         yield (problem.take(tried), steps) if problem.state.is_divisible else (problem, _MOST_STEPS)
         left = leaders.unsettled(problem)
         fruitless = 0 if len(left) < before and problem.state.is_divisible else fruitless + 1
-        # While only the nearest samples give way, the rounds get narrower and longer.
+        # If a sample that seemed safe is broken, the next round includes more samples. Otherwise it
+        # gives fewer samples more steps.
         if (leaders.margins_of(problem)[tried[len(tried) // _NARROWING :]] > SETTLED).any():
             width = len(tried) * _NARROWING
         elif index:

@@ -38,8 +38,8 @@ class Search:
     shared: Sequence[str] = ()  # those of them with no batch axis
     condition: Plan | None = None  # the margin of what stays in the antecedent
     ranked: Sequence[str] = ()  # the outputs whose elements are only compared with each other
-    open: str | None = None  # false for the samples on which the formula holds at every point
-    is_divisible: bool = True  # among its samples, which it is not if it reads an opaque input
+    open: str | None = None  # the key of a flag that is false where no point can break the rule
+    is_divisible: bool = True  # false if it reads an opaque input, which cannot be split by sample
     _traces: Traces = field(default_factory=Traces, repr=False)
     history: History = field(default_factory=History, repr=False)
     # For a rule with no input whose box never changes: the last call's form, and what draws points.
@@ -47,7 +47,10 @@ class Search:
 
     @cached_property
     def checked_keys(self) -> set[str]:
-        """The variables that must pass a check, which all the points of a narrow type may fail."""
+        """The keys of the variables whose points must also pass a check in the formula.
+
+        In a narrow type every point might fail that check, so `widening.py` widens them.
+        """
         steps = self.condition.steps if self.condition else ()
         has_condition = bool(steps) and not any(isinstance(step, Call) for step in steps)
         return {
@@ -64,10 +67,10 @@ class Search:
         generator: torch.Generator | None,
         folds: bool,
     ) -> tuple[Problem, Tensor | None]:
-        """Returns the problem with a lane for each sample, and where the formula can be false at
-        all.
+        """Returns the problem, with a lane for each sample, and which samples can break the rule.
 
-        `folds` is false for a query, whose evaluations are replayed one at a time on a GPU.
+        The second result is None if any sample might. `folds` is false for a query, whose
+        evaluations are replayed one at a time on a GPU.
         """
         full = given.holding({key: detached(value) for key, value in given.items()} | dict(models))
         full.dtype = dtypes[0]
@@ -104,7 +107,11 @@ class Search:
         return [env.widest if x.key in env.model_dtypes else dtype for x, dtype in pairs]
 
     def model_precisions(self, env: Env, signature: Signature) -> list[torch.dtype]:
-        """For each variable, what its models say, or that of an input of its shape, or any."""
+        """Returns the type in which the models take each variable.
+
+        Where they do not say, it is that of an input of the same shape, of the models' weights, or
+        of any real input, in that order.
+        """
         inputs = ((name, env[name]) for name in signature.inputs)
         reals = [
             (env.model_dtypes.get(name, x.dtype), list(x.shape[1:]))
@@ -121,6 +128,7 @@ class Search:
 
 
 def has_graphs(device: torch.device) -> bool:
+    """Whether the device can replay CUDA graphs."""
     return device != CPU and device.type == "cuda"
 
 

@@ -44,17 +44,14 @@ class Space:
         shared: Collection[str],
         setup: Env,
     ) -> "Space":
-        """Builds the space of these variables.
-
-        `setup` holds the parts of the regions that stay fixed.
-        """
+        """Builds the space of these variables. `setup` holds the regions' fixed parts."""
         regions = []
         for variable, dtype in zip(variables, dtypes, strict=True):
             if variable.update and variable.anchor:
                 env[variable.anchor] = setup[variable.anchor]
             regions.append(variable.region(source := env if variable.update else setup, dtype))
             env[variable.inhabited_key] = source[variable.inhabited_key]
-            if any(later.update for later in variables):  # which needs some point to follow
+            if any(later.update for later in variables):  # a later region is built from this point
                 point = regions[-1].project(torch.zeros_like(regions[-1].box.lower))
                 env[variable.key] = point.view(len(point), *variable.sample_shape(env))
         return cls(variables, regions, env, shared)
@@ -105,9 +102,7 @@ class Space:
         )
 
     def scale(self, points: Tensor) -> Tensor:
-        """Returns a length for each element: its reach, or the size of the point where a side is
-        open.
-        """
+        """Returns a length for each element: its reach, or the point's size if a side is open."""
         return self.reach.where(self.reach != math.inf, points.abs().clamp(min=1))
 
     def beside_bounds(self, points: Tensor) -> Tensor:
@@ -156,16 +151,16 @@ class Space:
         return joined(slopes)
 
     def sample(self, noise: Tensor, spread: Spread | None = None) -> Tensor:
-        """Points of the space, from noise that is uniform in [0, 1]."""
+        """Returns points of the space, given noise that is uniform in [0, 1]."""
         return self._each(lambda region, own: region.project(region.scattered(own, spread)), noise)
 
     def scattered(self, noise: Tensor) -> Tensor:
-        """Returns random points as `sample` does, for a caller that projects them anyway."""
+        """Returns random points as `sample` does, but leaves their projection to the caller."""
         parts = zip(self.regions, self.split(noise), strict=True)
         return joined([region.scattered(own) for region, own in parts])
 
     def toward_anchors(self, points: Tensor, kept: Tensor | float) -> Tensor:
-        """Moves each variable toward the input that it surrounds, but for a share of the way."""
+        """Moves each variable toward the input that it surrounds, keeping a share of the offset."""
         if all(region.anchor is None for region in self.regions):
             return points
 
@@ -182,9 +177,7 @@ class Space:
         return joined([region.direction(part, slope) for region, part, slope in parts])
 
     def around(self, points: Tensor) -> "Space":
-        """Returns the part that steps from these points should stay in, such as one box of
-        a union.
-        """
+        """Returns the part that steps from these points should stay in, such as a union's box."""
         if self.is_box:
             return self
         parts = zip(self.regions, self.split(points), strict=True)
@@ -209,6 +202,7 @@ class Space:
                     yield index, place
 
     def narrowed(self, index: int, box: Box) -> "Space":
+        """Returns a space in which the variable at `index` has this box."""
         regions = list(self.regions)
         regions[index] = replace(regions[index], box=box)
         return replace(self, regions=regions, env=self.env.updated({}))
@@ -238,9 +232,7 @@ class Space:
 
 
 def _shift(points: Tensor, old: Box, new: Box) -> Tensor:
-    """Returns how far the points must move to keep their place between the ends of a box that
-    moves.
-    """
+    """Returns how far the points must move to keep their relative place when their box moves."""
     share = ((points - old.lower) / (old.upper - old.lower)).clamp(0, 1).nan_to_num(0.5)
     share = share.masked_fill(old.lower.isinf(), 1).masked_fill(old.upper.isinf(), 0)
     lower, upper = ((a - b).nan_to_num(0.0, 0.0, 0.0) for a, b in zip(new, old, strict=True))

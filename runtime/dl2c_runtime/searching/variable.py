@@ -36,6 +36,8 @@ class Within:
 
 @dataclass(frozen=True)
 class Variable:
+    """A searched variable, with the keys of the values that its region is built from."""
+
     name: str
     shape: Callable[..., list[int]]  # of one sample, from the sizes
     sizes: Sequence[str] = ()
@@ -44,9 +46,9 @@ class Variable:
     upper: str | None = None
     within: Sequence[Within] = ()
     anchor: str | None = None  # the input that the region surrounds
-    start: str | None = None  # in a query; minus infinity where no start is given
+    start: str | None = None  # the key of a query's `init`, which is -inf where it sets nothing
     update: Plan | None = None  # recomputes the parts that depend on other variables
-    # Where it goes unchanged: a model, the argument's position, and the number of arguments.
+    # Each call that takes it unchanged: the model, its position, and the number of arguments.
     passed_to: Sequence[tuple[str, int, int]] = ()
     record: Record | None = None  # its fields, if it is a row of a table
 
@@ -62,9 +64,9 @@ class Variable:
         return self.shape(*[env[size] for size in self.sizes])
 
     def precision(self, usual: torch.dtype, env: Env) -> torch.dtype:
-        """Returns the narrowest type that its models take, if they all say.
+        """Returns the narrowest type that its models take if they all say, and otherwise `usual`.
 
-        Integers are held as reals.
+        A variable of whole numbers is held as reals, in float32 at least.
         """
         types = self.input_dtypes(env)
         if types and None not in types:
@@ -73,9 +75,7 @@ class Variable:
         return usual if is_real else torch.promote_types(usual, torch.float32)
 
     def input_dtypes(self, models: Mapping[str, Any]) -> list[torch.dtype | None]:
-        """Returns, for each place in `passed_to`, the type that the model takes there, if
-        it says.
-        """
+        """Returns the type that is taken at each place in `passed_to`, or None if unknown."""
         told = ((input_dtypes(models.get(name), n), place) for name, place, n in self.passed_to)
         return [types[place] if types else None for types, place in told]
 
@@ -87,9 +87,7 @@ class Variable:
         ]
 
     def region(self, env: Env, dtype: torch.dtype) -> Region:
-        """Returns its region for points of that precision, and notes in `env` where that is not
-        empty.
-        """
+        """Returns its region for points of that type, and notes in `env` where it is not empty."""
         if self.update:
             self.update(env)
         lower, upper = (

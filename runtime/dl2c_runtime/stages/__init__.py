@@ -1,1 +1,1 @@
-"""Running the arithmetic between model calls: as torch code, a loop kernel or a Triton kernel."""
+"""Runs the arithmetic between model calls, as torch code, a loop kernel or a Triton kernel."""

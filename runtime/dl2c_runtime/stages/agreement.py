@@ -22,7 +22,7 @@ _RERUNS, _ULPS, _MARGIN = 24, 4, 4
 _SLICE = 2**20  # elements that are compared at once, so that the check needs little memory
 _LOGS_OF_SUMS = {"log_softmax", "logsumexp"}  # their error does not shrink with their result
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
-# In turn, the operations to which nearly equal numbers are equal. Noise would seldom make a tie.
+# Noise would seldom make a tie, so in each rerun these operations take close numbers as equal.
 _TYING = frozenset[str](), _COMPARISONS | {"sub", "rsub"}, frozenset[str](), _COMPARISONS
 _ROUNDED = {"add", "sub", "rsub", "mul", "div", "pow", "sqrt", "exp", "log", "sigmoid", "tanh"}
 _ROUNDED |= {"sin", "cos", "tan", "atan2"}
@@ -36,7 +36,7 @@ def disagreement(
     operands: Sequence[Tensor],
     rerun: Rerun,
 ) -> str | None:
-    """Names a result that is wrong, if there is one."""
+    """Describes a result that differs by more than rounding, or returns None if none does."""
     gaps = {
         index: gap
         for index, (x, truth) in enumerate(zip(found, expected, strict=True))
@@ -59,10 +59,7 @@ def disagreement(
 
 
 def _gap(x: Tensor | None, truth: Tensor | None, tolerance: float) -> Tensor:
-    """Returns, for each sample, the largest difference beyond the tolerance.
-
-    A wrong NaN is infinite.
-    """
+    """Returns each sample's largest difference beyond the tolerance. A wrong NaN counts as inf."""
     assert x is not None and truth is not None
     if len(truth) > 1 and truth.numel() > _SLICE:
         halves = zip(x.chunk(2), truth.chunk(2), strict=True)
@@ -78,6 +75,7 @@ def _gap(x: Tensor | None, truth: Tensor | None, tolerance: float) -> Tensor:
 
 
 def _rounded_otherwise(operands: Sequence[Tensor], rerun: Rerun) -> Iterator[Results]:
+    """Yields the results of the torch code with other rounding errors, and once in float64."""
     device = operands[0].device
     noisy = _Noisy(torch.Generator(device).manual_seed(0))  # the user's own draws stay as they are
     for index in range(_RERUNS):

@@ -43,9 +43,9 @@ def scalar(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def _filled(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Returns a tensor that holds the value.
+    """Returns a tensor that holds the value, or infinity if the value overflows the dtype.
 
-    A fill needs no copy from the host, but it refuses a value that overflows its dtype.
+    `torch.full` needs no copy from the host, but it would refuse such a value.
     """
     if dtype.is_floating_point and abs(value) > torch.finfo(dtype).max:
         value = value * torch.inf

@@ -89,7 +89,7 @@ def nearest(x):
 
 
 def bound(scope: dict[str, Any], wrap: Callable[[Any], Any] = lambda f: f) -> dict[str, Any]:
-    """Adds each function that `scope` lacks to it, where it finds the names that it uses."""
+    """Adds to `scope` each function that it lacks, with `scope` as that function's globals."""
     logistic = sigmoid, log1p, expm1, log1m_exp, log_sigmoid, tanh
     for function in (finite, sign, remainder, nearest, tan, halved, atan2, *logistic):
         if function.__name__ not in scope:

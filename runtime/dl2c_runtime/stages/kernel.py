@@ -24,7 +24,7 @@ OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
 _TILE = 2048  # elements that a program holds at once
 _PROGRAMS = 1024  # enough to fill a large GPU; fewer samples than this get a program each
 _EMULATED_PROGRAMS = 3  # for each sample, since the interpreter runs them one at a time
-FEW_TRIPS = 128  # take about as long as the launches of a spread kernel
+FEW_TRIPS = 128  # this many trips take about as long as the launches of a spread kernel
 _MOST_ELEMENTS = 2**30  # so that an index stays within 32 bits, even a step past the end of a loop
 MOST_SCRATCH = 2**26  # elements, above which a batch is taken in slices
 
@@ -42,6 +42,7 @@ def is_interpreted() -> bool:
 
 
 def check_triton_runs(device: torch.device) -> None:
+    """Raises unless Triton is installed and can run on the device."""
     if not has_triton():
         raise ImportError("the triton backend needs Triton: pip install triton")
     if device.type != "cuda" and not is_interpreted():
@@ -100,6 +101,7 @@ class Kernel:
         )
 
     def layout(self, run: RunFacts) -> Layout:
+        """Returns how this run's batch is shared among programs, and whether that pays."""
         stage = run.stage
         sizes = run.sizes[: stage.kernel_sizes]
         return self._layouts(run.device == CPU, len(stage.outputs), run.batch, *sizes)

@@ -20,7 +20,7 @@ from dl2c_runtime.stages.run_facts import RunFacts
 from dl2c_runtime.stages.threads import BUILDING
 
 _PARALLEL = 2**14  # elements in the largest value, from which threads pay
-_CHEAPER_ALONG_ROWS = 4  # is an element that need not be transposed
+_CHEAPER_ALONG_ROWS = 4  # an element costs this many times less if it need not be transposed
 # Wide blocks need twice the memory, and leave threads idle on a small batch of large samples.
 _SMALL_MEMORY, _MOST_FOR_WIDE_BLOCKS, _TWO_WIDE_BLOCKS = 2**13, 2**17, 32
 _SMALL_RESULT = 2**15  # elements
@@ -37,12 +37,14 @@ def has_llvm() -> bool:
 
 @dataclass
 class Loops:
+    """A stage's loop kernel, which is built into machine code for each variant on first use."""
+
     source: Callable[..., None]
     dtypes: Sequence[str]  # of the outputs
     shapes: Callable[..., list[list[int]]]  # of the same, for one sample, from the sizes
     memory: Callable[..., list[int]]  # the elements in one sample's buffers, from the sizes
     tables: Sequence[Tensor] = ()
-    goes_along_rows: bool = False  # so the width of a vector decides the order of its sums
+    goes_along_rows: bool = False  # if so, the vector width decides the order of its sums
 
     def __post_init__(self) -> None:
         self.length = len(self.source.__code__.co_code)
@@ -133,7 +135,7 @@ class Launch:
 
 
 def _maker(shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], Tensor]:
-    """Returns a function that makes such a tensor. If it is small, `empty_like` is quickest."""
+    """Returns a function that makes such a tensor. For a small one, `empty_like` is quickest."""
     if math.prod(shape) <= _SMALL_RESULT:
         return partial(torch.empty_like, torch.empty(shape, dtype=dtype, device=CPU))
     return lambda: on_huge_pages(torch.empty(shape, dtype=dtype, device=CPU))

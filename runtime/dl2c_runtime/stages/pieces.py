@@ -62,10 +62,7 @@ class _Deferring(torch_internals.TorchDispatchMode):
         return result
 
     def read(self, value: DeferredTensor, window: Window, known: dict[Any, Tensor]) -> Tensor:
-        """Returns the elements of `value` in `window`.
-
-        `known` holds what this piece has computed.
-        """
+        """Returns the elements of `value` in `window`. `known` caches this piece's values."""
         if value.tensor is not None:
             return value.tensor[tuple(slice(*value.span(window, a)) for a in range(value.rank))]
         key = value, *sorted(window.items())
@@ -83,9 +80,7 @@ class _Deferring(torch_internals.TorchDispatchMode):
         return torch.cat(halves, label) if label >= 0 else value.join(*halves)
 
     def _label_to_halve(self, value: DeferredTensor, window: Window) -> int | None:
-        """Returns the outermost axis that can be cut, of an operand that is too large to compute
-        whole.
-        """
+        """Returns the outermost axis to cut if an operand is too large to compute, or else None."""
         for source, labels in value.sources:
             own = value.window_on(source, labels, window)
             if source.tensor is None and math.prod(source.extents(own)) > self._budget:

@@ -17,6 +17,8 @@ from dl2c_runtime.stages.stage_parts import Gradients, StageParts
 
 
 class Run:
+    """Gathers a stage's operands for one call, and chooses the code that runs it."""
+
     __slots__ = (
         "backend",
         "batch",
@@ -83,12 +85,15 @@ class Run:
         return twin
 
     def wanted(self) -> list[bool]:
+        """Returns, for each differentiable operand, whether it requires a gradient."""
         return [self.operands[index].requires_grad for index in self.stage.differentiable]
 
     def wants_shared(self, wanted: Sequence[bool]) -> bool:
+        """Whether a gradient is wanted for an operand with no batch axis, which no kernel gives."""
         return any(wanted[slot] for slot in self.stage.shared_slots)
 
     def values(self) -> Sequence[Tensor]:
+        """Returns the stage's outputs, without their gradients."""
         stage = self.stage
         if self.kernel:
             return self._launch([False] * len(stage.differentiable), None)[0]
@@ -122,7 +127,7 @@ class Run:
         return results[: len(stage.outputs)], list(results[len(stage.outputs) :])
 
     def for_each_operand(self, found: Gradients) -> Gradients:
-        """Spreads out the gradients of the differentiable operands, as autograd wants them."""
+        """Returns a gradient for each operand, with None for those that are not differentiable."""
         stage = self.stage
         if len(found) == (count := len(stage.inputs) + len(stage.params)):
             return found
@@ -196,7 +201,10 @@ class Run:
 
 
 def _fallback_dtypes(stage: StageParts, env: Env) -> list[Any]:
-    """With no real input, the precision is that of the search, or of a param given as a tensor."""
+    """Returns the types that set the precision of a stage with no real input.
+
+    They are that of the search, or else those of the params that were given as tensors.
+    """
     return (
         [env.dtype] if env.dtype else [getattr(env[key], "dtype", None) for key, _ in stage.params]
     )

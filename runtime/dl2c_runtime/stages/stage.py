@@ -49,7 +49,7 @@ class Stage(StageParts):
         env.update(zip(self.outputs, results, strict=True))
 
     def value_and_grad(self, env: Env) -> list[tuple[Tensor, Tensor]]:
-        """Runs a loss with no graph. Returns each operand that requires a gradient, with it."""
+        """Runs a loss with no graph. Returns a pair of operand and gradient for each wanted one."""
         form = self._form(env, "value_and_grad")
         if repeat := self._repeat(env, form):
             run, _, operands = repeat
@@ -75,10 +75,7 @@ class Stage(StageParts):
         )
 
     def _form(self, env: Env, purpose: object) -> Form:
-        """Returns all that decides how a CPU kernel is launched.
-
-        It is empty if there can be none.
-        """
+        """Returns all that decides how a CPU kernel is launched, or () if none can run."""
         if not self.loops or torch_internals.is_observed():
             return ()
         is_strict = torch.are_deterministic_algorithms_enabled()
@@ -117,7 +114,10 @@ class Stage(StageParts):
 
 
 class _Fused(torch.autograd.Function):
-    """A loss gets its gradients in the forward pass, so its backward pass only scales them."""
+    """A stage as one node of autograd.
+
+    A loss computes its gradients in the forward pass, so its backward pass only scales them.
+    """
 
     @staticmethod
     def forward(ctx: Any, run: Run, wanted: list[bool], *operands: Tensor) -> tuple[Tensor, ...]:

@@ -15,8 +15,9 @@ Gradients = list[Tensor | None]
 
 
 class StageParts:
-    """Its operands are its inputs, then its params. `differentiable` and `shared` index them.
+    """The code of a stage, and the keys of its operands and outputs.
 
+    Its operands are its inputs, then its params, and `differentiable` and `shared` index them.
     A shared operand has no batch axis. `footprint` gives the sizes of a sample's largest values.
     `tier` says what ran the last call, and why.
     """

@@ -21,7 +21,10 @@ def _openmp(name: str) -> Any:
 
 @cache
 def team() -> Callable[..., None] | None:
-    """OpenMP's entry point. Threads of our own would compete with torch's, which spin."""
+    """Returns the OpenMP function that runs code on torch's threads, or None if there is none.
+
+    Threads of our own would compete with torch's, which spin while they wait.
+    """
     start = _openmp("GOMP_parallel") if _openmp("omp_pause_resource_all") else None
     if start:
         start.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]

@@ -67,6 +67,10 @@ class Candidates(Protocol):
 
 
 def choose(stage: Candidates, run: RunFacts, is_observed: bool, is_mixed: bool) -> Choice:
+    """Returns the kernel that runs this call, or None for torch code, and the reason.
+
+    `is_mixed` says that the operands mix float64 with another precision.
+    """
     backend, device = run.backend, run.device
     if backend == "triton":
         check_triton_runs(device)
@@ -135,9 +139,9 @@ def _without_kernel(stage: Candidates) -> Choice:
 
 
 def _wait(stage: Candidates, run: RunFacts, price: float, elements: int) -> Tier | None:
-    """Counts this call's work, and says why it still runs as torch code."""
+    """Counts this call's work. Returns why the build must still wait, or None if it need not."""
     if torch.are_deterministic_algorithms_enabled():
-        return _DETERMINISTIC  # a kernel rounds otherwise than torch
+        return _DETERMINISTIC  # changing over to a kernel would change the rounding
     if stage.work >= price:
         return None
     stage.work += 1 + run.batch * run.footprint / elements

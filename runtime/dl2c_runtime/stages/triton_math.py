@@ -1,4 +1,4 @@
-"""Arithmetic for generated kernels, where Triton's own rounds loosely or drops NaN."""
+"""Gives generated kernels exact arithmetic, where Triton's own rounds loosely or drops NaN."""
 
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 # Triton reads annotations as kernel types, so these functions carry only those that it needs.

@@ -48,9 +48,11 @@ class DeferredTensor:
         return [len(range(*self.span(window, axis))) for axis in range(self.rank)]
 
     def free_axes(self) -> list[int]:
+        """Returns the axes along which this value can be computed in parts."""
         return [a for a in range(self.rank) if a in self.cuttable and self.shape[a] > 1]
 
     def window_on(self, source: "DeferredTensor", labels: Labels, window: Window) -> Window:
+        """Returns the window of an operand that this window of the result needs."""
         return {axis: window[x] for axis, x in enumerate(labels) if x is not None and x in window}
 
     def compute(self, window: Window, read: Read) -> Tensor:
@@ -60,6 +62,7 @@ class DeferredTensor:
     def reads(
         self, sources: list[tuple["DeferredTensor", Labels]], cuttable: Sequence[int]
     ) -> None:
+        """Sets the operands. An axis stays cuttable only if each deferred operand allows it."""
         self.sources, self.cuttable = sources, set(cuttable)
         for source, labels in sources:
             for axis, label in enumerate(labels):
@@ -70,7 +73,10 @@ class DeferredTensor:
 
 
 class _Reshaped(DeferredTensor):
-    """Axes form groups that hold the same elements before and after. A cut is on a first axis."""
+    """A reshape, whose axes form groups that hold the same elements before and after.
+
+    Only the first axis of a group can be cut.
+    """
 
     def __init__(self, shape: Sequence[int], source: DeferredTensor) -> None:
         super().__init__(shape)
@@ -106,7 +112,7 @@ class _Reshaped(DeferredTensor):
 
 
 class _Padded(DeferredTensor):
-    """A value that is filled up at the end of some axes."""
+    """A value that is padded at the end of some axes."""
 
     def __init__(self, shape: Sequence[int], source: DeferredTensor, fill: float) -> None:
         super().__init__(shape)
@@ -176,9 +182,7 @@ def described(
 def _labels(
     kind: str, operands: list[DeferredTensor], arguments: Mapping[str, Any], shape: Sequence[int]
 ) -> list[Labels] | None:
-    """Returns the labels of each operand, or None for an operation that needs its operands
-    whole.
-    """
+    """Returns the labels of each operand, or None if the operation needs its operands whole."""
     rank = len(shape)
     if kind == "elementwise":
         return [

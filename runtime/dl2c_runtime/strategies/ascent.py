@@ -56,6 +56,8 @@ class _Settings(NamedTuple):
 
 
 class Ascent:
+    """Climbs from `points`. `climbers.best` and `margins` then hold each lane's best point."""
+
     def __init__(
         self,
         problem: Problem,
@@ -79,10 +81,7 @@ class Ascent:
 
     @cached_property
     def climbers(self) -> Climbers:
-        """The lanes' state.
-
-        It is made on demand, since a kernel that takes all steps needs none.
-        """
+        """The lanes' state, made on first use since a kernel that takes all steps needs none."""
         points, noise, first, is_pressed = self._start
         *state, stride = (noise.new_full(noise.shape[:1], x) for x in (*first, _FIRST_STRIDE))
         best = points.clone(memory_format=torch.contiguous_format)
@@ -121,9 +120,10 @@ class Ascent:
         self.finish()
 
     def climbed_at_once(self, steps: int, enough: float, may_be_rough: bool) -> Climbed | None:
-        """Takes all the steps in one kernel, if there is one for the problem. It changes nothing.
+        """Takes all the steps in one kernel and returns what they found, or None if it cannot.
 
-        Lanes may stop early once their margins are above `enough`.
+        The ascent itself stays at its start. Lanes may stop early once their margins are above
+        `enough`. `may_be_rough` allows products in bfloat16.
         """
         given, state, fused = self._start[:3], self.problem.state, self._settings.fused
         whole = fused and steps and WholeClimb.of(self.problem, fused, given[0], may_be_rough)
@@ -137,6 +137,7 @@ class Ascent:
         return found
 
     def _moved(self, margins: Tensor, gradient: Tensor) -> Tensor:
+        """Returns the points that one step in torch code would reach, without taking it."""
         twin = _resumed(self.problem, replace(self.climbers), self._settings)
         twin.move(margins, gradient)
         return twin.climbers.points
@@ -154,9 +155,9 @@ class Ascent:
         return margins
 
     def move(self, margins: Tensor, gradient: Tensor, noise: Tensor | None = None) -> None:
-        """Takes the step in torch code, and changes no tensor in place.
+        """Takes one step in torch code, and changes no tensor in place.
 
-        `noise` is the next, if given.
+        If `noise` is given, it replaces the noise that this step would compute.
         """
         own, space = self.climbers, self.problem.space
         self._keep_best(margins)
@@ -176,7 +177,7 @@ class Ascent:
         self.problem.state.history.steps += steps
 
     def _replayed(self, steps: int) -> bool:
-        """Climbs and finishes by replays, or changes nothing and returns False."""
+        """Takes all the steps as a CUDA graph and returns True, or changes nothing."""
         problem, before, replays = self.problem, self.climbers, self.problem.state.replays
         assert replays
         problem.space.env[SOFTNESS] = before.steering.softness
@@ -297,8 +298,10 @@ class Ascent:
         return sizes if space.grain is None else whole_steps(sizes, space.grain, own.noise)
 
     def _far_points(self, anywhere: Tensor) -> Tensor:
-        """Returns mostly mirror images of the points, where other conjuncts tend to be the
-        worst.
+        """Returns new starts for the lanes that start over.
+
+        They are mostly mirror images of the points, where other conjuncts tend to be the worst. The
+        lanes in `anywhere` get random points instead.
         """
         own, space = self.climbers, self.problem.space
         mirrored = space.box.lower + (space.box.upper - own.points)
@@ -370,9 +373,9 @@ def whole_steps(sizes: Tensor, grain: Tensor, noise: Tensor) -> Tensor:
 
 
 def _next_stride(stride: Tensor, margin: Tensor, gain: Tensor, pace: Tensor) -> Tensor:
-    """Returns the next step's length.
+    """Returns the length of the next step along an open side.
 
-    While steps help, it aims just past the boundary, and doubles once it is there.
+    While steps help, it aims just past the boundary, and it doubles once it is there.
     """
     aimed = (-1.05 * margin / pace).nan_to_num_(1.0).clamp_(stride / 1000, stride * 1000)
     helped = torch.where((margin < 0) & (margin > UNMET) & (gain > 0), aimed, 2 * stride)

@@ -27,11 +27,13 @@ class MarginKernel(NamedTuple):
 
 
 class Blueprint(NamedTuple):
+    """All that decides the machine code of a whole ascent, so that it can key a cache."""
+
     margin: MarginKernel
     layers: tuple[Layer, ...]
     narrowed: tuple[int, ...]  # the vectors that a product in bfloat16 gives
     size: int  # of the variable
-    norm: int
+    norm: int  # of the ball, or 0 for a box
 
     def built(self) -> MachineCode:
         return _program(self)

@@ -13,11 +13,14 @@ from dl2c_runtime.searching.space import Space
 # How far past the boundary each step aims. Some can hit an equality, and others go well inside.
 _BEYOND = (1e-3, 0, 0, 1e-2, 0.1, 0.5, 0, 0.5)
 _CHEAP_STEPS, _COSTLY_STEPS = len(_BEYOND), 2  # for a condition without a model, and with one
-_FEWEST_SPARED = 256  # lanes, from which it pays to go on with only those that fail
+_FEWEST_SPARED = 256  # once more lanes than this pass, it pays to go on with only the others
 
 
 def meet(problem: Problem, points: Tensor, thorough: bool) -> tuple[Tensor, Tensor]:
-    """Takes Newton's steps where the condition fails. Returns the points, and where it did fail."""
+    """Takes Newton's steps toward the condition, in the lanes where it fails.
+
+    It returns the new points, and the lanes that failed at first. `thorough` doubles the steps.
+    """
     if not problem.state.condition:
         return points, points.new_zeros(len(points), dtype=torch.bool)
     is_costly = has_models(problem)
@@ -29,7 +32,7 @@ def meet(problem: Problem, points: Tensor, thorough: bool) -> tuple[Tensor, Tens
 
 
 def _corrected(problem: Problem, points: Tensor, shares: Sequence[float]) -> tuple[Tensor, Tensor]:
-    """Takes a step for each of the `shares`, by which it aims past the boundary."""
+    """Takes one step for each of the `shares`, aiming that share of the gap past the boundary."""
     for index, beyond in enumerate(shares):
         margins, gradient = problem.condition(points)
         fails = margins < 0
@@ -57,9 +60,7 @@ def has_models(problem: Problem) -> bool:
 
 
 def newton_step(space: Space, points: Tensor, gains: Tensor, gradient: Tensor) -> Tensor:
-    """Returns the nearest points at which a linear function would have gained that much,
-    projected.
-    """
+    """Takes the shortest step by which a linear function would gain that much, and projects it."""
     scale = space.scale(points)
     slopes = space.box.unblocked(points, gradient).to(gains.dtype) * scale
     largest = slopes.abs().amax(1, keepdim=True)

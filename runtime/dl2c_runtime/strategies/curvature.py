@@ -57,6 +57,7 @@ class Curvature:
         self._inverse_theta = where(rows, inverse_theta, self._inverse_theta)
 
     def forget(self, rows: Tensor) -> None:
+        """Drops all the pairs of the given rows."""
         if not may_hold(rows):
             return
         self._pairs.masked_fill_(rows[..., None, None], 0)
@@ -100,9 +101,7 @@ class Curvature:
         return where(is_uphill, cauchy.addcmul(newton, share).clamp_(lower, upper), projected)
 
     def _inverse_m(self, w: Tensor) -> Tensor:
-        """Returns the matrix [[-D, Lᵀ], [L, SᵀS]] of L-BFGS-B, with each pair's rows side
-        by side.
-        """
+        """Returns the matrix [[-D, Lᵀ], [L, SᵀS]] of L-BFGS-B, with each pair's rows adjacent."""
         slots = self._stamps.shape[1]
         blocks = (w @ w.mT).view(-1, slots, 2, slots, 2)
         products, is_used = blocks[:, :, 1, :, 0], self._stamps > 0
@@ -149,6 +148,7 @@ def _time_to_bound(x: Tensor, direction: Tensor, lower: Tensor, upper: Tensor) -
 
 
 def time_in_box(x: Tensor, direction: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+    """Returns, for each row, the largest multiple of `direction` that stays within the bounds."""
     return _time_to_bound(x, direction, lower, upper).nan_to_num_(torch.inf).amin(1, keepdim=True)
 
 
@@ -157,9 +157,7 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
 
 
 def length(vectors: Tensor) -> Tensor:
-    """Returns the Euclidean norm along the last axis, even where the squares overflow or
-    underflow.
-    """
+    """Returns the Euclidean norm along the last axis, with no overflow or underflow of squares."""
     largest = vectors.abs().amax(-1, keepdim=True)
     return largest * torch.linalg.vector_norm(vectors / largest, dim=-1, keepdim=True)
 

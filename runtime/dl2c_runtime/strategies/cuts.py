@@ -38,7 +38,7 @@ def close_in(problem: Problem, leaders: Leaders, steps: int) -> None:
         )
         cuts.append((normal, (normal * here).sum(1) + _OVERSHOOT * distance[:, 0]))
         normals, levels = (torch.stack(column, 1) for column in zip(*cuts, strict=True))
-        with torch.autocast(points.device.type, enabled=False):  # which is meant for the models
+        with torch.autocast(points.device.type, enabled=False):  # it is only for the models
             shortfalls = levels - (normals @ here[:, :, None])[:, :, 0]
             step = _shortest_step(normals, shortfalls)
             is_free = space.box.unblocked(points, step) == step
@@ -47,9 +47,7 @@ def close_in(problem: Problem, leaders: Leaders, steps: int) -> None:
 
 
 def _shortest_step(normals: Tensor, shortfalls: Tensor) -> Tensor:
-    """Approximates, by active sets, the shortest step that gains each shortfall along its
-    normal.
-    """
+    """Approximates the shortest step that gains each shortfall along its normal, by active sets."""
     gram, is_active = normals @ normals.mT, shortfalls > 0
     ridge = _RIDGE * torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
     for _ in range(4):

@@ -28,7 +28,7 @@ class DenseLoops:
         point: Buffer,
         tensors: Iterator[Any],
     ) -> None:
-        """It takes from `tensors` each weight, then the paired matrices of each narrowed layer."""
+        """`tensors` yields each weight, then the two paired matrices of each narrowed layer."""
         self._tl, self._functions = tl, _elementwise(tl, tm)
         self._layers = dict(enumerate(layers, 1))
         self._values, self._slopes = {0: point}, {0: tl.buffer(FLOAT, point.count, True)}
@@ -52,6 +52,7 @@ class DenseLoops:
         self._sloped: set[int] = set()  # the vectors whose slope has its first term
 
     def forward(self, is_first: SymbolicNumber) -> None:
+        """Writes the loops that compute `result`. `is_first` is true at the start of an ascent."""
         for index, (kind, size, operands) in self._layers.items():
             if kind != "weight":
                 element = self._element(index, [self._values[x] for x in operands], is_first)
@@ -67,6 +68,7 @@ class DenseLoops:
                     self.add_slope(operand, term)
 
     def add_slope(self, vector: int, term: Elements) -> None:
+        """Writes a loop that adds `term` to the slope of that vector."""
         slope = self._slopes[vector]
         for i in self._tl.range(slope.count):
             slope[i] = slope[i] + term(i) if vector in self._sloped else term(i)
@@ -125,7 +127,7 @@ class DenseLoops:
 def _elementwise(tl: Any, tm: Any) -> dict[str, tuple[Callable[..., Any], ...]]:
     """Returns, for each kind of layer, its function and its derivative for each operand.
 
-    A term takes the slope `g` of the result, the result `y`, and the operands.
+    A derivative takes the slope `g` of the result, the result `y`, and the operands.
     """
 
     def density(x: Any) -> Any:

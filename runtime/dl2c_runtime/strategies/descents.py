@@ -26,14 +26,13 @@ def until_stalled(steps: Steps, patience: int) -> Tensor:
 
 
 def finite_slopes(problem: Problem, points: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the margins and their gradients, with no NaN or infinity in the gradients."""
     margins, gradient = problem.slopes(points)
     return margins, gradient.to(margins.dtype).nan_to_num(0.0, 1e30, -1e30)
 
 
 def strides(problem: Problem, points: Tensor) -> Tensor:
-    """Returns half the width of the region, or the mean size of the point where that is
-    infinite.
-    """
+    """Returns half the region's width, or the point's mean size where a side is open."""
     reach = problem.space.reach
     return reach.where(reach != torch.inf, points.abs().mean(1, keepdim=True).clamp(min=0.1))
 
@@ -76,7 +75,7 @@ def aimed_steps(problem: Problem, points: Tensor) -> Steps:
 
 
 class UnitProblem:
-    """A problem as a minimiser takes it: within outer bounds, with variables and slopes of size 1.
+    """A problem in the form that a minimiser takes: a box, with variables and slopes of size 1.
 
     The textbook first step and tolerances are absolute, so they would stall in a narrow box.
     """

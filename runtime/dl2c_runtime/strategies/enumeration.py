@@ -32,11 +32,15 @@ def count_cases(space: Space) -> tuple[float, bool]:
 
 
 def are_points(space: Space) -> bool:
+    """Whether each lane's region is a single point."""
     return not (space.is_chained or (space.box.lower < space.box.upper).any())
 
 
 def cases(problem: Problem, count: float) -> Iterator[Problem]:
-    """Problems that together have one lane for each case of each lane, given `count_cases`."""
+    """Yields problems that together have a lane for each case of each lane.
+
+    `count` comes from `count_cases`. It raises `TooManyCases` if that was far too low.
+    """
     if not problem.state.is_divisible:
         yield from (_case(problem, number) for number in range(int(count)))
         return

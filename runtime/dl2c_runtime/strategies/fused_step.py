@@ -29,6 +29,8 @@ _LARGEST_SAMPLE = 2**16  # on a GPU, where one program takes a whole sample
 
 
 class FusedStep(NamedTuple):
+    """The kernel for one step in a box or a ball, with the operands that stay fixed."""
+
     launcher: str
     norm: int  # of the ball, or 0 for a box
     settings: Tensor
@@ -88,7 +90,7 @@ class FusedStep(NamedTuple):
         return moved
 
     def starts(self, noise: Tensor, anchor: Tensor | None, at_anchors: bool) -> Tensor:
-        """Returns what `ascent.random_starts` makes of the noise. Only a CPU has this kernel."""
+        """Returns the starts that `ascent.random_starts` would. Only a CPU has this kernel."""
         moved, anchor = torch.empty_like(noise), anchor if anchor is None else anchor.contiguous()
         tensors = (
             moved,

@@ -57,8 +57,9 @@ class LineSearch:
 
 
 def _interpolated(best: Tensor, trial: Tensor, other: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the next step, whether the trial is above the best, and whether their slopes
-    disagree.
+    """Returns the next step, and two flags.
+
+    They say whether the trial is above the best, and whether their slopes have opposite signs.
     """
     (start, start_value, start_slope), (step, value, slope), end = best, trial, other[0]
     is_higher = ~(value <= start_value)  # which is true of NaN too
@@ -85,8 +86,9 @@ def _interpolated(best: Tensor, trial: Tensor, other: Tensor) -> tuple[Tensor, T
 
 
 def _cubic_minimum(near: Tensor, far: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the offset from `near` of the minimum of the cubic through both, and whether it has
-    one.
+    """Returns the offset from `near` of the minimum of the cubic through both points.
+
+    It also returns whether that cubic has a minimum.
     """
     span, rise, _ = far - near
     slopes = torch.stack([near[2], far[2], near[2] + far[2] - 3 * rise / span])

@@ -15,24 +15,25 @@ Elements = Callable[[SymbolicNumber], SymbolicNumber]  # of a vector, by index
 
 
 class MatrixProduct:
-    """Works in tiles of outputs, whose sums stay in registers. The matrix has a row for each."""
+    """Writes a float32 product with a matrix that has a row for each output."""
 
     def __init__(self, tl: Any, matrix: Buffer, inputs: int, outputs: int) -> None:
         self._tl, self._matrix, self._inputs, self._outputs = tl, matrix, inputs, outputs
         self._results, self._slopes = (tl.buffer(FLOAT, n, True) for n in (outputs, inputs))
 
     def forward(self, x: Buffer, is_first: SymbolicNumber) -> Elements:
-        """`is_first` is true at the start of an ascent."""
+        """Writes the product with `x`. `is_first` is true at the start of an ascent."""
         _multiply(self._tl, self._results, x, self._matrix, (1, self._inputs), _added_product)
         return self._results.__getitem__
 
     def backward(self, slope: Buffer) -> Elements:
+        """Writes the product of the transposed matrix and `slope`."""
         _multiply(self._tl, self._slopes, slope, self._matrix, (self._inputs, 1), _added_product)
         return self._slopes.__getitem__
 
 
 class NarrowProduct(MatrixProduct):
-    """Multiplies in bfloat16, which takes two terms at once.
+    """Writes the product in bfloat16, where one instruction adds two terms.
 
     The product at the start is exact, and only the change since then is rounded. So the error is a
     share of what the steps have gained, however small the region is.
@@ -91,7 +92,10 @@ def _multiply(
     strides: tuple[Any, Any],
     added: Callable[..., SymbolicNumber],
 ) -> None:
-    """`strides` are those of the matrix along `x`, and along the sums."""
+    """Writes the loops that fill `sums`, in tiles whose totals stay in registers.
+
+    `strides` are those of the matrix along `x`, and along the sums.
+    """
     outputs: Any = sums.count
     # A processor with wider vectors also has twice as many registers.
     tiles = math.ceil(outputs / (12 if x.address.code.lanes == LANES else 16))

@@ -19,6 +19,7 @@ _LARGE_INPUT, _COSTLY = 2**10, 2**13  # elements, and the cost of a point
 
 
 def suits(problem: Problem) -> bool:
+    """Whether the problem is a box of at most four numbers, each of whose points is costly."""
     space, state = problem.space, problem.state
     if space.size not in _GRIDS or not space.is_box or state.condition or not state.is_divisible:
         return False
@@ -28,7 +29,7 @@ def suits(problem: Problem) -> bool:
 
 
 def refine(problem: Problem, leaders: Leaders, until_violated: bool) -> None:
-    """Offers the points that it tries to `leaders`. It waits for the device at each round."""
+    """Searches the grid, and offers each point to `leaders`. Each round waits for the device."""
     size, lanes = problem.space.size, problem.lanes
     intervals, halvings = _GRIDS[size]
     grid, spacing = _Grid(problem, leaders, intervals << halvings, until_violated), 1 << halvings

@@ -29,7 +29,10 @@ class Doubts(NamedTuple):
 
 
 def climbed_roughly(ascent: Ascent, steps: int) -> Doubts | None:
-    """Takes all the steps and finishes, or leaves the ascent as it is and returns None."""
+    """Takes all the steps, in bfloat16 if it can, and returns the lanes that need exact ones.
+
+    It returns None, and leaves the ascent as it is, if bfloat16 does not suit the problem.
+    """
     exact, starts = ascent.problem, ascent.climbers.points
     if not _may_be_rough(exact):
         return None

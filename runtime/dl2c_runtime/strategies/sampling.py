@@ -11,18 +11,18 @@ from dl2c_runtime.searching.problem import Problem
 from dl2c_runtime.strategies import conditions
 from dl2c_runtime.strategies.steering import GOLDEN
 
-_DECADES = 9  # that an open side is searched over, to either side of its bound's own size
+_DECADES = 9  # an open side is searched this many powers of ten above and below its bound's size
 _FINEST = 3  # decades below a region's width that a local change may be
 
 
 def every_scale(shares: Tensor, origins: Tensor) -> Tensor:
-    """Turns shares from 0 to 1 into distances of every size, most often about the origins'."""
+    """Turns shares from 0 to 1 into distances of every size, mostly near the origins' size."""
     signed = 2 * shares - 1
     return origins.abs().clamp(min=1) * 10 ** (_DECADES * signed * signed.abs().sqrt())
 
 
 def scattered(problem: Problem, noise: Tensor, faces: float = 0.9) -> Tensor:
-    """Points from all over the space, and near its anchors. A share of them lean toward faces."""
+    """Returns points from all over the space, of which the share `faces` lean toward its faces."""
     space, (style, amount) = problem.space, problem.noise(2, problem.lanes, 1)
     # A network's extremes are often on faces, of which a line has only two.
     stretched = (0.5 + (noise - 0.5) * (1 + amount.square())).clamp_(0, 1)
@@ -69,12 +69,13 @@ def mutate(problem: Problem, leaders: Leaders, count: int) -> None:
 
 
 def nearest_violations(problem: Problem, starts: Tensor, count: int) -> Tensor:
-    """Looks along open sides at `count` scales. A start gives way to the nearest counterexample.
+    """Looks along open sides at `count` scales, and moves each start to the nearest violation.
 
-    The worst one is often infinitely far away, where its loss would be of no use.
+    A start stays where it is if none is found. The worst violation is often infinitely far away,
+    where its loss would be of no use.
     """
     nearest = Leaders(starts)
-    own = Problem(problem.space, problem.state)  # whose lanes each own themselves
+    own = Problem(problem.space, problem.state)  # so that each lane has a leader of its own
     for copies, part in own.repeated(count):
         numbers = (copies.start + own.arange(len(copies))).repeat_interleave(own.lanes)
         shares = (numbers[:, None] + part.noise(part.lanes, 1)) / count

@@ -1,4 +1,4 @@
-"""scipy's L-BFGS-B, on one lane, as the reference for our own."""
+"""Runs scipy's L-BFGS-B on one lane, as the reference for dl2c's own."""
 
 import numpy as np
 import torch

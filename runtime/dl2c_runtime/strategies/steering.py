@@ -19,13 +19,13 @@ SCATTERED_SHARE = 0.25  # of the elements that a new start draws; the others are
 
 
 class State(NamedTuple):
-    """One number of each for each sample."""
+    """What steers a search. Each field has one number for each sample."""
 
     score: Any  # the best margin so far
     last: Any  # the margin before this step
-    rate: Any
-    left: Any  # steps
-    softness: Any
+    rate: Any  # the next step's size, in half widths of the domain
+    left: Any  # the number of steps that remain
+    softness: Any  # how much the conjuncts besides the worst one pull
 
 
 def is_slow(state, margin):

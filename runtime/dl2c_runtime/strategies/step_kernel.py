@@ -28,7 +28,7 @@ MOST_ROUNDS = 64  # of Newton's method in a projection
 def step_in_box(
     moved, point, gradient, lower, upper, best, noise, margin, state, step_size, count, real
 ):
-    """Returns whether the sample starts over."""
+    """Takes one step in a box, and returns whether the sample starts over."""
     flat, headroom = _is_flat(gradient, count, real), held(tl.full((), 0, real))
     for i in range(0, count, BLOCK):
         slope = load(gradient, i, count)
@@ -51,7 +51,7 @@ def step_in_ball(
     moved, point, gradient, lower, upper, best, noise, margin, state, step_size, count, real,
     centre, radius, reach, huge, half_ulp, renews_noise, norm,
 ):  # fmt: skip
-    """Returns whether the sample starts over."""
+    """Takes one step in a ball, and returns whether the sample starts over."""
     flat = _is_flat(gradient, count, real)
     again = flat | is_slow(state, margin)
     steepest = held(tl.full((), 0, real))
@@ -90,7 +90,7 @@ def step_in_ball(
 
 
 def start(moved, noise, lower, upper, anchor, reaches, count, real, centre, ball, half_ulp, norm):
-    """Follows `ascent.random_starts`. `reaches` is false if the start is the anchor itself."""
+    """Stores a start as `ascent.random_starts` draws it, or the anchor if `reaches` is false."""
     if norm:
         spread = _scatter(moved, noise, lower, upper, ball[1], count, real, norm)
     share = tl.where(reaches, _fraction(first(noise) * 64), 0)
@@ -201,7 +201,7 @@ def _project(moved, lower, upper, centre, radius, half_ulp, count, real, norm):
 
 
 def _sizes(offsets, lower, upper, centre, radius, per_unit, i, count, norm, is_known):
-    """An element's share of the norm, the least and the most that the box allows, and its sign."""
+    """Returns an element's share of the norm, the box's limits on that share, and its sign."""
     middle = load(centre, i, count)
     below, above = load(lower, i, count) - middle, load(upper, i, count) - middle
     near, offset = _between(tl.zeros_like(middle), below, above), load(offsets, i, count)
@@ -248,12 +248,13 @@ def _clamp(x, low, high):
 
 
 def _between(x, low, high):
-    """Clamps in two instructions, since it passes on only a NaN of `x`."""
+    """Clamps faster than `_clamp`, but ignores a bound that is NaN."""
     above_low = tl.where(x < low, low, x)
     return tl.where(above_low > high, high, above_low)
 
 
 def _or(x, otherwise):
+    """Returns `x`, or `otherwise` where `x` is NaN."""
     return tl.where(x == x, x, otherwise)
 
 
@@ -262,7 +263,10 @@ def bound(
     wrap: Callable[[Any], Any] = lambda function: function,
     constant: Callable[[Any], Any] = lambda number: number,
 ) -> dict[str, Any]:
-    """Adds each function of this file and of `steering` to `words`, where it finds its names."""
+    """Adds the functions and numbers of this file and of `steering` to `words`, and returns it.
+
+    Each function gets `words` as its globals, so it uses the caller's `tl`, `load` and so on.
+    """
     for name, value in (vars(steering) | globals()).items():
         if isinstance(value, FunctionType) and value is not bound:
             words[name] = wrap(FunctionType(value.__code__, words))

@@ -78,7 +78,7 @@ class LoopStep:
         self._source = step_kernel.bound(_words(tl, tm, slots))
 
     def __call__(self, rows: Sequence[Any], margin: Any, held: Sequence[Any], renews: Any) -> None:
-        """`rows` and `held` are the buffers of the step's rows and of its `steering.State`."""
+        """Writes one step. `rows` are its buffers, and `held` those of its `steering.State`."""
         settings, ball, state = self._settings, self._ball, steering.State(*(x[0] for x in held))
         common = *rows, margin, state, settings[1], *self._sizes
         if self._norm:
@@ -102,7 +102,10 @@ def any_lane(flag: Any) -> Any:
 
 
 def _words(tl: Any, tm: Any, slots: Sequence[Any]) -> dict[str, Any]:
-    """A value holds one element of several samples, so a loop takes one element at a time."""
+    """Returns the CPU's meaning of each word that `step_kernel` uses.
+
+    A value holds one element of several samples, so a loop takes one element at a time.
+    """
 
     def changed(cell: Any, value: Any) -> Any:
         cell[0] = value

@@ -64,6 +64,8 @@ def _large_matrices(network: DenseNetwork) -> dict[int, Tensor]:
 
 
 class WholeClimb(NamedTuple):
+    """The kernel for all the steps of one problem's ascent, with its operands."""
+
     problem: Problem
     step: FusedStep
     network: DenseNetwork
@@ -75,7 +77,7 @@ class WholeClimb(NamedTuple):
     def of(
         cls, problem: Problem, step: FusedStep, points: Tensor, may_be_rough: bool
     ) -> "WholeClimb | None":
-        """Returns None unless the margin reads one dense network, which takes the one variable."""
+        """Returns the kernel, or None unless the one variable goes to one dense network."""
         space, state = problem.space, problem.state
         has_own_slopes = state.slopes in ("untested", "own") and not problem.is_smoothed
         is_plain = step.launcher == "step_loops" and points.dtype is torch.float32
@@ -146,7 +148,11 @@ class WholeClimb(NamedTuple):
         return found
 
     def is_trusted(self, given: Given, moved: Callable[[Tensor, Tensor], Tensor]) -> bool:
-        """The first call compares one step with the model, and with `moved`, the torch code."""
+        """Whether the kernel may run.
+
+        The first call compares one of its steps with the model, and with `moved`, which takes the
+        same step in torch code.
+        """
         key, checks = (self.program, self.network.size_class), self.network.checks
         if key not in checks:
             space, plain = self.problem.space, self.problem.space.env.backend
@@ -170,8 +176,9 @@ class WholeClimb(NamedTuple):
         return checks.get(key, False)
 
     def _is_the_model(self, starts: Tensor, found: Climbed) -> bool:
-        """Checks the kernel against the model, which may treat large batches otherwise than
-        recorded.
+        """Whether the kernel agrees with the model on the whole batch.
+
+        The recording had few samples, and a model may treat a large batch in another way.
         """
         problem = self.problem
         try:

@@ -1,4 +1,4 @@
-"""exp, log, sin and cos, to about one ulp. The C library's take one lane at a time."""
+"""Computes exp, log, sin and cos to about one ulp. The C library's take one lane at a time."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ class _Format(NamedTuple):
 _FORMATS = {FLOAT: _Format("i32", 23, 127, 8, 4), DOUBLE: _Format("i64", 52, 1023, 14, 10)}
 # log 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LOG2_HEAD, _LOG2_TAIL = 355 / 512, -2.1219444005469058277e-4
-# The same for pi, in float64, and for angles up to the largest.
+# pi in two parts, in float64. The product is exact for angles up to LARGEST_ANGLE.
 _PI_HEAD, _PI_TAIL, LARGEST_ANGLE = 3.141592651605606, 1.9841871593610809e-09, 1e6
 
 

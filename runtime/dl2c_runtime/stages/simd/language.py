@@ -121,6 +121,7 @@ class Language:
     total = staticmethod(Buffer.of_one)
 
     def buffer(self, dtype: str, count: Operand, varies: bool) -> Buffer:
+        """Declares scratch memory for `count` elements, for each sample if it `varies`."""
         address = SymbolicNumber(self._code, self._code.fresh("%buffer"), "ptr", False)
         buffer = Buffer(address, dtype, count, varies)
         self._offsets.append((buffer, self._scratch_bytes))
@@ -131,16 +132,20 @@ class Language:
         return buffer
 
     def shared(self, tensor: Pointer, dtype: str, count: Operand) -> Buffer:
+        """Declares a tensor with no batch axis, which is read where it lies."""
         self._fits &= tensor.size == count * BYTES[dtype]
         return Buffer(tensor.address, dtype, count, False)
 
     def input(self, tensor: Pointer | None, dtype: str, count: Operand) -> Buffer | None:
+        """Declares an operand, which is copied into a buffer at the start of each block."""
         return tensor and self._copied("in", tensor, dtype, count)
 
     def output(self, tensor: Pointer | None, dtype: str, count: Operand) -> Buffer | None:
+        """Declares a result, which is copied out of its buffer at the end of each block."""
         return tensor and self._copied("out", tensor, dtype, count)
 
     def updated(self, tensor: Pointer, dtype: str, count: Operand) -> Buffer:
+        """Declares a tensor that is both an input and an output."""
         self._copies.append(("out", tensor, buffer := self._copied("in", tensor, dtype, count)))
         return buffer
 
@@ -150,7 +155,7 @@ class Language:
         return self._copies[-1][2]
 
     def tensor_rows(self, tensor: Pointer | None, dtype: str, count: Operand) -> RowBuffer | None:
-        """Declares an operand or a result that loops along rows use where it lies."""
+        """Declares an operand or a result that a loop along rows uses in place, with no copy."""
         if not tensor:
             return None
         self._fits &= tensor.size == self._batch * count * BYTES[dtype]
@@ -173,6 +178,7 @@ class Language:
         return memory
 
     def blocks(self) -> Iterator[None]:
+        """Writes a loop over this thread's blocks of samples, around the caller's `for`."""
         code, memory = self._code, self._memory or self.allocate()
         share = self.fields[SHARE]
         for _ in code.range(self._batch):

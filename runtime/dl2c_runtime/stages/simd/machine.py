@@ -28,9 +28,10 @@ _SHARES = 4  # for each thread, so that a slow one holds up little
 
 
 class MachineCode:
-    """The kernel takes `tl` and `tm`, an argument for each role, and the type of its reals.
+    """A loop kernel, built into machine code.
 
-    A role is `Pointer`, `int`, or the constant that the parameter gets.
+    `kernel` takes `tl` and `tm`, an argument for each role, and the type of its reals. A role is
+    `Pointer`, `int`, or the constant that the parameter gets.
     """
 
     def __init__(
@@ -87,6 +88,7 @@ def widest(dtype: torch.dtype) -> int:
 
 @cache
 def _helper(name: str) -> Any:
+    """Builds the copying function of that name, and returns the engine that keeps it alive."""
     direction, *numbers = name.split(".")[1:]
     width, lanes, side = map(int, numbers)
     code, copy = Code(side), memory.copy_squares if side > 1 else memory.copy_elements

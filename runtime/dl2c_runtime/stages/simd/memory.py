@@ -66,9 +66,7 @@ class Buffer:
         return Buffer(self._place(index), self.dtype, self.count - index, self.varies)
 
     def within(self, index: Operand) -> SymbolicNumber:
-        """Returns an index that is safe to use, even if it comes from an element that does not
-        count.
-        """
+        """Clamps an index into the buffer, since a masked-out element may hold any index."""
         return self._code.intrinsic("umin", index, self._code.intrinsic("smax", self.count - 1, 0))
 
     def _place(self, index: SymbolicNumber) -> SymbolicNumber:
@@ -123,9 +121,9 @@ def copy_squares(
     count: SymbolicNumber,
     samples: SymbolicNumber,
 ) -> None:
-    """Copies samples in square tiles, which is faster.
+    """Does what `copy_elements` does, but faster, by transposing square tiles.
 
-    They must be at least as long as the code's vectors.
+    Each sample must be at least as long as the code's vectors.
     """
     code, side = tensor.code, tensor.code.lanes
     for group in code.range(lanes // side):
@@ -154,7 +152,7 @@ def _row(
 
 
 def _transposed(vectors: list[SymbolicNumber]) -> list[SymbolicNumber]:
-    """Swaps ever larger blocks across the diagonal."""
+    """Transposes a square of vectors, by swapping ever larger blocks across the diagonal."""
     code, side, step = vectors[0].code, len(vectors), 1
     while step < side:
         swapped = []

@@ -1,4 +1,4 @@
-"""Loops along one sample at a time, whose vectors hold neighbouring elements."""
+"""Writes loops along one sample at a time, whose vectors hold neighbouring elements."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -63,6 +63,7 @@ class Row:
         return self._code.let(f"extractelement {value}, {self._sample}", value.dtype)
 
     def part(self, total: Buffer) -> "RowTotal":
+        """Returns a running total for this sample, which starts at its lane of `total`."""
         return RowTotal(self, self.own(total[0]))
 
     def range(self, count: Operand) -> Iterator[RowSpan]:
@@ -80,7 +81,10 @@ class Row:
         self.mask = None
 
     def joining(self, total: Buffer, part: "RowTotal") -> Iterator[SymbolicNumber]:
-        """Yields the lanes that the caller must join to the part, which then goes in the total."""
+        """Reduces the lanes of `part` to one value, and stores that in this sample's `total`.
+
+        The caller's `for` must combine each vector that this yields with `part`.
+        """
         code = self._code
         for power in range(code.lanes.bit_length() - 1):
             yield code.shuffled(part[0], part[0], [j ^ 1 << power for j in range(code.lanes)])

@@ -27,6 +27,7 @@ class Code:
         return f"{prefix}{self._count}"
 
     def let(self, instruction: str, dtype: str, varies: bool = False) -> "SymbolicNumber":
+        """Writes an instruction, and returns its result."""
         name = self.fresh("%v")
         self.lines.append(instruction if dtype == "void" else f"{name} = {instruction}")
         return SymbolicNumber(self, name, dtype, varies)
@@ -39,7 +40,10 @@ class Code:
         return SymbolicNumber(self, "0x" + struct.pack(">d", rounded).hex(), dtype, False)
 
     def alike(self, *operands: Operand) -> list["SymbolicNumber"]:
-        """Numbers take the dtype of the values beside them, and all vary if one does."""
+        """Returns the operands as symbolic numbers, which all vary if one does.
+
+        A plain number takes the dtype of the first symbolic one.
+        """
         values = [x for x in operands if isinstance(x, SymbolicNumber)]
         dtype, varies = values[0].dtype if values else INT, any(x.varies for x in values)
         typed = [x if isinstance(x, SymbolicNumber) else self.constant(x, dtype) for x in operands]
@@ -143,6 +147,7 @@ class SymbolicNumber:
         return f"{self.type} {self.name}"
 
     def spread(self) -> "SymbolicNumber":
+        """Returns the number as a vector, with the same value in each lane if it does not vary."""
         if self.varies:
             return self
         if self.is_constant:
