@@ -93,8 +93,11 @@ class EstimatorModel:
         return self._as_logits(self._ordered(scores))
 
     def _from_probabilities(self, found: Any) -> np.ndarray:
-        # A forest with several labels gives a list, with both classes of each.
-        shares = np.stack([x[:, -1] for x in found], 1) if isinstance(found, list) else found
+        shares = found
+        if isinstance(found, list):  # of each label's classes, as a forest with several gives it
+            pairs = zip(found, self.estimator.classes_, strict=True)
+            # A label that was never on in training has only one class, and that one means "off".
+            shares = np.stack([x[:, -1] * (len(seen) > 1 or seen[0] == 1) for x, seen in pairs], 1)
         shares = self._ordered(np.asarray(shares, np.float64))
         logs = np.log(shares.clip(_LEAST_PROBABILITY))
         if self._kind == "multilabel":

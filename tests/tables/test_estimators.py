@@ -140,3 +140,14 @@ def test_categoricals_keep_the_spelling_that_a_booster_saw():
             return frame.Region == "South"
 
     assert rule("real", "N(x)")(N=LikeLightGBM(), x=ROWS, p=ROWS[:, 3]).satisfied.all()
+
+
+def test_a_label_that_was_never_on_in_training_stays_off():
+    x = np.linspace(0, 1, 20)[:, None]
+    labels = np.hstack([x > 0.5, x > 2, x < 2]).astype(int)
+    tree = DecisionTreeClassifier().fit(x, labels)
+    head = "model N -> multilabel[3]  input x: real[1]  constraint c:"
+    for place in range(3):
+        rule = dl2c.compile(f"{head} N(x).p[{place}] > 0.5", backend="torch").c
+        found = rule(N=tree, x=torch.tensor(x)).satisfied
+        assert found.tolist() == (tree.predict(x)[:, place] == 1).tolist()
