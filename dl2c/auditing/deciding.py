@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from dl2c.nominal_work import SECONDS_A_SEARCH_STEP
+from dl2c.sample_picking import picked_samples
 from dl2c_runtime import Constraint, Result
 from dl2c_runtime.options import Budget
 from dl2c_runtime.result import Verdicts
@@ -21,7 +23,6 @@ if TYPE_CHECKING:
 # Work is in the prover's nominal seconds. A batch's first bounds get a fixed part, which their
 # setup needs, and the evaluations that the search's first two rounds would give each sample.
 _FIXED_WORK, _POINTS = 0.04, 40
-_WORK_OF_A_STEP = 3e-4  # of the search, besides that of its points
 _LEAST_FURTHER_WORK = 0.03  # that is worth the setup of a second attempt
 _WORK_WITH_NO_INPUT = 2.0  # since the one sample is the whole audit
 # A trial on a few samples comes first, if the batch times its models' weights exceeds this.
@@ -237,7 +238,7 @@ class _Samples(NamedTuple):
     def take(self, rows: Tensor) -> "_Samples":
         if len(rows) == self.size:
             return self
-        inputs = {name: self.given[name][rows] for name in self.constraint.signature.inputs}
+        inputs = picked_samples(self.given, self.constraint.signature.inputs, rows)
         return _Samples(self.constraint, {**self.given, **inputs}, len(rows))
 
     def result_at(self, witness: Mapping[str, Tensor]) -> Result:
@@ -253,7 +254,7 @@ class _Samples(NamedTuple):
 def _search_work(constraint: Constraint, work_a_point: float) -> float:
     """Returns the work of all its searches so far."""
     histories = (search.history for search in constraint.searches)
-    return sum(x.evaluations * _WORK_OF_A_STEP + x.points * work_a_point for x in histories)
+    return sum(x.evaluations * SECONDS_A_SEARCH_STEP + x.points * work_a_point for x in histories)
 
 
 def _undecided(decision: Decision) -> Tensor:

@@ -1,28 +1,43 @@
 """Walking and rewriting graphs, without recursion."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
+from typing import TypeVar
 
 from dl2c.ir.node import Node, located
 
+_Item = TypeVar("_Item", bound=Hashable)
+_args_of = attrgetter("args")
+
+
+def operands_first(
+    roots: Iterable[_Item], operands: Callable[[_Item], Iterable[_Item]]
+) -> list[_Item]:
+    """Lists each item of an acyclic graph once, after its operands, going from left to right."""
+    order: list[_Item] = []
+    seen: set[_Item] = set()
+    # Each item that has been entered, with its siblings that are still to come.
+    entered: list[tuple[_Item, Iterator[_Item]]] = []
+    siblings: Iterator[_Item] = iter(list(roots))
+    while True:
+        for item in siblings:
+            if item not in seen:
+                seen.add(item)
+                entered.append((item, siblings))
+                siblings = iter(operands(item))
+                break
+        else:
+            if not entered:
+                return order
+            item, siblings = entered.pop()
+            order.append(item)
+
 
 def walk(roots: Iterable[Node], stop: Callable[[Node], bool] | None = None) -> list[Node]:
-    """Lists every node under `roots`, operands first.
-
-    It lists a `stop` node but does not enter it.
-    """
-    order: list[Node] = []
-    seen: set[Node] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, entered = stack.pop()
-        if entered:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            if not (stop and stop(node)):
-                stack += [(arg, False) for arg in node.args[::-1] if arg not in seen]
-    return order
+    """Lists every node under `roots`, operands first. A `stop` node is listed but not entered."""
+    if stop is None:
+        return operands_first(roots, _args_of)
+    return operands_first(roots, lambda node: () if stop(node) else node.args)
 
 
 def rewrite(roots: Sequence[Node], rule: Callable[[Node], Node | None]) -> list[Node]:

@@ -7,10 +7,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from dl2c.nominal_work import SECONDS_A_PRODUCT, Work
 from dl2c.proving import one_pass
 from dl2c.proving.bounding.exact_values import Level
 from dl2c.proving.bounding.quantities import Affine
-from dl2c.proving.bounding.relaxation import SECONDS_A_PRODUCT, Work
 from dl2c.proving.bounding.rounding_errors import Unbounded
 from dl2c.proving.branching import Bounder, Outcome
 from dl2c.proving.claims import Claim

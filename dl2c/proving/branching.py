@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dl2c.nominal_work import Work
 from dl2c.proving.bounding.exact_values import Level
 from dl2c.proving.bounding.quantities import Quantity
-from dl2c.proving.bounding.relaxation import Relaxation, Work
+from dl2c.proving.bounding.relaxation import Relaxation
 from dl2c.proving.bounding.rounding_errors import without_nan
 from dl2c.proving.domain import Domain
 from dl2c.proving.frontier import Branches
@@ -31,6 +33,14 @@ class Outcome:
     given_up: dict[str, Tensor] = field(default_factory=dict)
     # Points where a counterexample is likeliest, with their samples and their bounds.
     suspects: tuple[Tensor, Tensor, Tensor] | None = None
+
+
+class GapRows(NamedTuple):
+    """Some gaps of each branch, as rows for a linear bound. The first axes are branch and row."""
+
+    places: Tensor  # the index of each row's gap
+    is_real: Tensor  # false for the padding that gives all branches the same number of rows
+    rows: Tensor  # 1 at the row's gap, and 0 elsewhere
 
 
 def roots_of(domain: Domain, samples: Tensor, dtype: torch.dtype, sizes: Sequence[int]) -> Branches:
@@ -138,19 +148,22 @@ class Bounder:
         branches.gaps = branches.gaps.masked_fill(is_empty, -torch.inf)
         return at
 
-    def open_rows(self, at: Relaxation, branches: Branches) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the gaps that are worth a linear bound: their places, which are real, and their
-        rows.
-        """
-        gaps = self.goal.gaps
-        lower, upper = at[gaps]
+    def boundable_gaps(self, at: Relaxation, branches: Branches) -> Tensor:
+        """Flags the gaps that keep a branch open and that a linear bound might still close."""
+        lower, upper = at[self.goal.gaps]
         can_hold = self.goal.moves & (lower <= 0) & (upper < torch.inf)
-        is_open = self.goal.gates.open_gaps(branches.gaps) & can_hold
+        return self.goal.gates.open_gaps(branches.gaps) & can_hold
+
+    def open_rows(self, at: Relaxation, branches: Branches) -> GapRows:
+        """Returns a row for each boundable gap, or for the worst ones if there are too many."""
+        gaps, is_open = self.goal.gaps, self.boundable_gaps(at, branches)
         if gaps.size > self.most_rows:  # the others wait for a later step
             worst = branches.gaps.where(is_open, 0).topk(self.most_rows)[1]
             is_open &= torch.zeros_like(is_open).scatter_(1, worst, True)
         places, is_real = first_places(is_open)
-        return places, is_real, one_hot(places, is_real.to(lower.dtype), gaps.size)
+        return GapRows(
+            places, is_real, one_hot(places, is_real.to(at[gaps].lower.dtype), gaps.size)
+        )
 
     def learn(self, branches: Branches, places: Tensor, is_real: Tensor, values: Tensor) -> None:
         values = self.goal.tested(values, places).where(is_real, torch.inf)

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from dl2c.ir import ops, sizes
 from dl2c.ir.node import Node
+from dl2c.nominal_work import Work
 from dl2c.proving.bounding.aten_table import in_common_dtype
 from dl2c.proving.bounding.exact_values import Level
-from dl2c.proving.bounding.relaxation import Computation, Relaxation, Work
+from dl2c.proving.bounding.relaxation import Computation, Relaxation
 from dl2c.proving.bounding.rounding_errors import Arithmetic, Unbounded, halves, shortening
 from dl2c.proving.bounding.tensors import Bounded, bounded, concatenated, difference
 from dl2c.proving.bounding.translation import Operand
@@ -18,7 +19,8 @@ from dl2c.proving.claims import Claim
 from dl2c.proving.gates import Gap, Gates
 from dl2c.proving.narrowing import bound_in_turn, plainly
 from dl2c.proving.outer_bounds import DomainBuilder
-from dl2c.proving.tracing import Tracer, computed, rows_of
+from dl2c.proving.tracing import Tracer, computed
+from dl2c.sample_picking import env_of_samples
 from dl2c_runtime.env import Env
 from dl2c_runtime.regions.box import Box
 
@@ -104,7 +106,7 @@ class Goal:
         at = samples.child(lanes)
         at.bounds[self._source] = Box(*[points.to(self.arithmetic.dtype)] * 2)
         at.with_intervals()
-        own = rows_of(env, self.claim.sides.reads, lanes)
+        own = env_of_samples(env, self.claim.sides.reads, lanes)
         own.update(self.domain.points(points))
         for key, variable in self._followers.items():
             middle = halves(at[variable.quantity])[0].to(variable.dtype)
@@ -121,7 +123,7 @@ class Goal:
 
     def holds_at(self, samples: Tensor, points: Tensor) -> Tensor:
         """Returns the claim's own verdict at these points, on the models as they run."""
-        env = rows_of(self.env, self.claim.verdict.reads, samples)
+        env = env_of_samples(self.env, self.claim.verdict.reads, samples)
         env.update(self.domain.points(points))
         return computed(self.claim.verdict, env)[0]
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from dl2c.proving.bounding.relaxation import SECONDS_A_STEP, LinearBound, Work
+from dl2c.nominal_work import SECONDS_A_STEP, Work
+from dl2c.proving.bounding.relaxation import LinearBound
 from dl2c.proving.branching import Bounder, Outcome, halved, roots_of, within_domain
 from dl2c.proving.frontier import Branches
 from dl2c.proving.goal import Goal

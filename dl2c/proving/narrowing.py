@@ -5,15 +5,10 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from dl2c.nominal_work import SECONDS_A_PRODUCT, SECONDS_A_STEP, Work
 from dl2c.proving.bounding.exact_values import Level
 from dl2c.proving.bounding.quantities import Quantity
-from dl2c.proving.bounding.relaxation import (
-    SECONDS_A_PRODUCT,
-    SECONDS_A_STEP,
-    LinearBound,
-    Relaxation,
-    Work,
-)
+from dl2c.proving.bounding.relaxation import LinearBound, Relaxation
 from dl2c.proving.bounding.rounding_errors import magnitude
 from dl2c_runtime.regions.box import Box
 

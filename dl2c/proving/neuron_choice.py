@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from dl2c.nominal_work import SECONDS_A_STEP, Work
 from dl2c.proving.bounding.activations import Activation, Relu
-from dl2c.proving.bounding.relaxation import SECONDS_A_STEP, LinearBound, Work
+from dl2c.proving.bounding.relaxation import LinearBound
 from dl2c.proving.tuning import Tuning
 
 _CANDIDATES = 8

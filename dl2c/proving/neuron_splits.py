@@ -6,9 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from dl2c.nominal_work import Work
 from dl2c.proving.bounding.activations import Activation, Relu
 from dl2c.proving.bounding.quantities import Quantity
-from dl2c.proving.bounding.relaxation import LinearBound, Relaxation, Work
+from dl2c.proving.bounding.relaxation import LinearBound, Relaxation
 from dl2c.proving.branching import Bounder, Outcome, halved, side_by_side, within_domain
 from dl2c.proving.frontier import Branches
 from dl2c.proving.input_splits import TOO_CLOSE, free_sides

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from dl2c.nominal_work import SECONDS_A_SEARCH_STEP
 from dl2c.proving.attempt import Attempt
 from dl2c.proving.claims import Claim
 from dl2c.proving.query_turns import QueryTurns
@@ -21,7 +22,7 @@ from dl2c_runtime.summaries import summary, tally
 _FIRST_SAMPLES = 16  # that are searched before the clock is read again
 _CLIMB_EVERY, _FIRST_THOROUGH = 0.05, 0.3  # seconds of the proof's work
 _SEARCH_SHARE = 0.1  # of the proof's work, for the restarts that follow
-_RESTART_STEPS, _SECONDS_A_STEP = 30, 3e-4
+_RESTART_STEPS = 30
 
 
 @dataclass(repr=False)
@@ -151,7 +152,7 @@ class _Run:
         """
         if work is None:
             return self._search(adaptive=True)
-        step = _SECONDS_A_STEP + 3 * len(self._undecided) * self._attempt.seconds_a_point
+        step = SECONDS_A_SEARCH_STEP + 3 * len(self._undecided) * self._attempt.seconds_a_point
         for _ in range(int(_SEARCH_SHARE * work / (4 * _RESTART_STEPS * step))):
             self._search(steps=_RESTART_STEPS, restarts=1, adaptive=False)
 

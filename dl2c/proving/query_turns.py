@@ -4,9 +4,11 @@ import time
 
 from torch import Tensor
 
+from dl2c.nominal_work import SECONDS_A_SEARCH_STEP
 from dl2c.proving.attempt import Attempt
 
-_SECONDS_AN_EVALUATION = 4e-4
+# A query's step costs more than a constraint's, since each evaluation is checked for an answer.
+_SECONDS_AN_EVALUATION = SECONDS_A_SEARCH_STEP + 1e-4
 # The proof's work for each unit of the search's, while it is getting somewhere, and if not.
 _SHARE, _HOPELESS_SHARE = 10.0, 0.5
 _RAMP = 0.1  # with many variables, the share reaches 1 after this much work by the search

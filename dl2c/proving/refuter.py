@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from dl2c.proving.tracing import rows_of
+from dl2c.sample_picking import env_of_samples
 from dl2c_runtime import Constraint
 from dl2c_runtime.env import Env, seeded
 from dl2c_runtime.searching.refuting import add_witnesses
@@ -70,7 +70,7 @@ class Refuter:
         self._judge(samples[order], env, keeps_all=False)
 
     def _rows(self, samples: Tensor) -> Env:
-        return rows_of(self.env, [*self._constraint.signature.inputs, *self._keys], samples)
+        return env_of_samples(self.env, [*self._constraint.signature.inputs, *self._keys], samples)
 
     def _judge(self, samples: Tensor, env: Env, keeps_all: bool = True) -> None:
         self._constraint.plan(env)

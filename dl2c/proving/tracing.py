@@ -1,7 +1,6 @@
 """Records a plan on one sample, and translates the recording into bounded tensors."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,24 +12,6 @@ from dl2c.proving.claims import Results
 from dl2c_runtime.env import BATCH, Env
 from dl2c_runtime.models.calls import Call
 from dl2c_runtime.network.recording import Recording, Untraceable, record
-
-
-def rows_of(env: Env, keys: Sequence[str], samples: Tensor) -> Env:
-    """Returns the env of these samples, which may repeat.
-
-    Only the values under `keys` differ by sample.
-    """
-
-    def picked(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return value[samples.to(value.device)]
-        if isinstance(value, list | tuple):
-            return [value[place] for place in samples.tolist()]
-        return {key: picked(x) for key, x in value.items()} if isinstance(value, Mapping) else value
-
-    return env.updated(
-        {key: picked(env[key]) for key in keys if key in env} | {BATCH: len(samples)}
-    )
 
 
 def computed(results: Results, env: Env) -> list[Tensor]:

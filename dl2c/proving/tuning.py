@@ -11,9 +11,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dl2c.nominal_work import Work
 from dl2c.proving.bounding.activations import Activation, Relu
 from dl2c.proving.bounding.quantities import Backward, Quantity, dot
-from dl2c.proving.bounding.relaxation import LinearBound, Relaxation, Work
+from dl2c.proving.bounding.relaxation import LinearBound, Relaxation
 from dl2c.proving.bounding.rounding_errors import magnitude
 
 _MOMENTUM, _MEMORY, _DECAY = 0.6, 0.99, 0.93

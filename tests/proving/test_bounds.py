@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from dl2c.proving.bounding import activations
+from dl2c.proving.bounding.aten_arithmetic import CURVES, SOFTPLUS
 from dl2c.proving.bounding.exact_values import Exact, Level
 from dl2c.proving.bounding.quantities import SearchedElements
 from dl2c.proving.bounding.relaxation import Computation, Relaxation
@@ -225,3 +226,25 @@ def test_a_bound_that_is_broken_on_purpose_is_noticed(name, monkeypatch):
     monkeypatch.setattr(kind, "lines", wrong)
     with pytest.raises(AssertionError):
         check(name, torch.float64)
+
+
+RISING = {name: x for name, x in (CURVES | {"softplus": SOFTPLUS}).items() if x.rises}
+
+
+@pytest.mark.parametrize("name", RISING)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_ends_of_an_interval_bound_a_rising_curve(name, dtype):
+    sizes = torch.cat([torch.logspace(-40, 29, 24), torch.arange(0.0, 20)])
+    ends = torch.combinations(torch.cat([sizes, -sizes]).sort()[0], with_replacement=True)
+    lower, upper = ends.T[:, None]
+    source = SearchedElements(len(ends))
+    curved = Bounded(source, (source.size,), torch.float32).curved(RISING[name]).quantity
+    at = Relaxation(Computation([curved], source), Arithmetic(dtype, CPU, torch.float32), {})
+    at.bounds[source] = Box(lower.to(dtype), upper.to(dtype))
+    least, most = curved.bounds(at)
+    points = torch.lerp(lower, upper, torch.linspace(0, 1, 201)[:, None]).clamp(lower, upper)
+    function = getattr(torch, name, F.softplus)
+    for values in (function(points), function(points.double())):
+        assert ((least <= values) & (values <= most)).all()
+    at.bounds[source] = Box(lower.to(dtype) * torch.nan, upper.to(dtype))
+    assert all(end.isnan().all() for end in curved.bounds(at))

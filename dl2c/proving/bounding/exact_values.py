@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dl2c.ir.graph import operands_first
+
 
 class Level(IntEnum):
     """What a value changes with."""
@@ -63,18 +65,6 @@ def mapped(function: Callable[[Any], Any], nested: Any) -> Any:
     if isinstance(nested, list | tuple):
         return [mapped(function, item) for item in nested]
     return function(nested)
-
-
-def operands_first(roots: Iterable[Any], operands: Callable[[Any], Sequence[Any]]) -> list[Any]:
-    order: dict[Any, None] = {}
-    pending = [(root, False) for root in reversed(list(roots))]
-    while pending:
-        item, is_entered = pending.pop()
-        if is_entered:
-            order[item] = None
-        elif item not in order:
-            pending += [(item, True), *((x, False) for x in reversed(operands(item)))]
-    return list(order)
 
 
 class Recipes:

@@ -1,14 +1,16 @@
 """Bounds on every quantity of a computation, for a batch of boxes."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from dl2c.ir.graph import operands_first
+from dl2c.nominal_work import SECONDS_A_PRODUCT, SECONDS_A_STEP
 from dl2c.proving.bounding.activations import Activation, Relu
-from dl2c.proving.bounding.exact_values import Exact, Level, Recipes, operands_first
+from dl2c.proving.bounding.exact_values import Exact, Level, Recipes
 from dl2c.proving.bounding.quantities import (
     Affine,
     Backward,
@@ -21,11 +23,7 @@ from dl2c.proving.bounding.rounding_errors import Arithmetic, halves, magnitude
 from dl2c_runtime.env import taken
 from dl2c_runtime.regions.box import Box
 
-Outcome = TypeVar("Outcome")
-# Work that its driver can pause. It yields the cost of each piece before doing it, in seconds of
-# a nominal processor, so that what a budget buys is the same on every machine.
-Work = Generator[float, None, Outcome]
-SECONDS_A_STEP, SECONDS_A_PRODUCT = 4e-5, 3e-11
+_Noted = TypeVar("_Noted")
 _CPU_ELEMENTS, _DEVICE_ELEMENTS = 2**20, 2**25  # in the largest set of rows
 
 
@@ -154,7 +152,7 @@ class Relaxation:
                 )
         return self._weights[quantity]
 
-    def note(self, key: Any, compute: Callable[["Relaxation"], Outcome]) -> Outcome:
+    def note(self, key: Any, compute: Callable[["Relaxation"], _Noted]) -> _Noted:
         """Computes something once. It must not be asked for before the bounds that it reads."""
         if key not in self._notes:
             self._notes[key] = compute(self)

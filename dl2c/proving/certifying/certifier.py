@@ -9,7 +9,8 @@ from dl2c.proving.bounding.rounding_errors import Unbounded
 from dl2c.proving.certifying.freshness import Translations
 from dl2c.proving.certifying.interval_pass import IntervalPass
 from dl2c.proving.certifying.worst_case import WorstCase, refusal, sides_of
-from dl2c.proving.tracing import computed, rows_of
+from dl2c.proving.tracing import computed
+from dl2c.sample_picking import env_of_samples
 from dl2c_runtime import Constraint
 from dl2c_runtime.env import BATCH, Env, rows
 from dl2c_runtime.network.recording import Recording
@@ -57,7 +58,7 @@ class Certifier:
         whole.backend = "torch"
         boxes = intervals(whole, constants, self._boxes(whole))
         lanes = torch.arange(_CHECKED_POINTS, device=env.device) % env.batch
-        few = rows_of(env, [key for key in worst.traced.reads if key not in boxes], lanes)
+        few = env_of_samples(env, [key for key in worst.traced.reads if key not in boxes], lanes)
         for key, box in boxes.items():
             if box.lower.isinf().any() or box.upper.isinf().any():
                 raise Unbounded(f"the region of {key.rstrip('*')} has an open side")

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dl2c.ir.graph import operands_first
 from dl2c.ir.rule import SearchedVariable
 from dl2c.proving.bounding.activations import Activation, Curved, Relu
-from dl2c.proving.bounding.exact_values import Exact, Level, Recipes, operands_first
+from dl2c.proving.bounding.exact_values import Exact, Level, Recipes
 from dl2c.proving.bounding.linear_maps import Convolution
 from dl2c.proving.bounding.quantities import Affine, Enclosed, Quantity, SearchedElements
 from dl2c.proving.bounding.relaxation import Computation, Relaxation
