@@ -32,6 +32,7 @@ class Archive:
             ) from None
 
     def count(self, keys: Sequence[str]) -> int:
+        """Returns the number of samples. Raises if these arrays are pickled or differ in length."""
         for key in keys:
             if self.headers[key].dtype.hasobject:
                 raise ValueError(f"{key} in {self.path} is a pickle, which can run code")

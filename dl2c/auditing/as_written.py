@@ -10,12 +10,13 @@ from dl2c_runtime import Constraint
 
 
 def spec_of(constraint: Constraint) -> str:
+    """Returns the text of the spec that the constraint was compiled from."""
     recipe: Any = constraint.origin()
     return recipe.args[0]
 
 
 def rule_of(constraint: Constraint) -> ConstraintRule:
-    """Returns its IR before any pass."""
+    """Returns the constraint's IR before any pass."""
     recipe: Any = constraint.origin()
     settings = compiler.Settings(**recipe.keywords | {"only": constraint.name})
     (rule,) = compiler.optimise(Source(spec_of(constraint)), settings, "frontend").rules

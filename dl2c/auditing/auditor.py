@@ -51,6 +51,8 @@ class AuditSettings(NamedTuple):
 
 
 class Auditor:
+    """One audit in progress. Call `open`, then `add` for each batch, and then `report`."""
+
     def __init__(
         self, constraints: Sequence[Constraint], bindings: dict[str, Any], settings: AuditSettings
     ) -> None:
@@ -92,6 +94,7 @@ class Auditor:
         return any(self.findings[own.name].counts.any() for own in self._constraints)
 
     def add_rules_without_input(self, has_data: bool) -> None:
+        """Measures each rule that reads no input. Its whole domain counts as one sample."""
         if has_data and not self._inputs:
             self._notes["these rules read no input, so the data is not used"] = None
         for own in self._without_input:
@@ -142,6 +145,7 @@ class Auditor:
         return (x for _, x in shard.of(with_partners(everything, keys, self._settings.seed)))
 
     def add(self, batch: Batch) -> None:
+        """Converts a batch to the spec's inputs, and measures every constraint on it."""
         keys, partners = self._columns.keys, self._columns.partners
         given = {
             name: batch.partners[keys[partners[name]]]
@@ -174,6 +178,7 @@ class Auditor:
             raise self.decider.interrupt
 
     def gather(self, shard: Shard) -> None:
+        """Joins the findings of all ranks. Every rank must call it."""
         parts: list[Any] = [None] * shard.ranks
         distributed.all_gather_object(
             parts, (self.findings, self._notes, self._largest_batch, self._data_hash)
@@ -231,6 +236,7 @@ class Auditor:
             return isolated(models, self._device, lambda stand_ins: work(given | stand_ins))
 
     def _measure(self, constraint: Constraint, batch: Batch, given: dict[str, Any]) -> Findings:
+        """Returns one constraint's findings on one batch."""
         # A batch is searched alike on whichever rank it falls.
         seed = (self._settings.seed * 1_000_003 + batch.number) % 2**63
         so_far = self.findings[constraint.name]

@@ -1,6 +1,6 @@
 """Decides which field of the data set each input reads, and which may hold the labels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -17,9 +17,12 @@ LABELS = ("y", "label", "labels", "target", "targets")
 
 @dataclass
 class Columns:
+    """The fields of the data that an audit reads."""
+
     keys: dict[str, Key] = field(default_factory=dict)  # by input
-    partners: dict[str, str] = field(default_factory=dict)  # x2 is the x of another sample
-    labels: list[Key] = field(default_factory=list)  # the fields that may hold them
+    # It maps x2 to x, where x2 is the x of another sample.
+    partners: dict[str, str] = field(default_factory=dict)
+    labels: list[Key] = field(default_factory=list)  # the fields that may hold the labels
 
     @property
     def read(self) -> list[Key]:
@@ -35,7 +38,8 @@ def match(
 ) -> Columns:
     """Finds the field of the data for each input.
 
-    `declared` has the name and kind of each input of the spec, and `needed` those in use.
+    `declared` has the name and kind of each input of the spec, and `needed` those that a rule
+    reads. `sample` is a batch of the data, and `chosen` has the fields that the user named.
     """
     names, listed = [name for name, _ in declared], ", ".join(map(str, sample))
     named = None if labels is False else labels
@@ -44,7 +48,7 @@ def match(
             raise ValueError(f"the data has no field {key} for {name}; it has {listed}")
     for name in chosen.keys() - names:
         raise ValueError(f"the spec has no input {name}; it has {', '.join(names)}")
-    seconds = {name for name in names if name.endswith("2") and name[:-1] in names}
+    seconds = {name for name in names if is_partner(name, names)}
     if all(isinstance(key, int) for key in sample):
         is_paired = len(sample) >= len(names)
         placed = [x for x in declared if is_paired or x[0] not in seconds]
@@ -83,6 +87,11 @@ def match(
     return columns
 
 
+def is_partner(name: str, inputs: Container[str]) -> bool:
+    """Returns whether the input is named as `x2` is after `x`, so another sample may supply it."""
+    return name.endswith("2") and name[:-1] in inputs
+
+
 def spellings_of(name: str) -> list[str]:
     """Returns the names under which a data set may hold an input."""
     patterns = "{}", "{}_test", "test_{}"
@@ -100,10 +109,14 @@ def _by_place(
     chosen: Mapping[str, Key],
     labels: Key | None,
 ) -> dict[str, Key]:
-    """Gives each input the first field that suits it best. Raises if a spare one suits as well."""
+    """Matches inputs with fields that have no names, as in a tuple.
+
+    Each input gets the first field that suits it best. It raises if a spare one suits as well.
+    """
     keys, kinds = dict(chosen), dict(declared)
 
     def suits(name: str, key: Key) -> tuple[bool, bool]:
+        """Returns whether the field has the input's shape, and whether it has its kind."""
         value, kind = sample[key], kinds[name]
         if kind == "any" or not isinstance(value, Tensor):
             return kind == "any", kind == "any"
@@ -118,9 +131,13 @@ def _by_place(
         keys |= dict.fromkeys(takers[:1], labels)
     for name in [name for name in kinds if name not in keys]:
         free = [key for key in sample if key not in keys.values()]
-        is_optional = name.endswith("2") and name[:-1] in kinds
+        is_optional = is_partner(name, kinds)
         if is_optional and name[:-1] in keys:
-            free = [key for key in free if _sort(sample[key]) == _sort(sample[keys[name[:-1]]])]
+            free = [
+                key
+                for key in free
+                if _sort_of_values(sample[key]) == _sort_of_values(sample[keys[name[:-1]]])
+            ]
         best = max(free, key=lambda key: suits(name, key), default=None)
         if best is not None and (all if is_optional else any)(suits(name, best)):
             keys[name] = best
@@ -130,7 +147,9 @@ def _by_place(
         if own == 0 and kinds[name] not in ("int", "bool") and f"{name}2" not in needed:
             continue  # the model's input comes first, even if its target has the same shape
         if kinds[name] == "any":
-            rivals = [key for key in left if _sort(sample[key]) == _sort(sample[own])]
+            rivals = [
+                key for key in left if _sort_of_values(sample[key]) == _sort_of_values(sample[own])
+            ]
         else:
             rivals = [key for key in left if suits(name, key) >= suits(name, own)]
         if rivals:
@@ -138,8 +157,8 @@ def _by_place(
     return keys
 
 
-def _sort(value: Any) -> Any:
-    """Fields of one sort could hold the same thing."""
+def _sort_of_values(value: Any) -> Any:
+    """Returns a key that is equal for two fields that could hold the same thing."""
     return (is_integer(value), value.ndim) if isinstance(value, Tensor) else type(value)
 
 

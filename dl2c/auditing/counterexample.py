@@ -21,6 +21,7 @@ class Counterexample:
 
     @property
     def rank(self) -> tuple[float, int]:
+        """A sort key that puts the worst first, with a loss of NaN as the worst of all."""
         return -math.inf if math.isnan(self.loss) else -self.loss, self.index
 
     def __repr__(self) -> str:

@@ -1,4 +1,9 @@
-"""Decides each sample of a batch: bounds prove what they can, and the search takes the rest."""
+"""Decides each sample of a batch: bounds prove what they can, and the search takes the rest.
+
+A batch first gets a *brief* proof, which is about one pass of bounds, and then the search. The
+samples that are still undecided get a *further* proof, with as much work as the searches have done,
+or a *long* one if the user gave seconds. `dl2c/nominal_work.py` defines work.
+"""
 
 import math
 import time
@@ -20,16 +25,17 @@ from dl2c_runtime.searching.refuting import add_witnesses
 if TYPE_CHECKING:
     from dl2c.proving import Proof
 
-# Work is in the prover's nominal seconds. A batch's first bounds get a fixed part, which their
-# setup needs, and the evaluations that the search's first two rounds would give each sample.
+# A brief proof gets this much work for its setup, and the work of this many evaluations for each
+# sample, which is what the search's first two rounds would spend.
 _FIXED_WORK, _POINTS = 0.04, 40
-_LEAST_FURTHER_WORK = 0.03  # that is worth the setup of a second attempt
-_WORK_WITH_NO_INPUT = 2.0  # since the one sample is the whole audit
-# A trial on a few samples comes first, if the batch times its models' weights exceeds this.
+_LEAST_FURTHER_WORK = 0.03  # less would not pay for the setup of a second attempt
+_WORK_WITH_NO_INPUT = 2.0  # a rule with no input gets more, since its one sample is the whole audit
+# A trial on this many samples comes first, if `_Samples.cost` exceeds the second number.
 _TRIAL_SAMPLES, _MOST_WITHOUT_TRIAL = 16, 2**23
-_WEIGHTS_AN_ELEMENT, _UNSEEN_WEIGHTS = 64, 2**20  # for an input's elements, and a plain function
-_PAUSES = (1, 8, 64, math.inf)  # in batches, after each failure in a row
-_STREAM_BATCHES = 8  # that a data set of unknown length is at first taken to have
+# That cost counts an input's element, and a model that is no module, as this many weights.
+_WEIGHTS_AN_ELEMENT, _UNSEEN_WEIGHTS = 64, 2**20
+_PAUSES = (1, 8, 64, math.inf)  # the batches that get no proof after each failure in a row
+_STREAM_BATCHES = 8  # a data set of unknown length is at first taken to have this many
 _OUT_OF_TIME = "the time ran out"
 _OUT_OF_WORK = "proofs need more than the default effort; give them seconds with --prove or prove="
 
@@ -55,6 +61,7 @@ class _Prospects:
         return self.pause < 0
 
     def note(self, proof: "Proof") -> None:
+        """Records an attempt. One that proved nothing starts a longer pause than the last."""
         self.is_promising = bool(proof.proved.any())
         self.pause = 0 if self.is_promising else _PAUSES[self.failures]
         self.failures = 0 if self.is_promising else self.failures + 1
@@ -63,7 +70,7 @@ class _Prospects:
 
 @dataclass
 class _Account:
-    """The work that the searches of one constraint have done, less that of its proofs."""
+    """Tracks one constraint's effort. `balance` is the work of its searches less its proofs'."""
 
     brief: _Prospects = field(default_factory=_Prospects)
     further: _Prospects = field(default_factory=_Prospects)
@@ -72,12 +79,17 @@ class _Account:
 
 
 class Decider:
-    """With `seconds` of None, proofs get only counted work, so that an audit repeats exactly."""
+    """Gives each sample of a batch its verdict, and keeps the proofs within their budget.
+
+    `seconds` is the time for all the proofs of an audit, and 0 turns them off. With None, proofs
+    get only counted work, so that an audit repeats exactly.
+    """
 
     def __init__(self, constraints: Sequence[Constraint], seconds: float | None) -> None:
         self._are_off, self._seconds_left = seconds == 0, seconds
         self._accounts = {own.name: _Account() for own in constraints}
-        # Each searched constraint has the same claim to time. This is the part that is still due.
+        # Each searched constraint is owed an equal part of the time. This is how much of it is
+        # left.
         self._claims = {own.name: 1.0 for own in constraints if own.variables}
         self._seen = Counter[str]()
         self.count: float | None = None  # of the samples that this process gets, if it is known
@@ -91,7 +103,7 @@ class Decider:
         count: int,
         unsearched: Collection[str],
     ) -> Decision:
-        """Gives each sample of a batch its verdict.
+        """Decides a batch of `count` samples, whose bindings are `given`.
 
         `unsearched` has the text of each of the constraint's rules that has no variable.
         """
@@ -131,7 +143,7 @@ class Decider:
         return 0.0 if self.interrupt else seconds
 
     def _brief_proof(self, batch: "_Samples", seconds: float | None) -> "Proof | None":
-        """Bounds the whole batch in the cheapest ways, unless that has been in vain."""
+        """Bounds the whole batch in the cheapest ways. Returns None if that seems in vain."""
         prospects = self._accounts[batch.constraint.name].brief
         if not prospects.is_due() or seconds == 0 or not batch.constraint.signature.inputs:
             return None
@@ -184,7 +196,7 @@ class Decider:
     def _bound(
         self, batch: "_Samples", seconds: float | None, work: float | None, points: int
     ) -> "Proof":
-        """With `points` for each sample, the attempt is a brief one."""
+        """Runs the prover, and charges its work and time. With any `points`, the proof is brief."""
         from dl2c import proving  # here, since an audit with no search needs none of it
 
         def progress(proved: int, refuted: int) -> None:
@@ -211,6 +223,8 @@ class Decider:
 
 
 class _Samples(NamedTuple):
+    """A constraint with the bindings of a batch of `size` samples."""
+
     constraint: Constraint
     given: Mapping[str, Any]
     size: int
@@ -236,12 +250,14 @@ class _Samples(NamedTuple):
         return self.size * weights + _WEIGHTS_AN_ELEMENT * elements
 
     def take(self, rows: Tensor) -> "_Samples":
+        """Returns the batch of these rows, which must come from `divided`."""
         if len(rows) == self.size:
             return self
         inputs = picked_samples(self.given, self.constraint.signature.inputs, rows)
         return _Samples(self.constraint, {**self.given, **inputs}, len(rows))
 
     def result_at(self, witness: Mapping[str, Tensor]) -> Result:
+        """Returns the constraint's result at these points, with no search."""
         constraint = self.constraint
         env = constraint.bound(self.given)
         # A search of no steps finds each variable's precision, and whether its region is empty.
@@ -252,7 +268,7 @@ class _Samples(NamedTuple):
 
 
 def _search_work(constraint: Constraint, work_a_point: float) -> float:
-    """Returns the work of all its searches so far."""
+    """Returns the work of all the constraint's searches so far."""
     histories = (search.history for search in constraint.searches)
     return sum(x.evaluations * SECONDS_A_SEARCH_STEP + x.points * work_a_point for x in histories)
 
@@ -262,7 +278,7 @@ def _undecided(decision: Decision) -> Tensor:
 
 
 def _joined(batch: _Samples, decision: Decision, rows: Tensor, proof: "Proof") -> Decision:
-    """Adds what a later proof of these rows has found."""
+    """Returns the decision with what a later proof of these rows has found."""
     result, proved, _ = decision
     if proof.refuted.any():
         result = _merged(result, rows, batch.take(rows).result_at(proof.witness), proof.refuted)

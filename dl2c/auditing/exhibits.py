@@ -36,7 +36,7 @@ class Glossary:
 
     records: Mapping[str, Record] = field(default_factory=dict)
     class_lists: Sequence[Sequence[str]] = ()
-    anchors: Mapping[str, str] = field(default_factory=dict)  # the input near each variable
+    anchors: Mapping[str, str] = field(default_factory=dict)  # the input that each variable is near
     arguments: Collection[str] = ()  # the variables that go to a model as they are
 
     @classmethod
@@ -55,6 +55,8 @@ class Glossary:
 
 @dataclass(frozen=True)
 class Exhibit:
+    """One counterexample, as the page, the picture and the JSON report show it."""
+
     example: Counterexample
     glossary: Glossary
 
@@ -75,7 +77,7 @@ class Exhibit:
 
     @property
     def searched(self) -> dict[str, str]:
-        """The searched variables that are no changed copy of an input, such as an angle."""
+        """The searched variables that are not a changed copy of an input, such as an angle."""
         free = {k: x for k, x in self.example.witness.items() if self._original(k) is None}
         return dict(self._described(free))
 
@@ -103,6 +105,7 @@ class Exhibit:
 
     @property
     def outputs(self) -> list[tuple[ModelView, str]]:
+        """Each call of a model, with its answer in words."""
         return [(view, self._answer(view)) for view in self.example.views]
 
     @property
@@ -149,7 +152,7 @@ class Exhibit:
         }
 
     def _original(self, name: str) -> Tensor | None:
-        """Returns the input of which a searched variable is a changed copy."""
+        """Returns the input of which a searched variable is a changed copy, or None."""
         point = self.example.witness[name]
         near = self.example.inputs.get(self.glossary.anchors.get(name, ""))
         if not isinstance(near, Tensor) or near.shape != point.shape:
@@ -212,7 +215,7 @@ def _is_index(value: Tensor) -> bool:
 
 
 def _visible(image: Tensor, others: Sequence[Tensor]) -> Tensor:
-    """Images of one shape share a scale, so that a change of brightness shows."""
+    """Scales an image to [0, 1] as all others of its shape, so that brightness can be compared."""
     alike = torch.stack([x for x in others if x.shape == image.shape])
     low, high = float(alike.min()), float(alike.max())
     for least, white_level in ((0, 1), (32, 255)):
@@ -222,7 +225,7 @@ def _visible(image: Tensor, others: Sequence[Tensor]) -> Tensor:
 
 
 def _change(name: str, before: Any, after: Any) -> Change:
-    """Shows as many digits as it takes to tell the two apart."""
+    """Describes a change, with as many digits as it takes to tell the two values apart."""
     digits = next((n for n in range(6, 17) if _text(before, n) != _text(after, n)), 17)
     return Change(name, _text(before, digits), _text(after, digits))
 

@@ -19,7 +19,7 @@ from dl2c_runtime.violations import Rates, Report, report
 # Goes up when the JSON report has other keys, or one changes its meaning.
 REPORT_FORMAT = 2
 _Z = NormalDist().inv_cdf(0.975)
-_RARELY = 0.01
+_RARELY = 0.01  # a rule is nearly vacuous if a smaller share of the samples meets its antecedent
 
 
 class Shares(NamedTuple):
@@ -34,8 +34,8 @@ class Shares(NamedTuple):
 class Findings:
     """What an audit found out about one constraint."""
 
-    texts: Sequence[str]
-    counts: Tensor
+    texts: Sequence[str]  # of its comma-separated rules
+    counts: Tensor  # as `dl2c_runtime.violations.counts` gives them
     calls: Sequence[Predictions] = ()  # the first is of the model whose accuracy is reported
     empty: int = 0  # samples on which a searched variable's domain holds no point
     unknown: int = 0  # samples whose loss is NaN
@@ -52,6 +52,7 @@ class Findings:
         return cls(texts, counts, unsearched=unsearched)
 
     def joined(self, other: "Findings", most: int) -> "Findings":
+        """Returns the findings on the samples of both, with at most `most` counterexamples."""
         calls = [own + new for own, new in zip(self.calls, other.calls, strict=False)]
         return replace(
             self,
@@ -71,6 +72,7 @@ class Findings:
 
     @property
     def satisfied(self) -> float:
+        """The share of the samples on which no counterexample was found."""
         return satisfied(self.violations.whole)
 
     @property
@@ -91,8 +93,9 @@ class Findings:
         return self.obstacle if self.undecided > 0 else None
 
     def verdicts(self, rates: Rates) -> Shares:
-        """Returns the shares for the constraint, or for one rule, which is proved where the whole
-        is.
+        """Returns the shares for the whole constraint, or for one of its rules.
+
+        A searched rule counts as proved only where the whole constraint is.
         """
         standing = rates.examples - rates.violated
         texts = [rates.text] if rates.text in self.texts else self.texts
@@ -102,6 +105,7 @@ class Findings:
 
     @property
     def interval(self) -> tuple[float, float]:
+        """The 95% confidence interval for `satisfied`."""
         return interval(self.violations.whole)
 
     @property
@@ -111,24 +115,23 @@ class Findings:
 
     @property
     def accuracy(self) -> float | None:
+        """The accuracy of `model`, or None if there are no labels or its calls disagree."""
         return self._accuracies[0] if len(self._accuracies) == 1 else None
 
     @property
     def _accuracies(self) -> list[float]:
-        """Returns the model's accuracies.
-
-        There are several if the model sees the data only in forms that give different ones.
-        """
+        """The model's distinct accuracies. Calls on other forms of the data may give several."""
         found = {own.accuracy for own in self.calls if own.model == self.model}
         return sorted(share for share in found if share is not None)
 
     @property
     def collapsed(self) -> bool:
+        """Whether some model fails to tell its inputs apart. See `Predictions.collapse`."""
         return bool(self._collapses)
 
     @property
     def _collapses(self) -> list[Predictions]:
-        """Returns one call of each model that has collapsed in all of its calls."""
+        """One call of each model that has collapsed in all of its calls."""
         working = {own.model for own in self.calls if own.sees_the_data and not own.collapse()}
         found = (own for own in self.calls if own.model not in working and own.collapse())
         return list({own.model: own for own in found}.values())
@@ -155,6 +158,7 @@ class Findings:
 
     @property
     def vacuous(self) -> bool:
+        """Whether no sample meets an antecedent, or every sample's domain is empty."""
         return self.is_vacuous(self.violations.whole)
 
     def is_vacuous(self, rates: Rates) -> bool:
@@ -232,7 +236,10 @@ class Findings:
 
 @dataclass(frozen=True, repr=False)
 class Audit:
-    """Index it by the name of a constraint. `print` gives the table, and a notebook the page."""
+    """The report of an audit. Index it by the name of a constraint for its `Findings`.
+
+    Printing it gives a table, and a notebook shows the HTML page.
+    """
 
     constraints: dict[str, Findings]
     notes: Sequence[str] = ()  # how the data was read
@@ -312,7 +319,7 @@ def satisfied(rates: Rates) -> float:
 
 
 def interval(rates: Rates) -> tuple[float, float]:
-    """Wilson's 95% interval for the share satisfied, which is sound near 0 and 1."""
+    """Returns Wilson's 95% interval for the share satisfied, which stays useful near 0 and 1."""
     count, share = rates.examples, satisfied(rates)
     if not count:
         return 0.0, 1.0

@@ -115,4 +115,5 @@ def _files(root: Path) -> Iterator[str]:
 
 
 def _is_shown(name: str) -> bool:
+    """Returns false for hidden files, and for those that an operating system leaves behind."""
     return not name.startswith((".", "__MACOSX")) and name not in ("Thumbs.db", "desktop.ini")

@@ -15,6 +15,8 @@ from dl2c_runtime import Constraint, Input
 
 
 class Converter:
+    """Gives each input of a batch the type, shape and scale of pixels that the spec wants."""
+
     def __init__(
         self,
         constraints: Sequence[Constraint],
@@ -28,10 +30,7 @@ class Converter:
         self.scales: dict[str, float] | None = None  # the first batch settles them
 
     def __call__(self, given: Mapping[str, Any], sources: Mapping[str, str]) -> dict[str, Any]:
-        """Converts a batch to what the spec declares.
-
-        `sources` says, for an input such as `x2`, which input's field it comes from.
-        """
+        """Converts a batch. `sources` maps an input such as `x2` to the one that supplies it."""
         kinds = {name: own.kind for name, own in self._inputs.items()}
         values = {k: x if kinds[k] == "any" else as_tensor(x) for k, x in given.items()}
         tensors = {name: x for name, x in values.items() if isinstance(x, Tensor)}
@@ -54,7 +53,7 @@ class Converter:
     def _in_type(self, name: str, value: Tensor) -> Tensor:
         """Converts a value to its input's type.
 
-        What no model reads keeps its precision, which a time or an id may need.
+        A value that no model reads keeps its precision, which a time or an id may need.
         """
         kind, is_float = self._inputs[name].kind, value.is_floating_point()
         if kind in ("int", "bool"):
@@ -96,6 +95,6 @@ def _is_channels_last(given: Sequence[int], binding: Input) -> bool:
 
 
 def _is_reshaped(given: Sequence[int], binding: Input) -> bool:
-    """Whether it differs only in axes of size 1, or is a grey image that the spec flattens."""
+    """Returns whether it differs only in axes of size 1, or is an image that the spec flattens."""
     own, declared = ([size for size in shape if size != 1] for shape in (given, binding.shape))
     return own == declared or (declared == [math.prod(given)] and len(own) <= 2)

@@ -17,7 +17,7 @@ RESIZES = ("crop", "stretch")
 
 
 class ImageShape(NamedTuple):
-    """A size that the spec leaves open is None."""
+    """The layout of an image input. A size that the spec leaves open is None."""
 
     channels: int | None = None
     height: int | None = None
@@ -27,7 +27,7 @@ class ImageShape(NamedTuple):
 
     @classmethod
     def of(cls, binding: Input) -> "ImageShape | None":
-        """Returns None unless the input could be an image."""
+        """Returns the layout that an input declares, or None if it could not be an image."""
         sizes = [x if isinstance(x, int) else None for x in binding.shape]
         if binding.kind not in ("real", "prob", "int"):
             return None
@@ -56,6 +56,7 @@ class ImageReader:
         return shared.pop() if len(shared) == 1 else ImageShape()
 
     def pixels(self, stored: Any, name: str | None = None) -> Tensor:
+        """Returns a Pillow image as a tensor of bytes, in the named input's shape."""
         shape = self.shape(name)
         image = self._resized(self._in_mode(stored, shape.channels), shape)
         levels = torch.from_numpy(np.atleast_3d(np.array(image)))
@@ -123,4 +124,5 @@ def same_size(images: list[Tensor]) -> Tensor:
 
 
 def is_image(value: Any) -> bool:
+    """Returns whether the value is a Pillow image, without importing Pillow."""
     return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)

@@ -24,6 +24,7 @@ def opened(data: Any, request: Request) -> BatchSource:
     typed = [own for own in inputs if own.kind != "any"]
 
     def fit(shapes: Sequence[Sequence[int]]) -> int:
+        """Scores how well fields with samples of these shapes suit the spec's inputs."""
         return sum(max([0, *(forms.fit(shape, own) for shape in shapes)]) for own in typed)
 
     return open_source(data, request.batch_size, _elements(inputs), fit, request.images.collate)

@@ -16,7 +16,8 @@ from dl2c.auditing.samples import form, sample_at, stacked
 from dl2c.auditing.sources import Batch
 from dl2c_runtime.torch_internals import tree_leaves
 
-_ELEMENTS, _NARROWEST, _WIDEST = 2**24, 64, 2**16  # of a window
+# A window holds about this many elements, and between these numbers of samples.
+_ELEMENTS, _NARROWEST, _WIDEST = 2**24, 64, 2**16
 
 
 def with_partners(batches: Iterable[Batch], keys: Sequence[Key], seed: int) -> Iterator[Batch]:
@@ -58,7 +59,7 @@ def _width(sample: Mapping[Key, Any]) -> int:
 
 
 def _shuffled(samples: Sequence[Any], generator: np.random.Generator) -> list[Any]:
-    """Follows one cycle through the samples, so that none is its own partner."""
+    """Returns a partner for each sample. They form one cycle, so none is its own partner."""
     if len(samples) < 2:
         raise ValueError(
             "the rule compares two samples, but one has no other of its shape to pair with; "

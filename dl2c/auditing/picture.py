@@ -14,6 +14,7 @@ _MOST_COLUMNS, _MOST_LINES, _LINE_CHARACTERS = 12, 16, 28
 
 
 def draw(exhibits: Mapping[str, Sequence[Exhibit]]) -> bytes:
+    """Returns a PNG with a row for each constraint, and a column for each counterexample."""
     rows = {name: [_column(x) for x in own[:_MOST_COLUMNS]] for name, own in exhibits.items()}
     heights = [2 * _GAP + max((x.height for x in own), default=0) for own in rows.values()]
     width = _GAP + (_SIDE + _GAP) * max(2, *map(len, rows.values()))

@@ -1,4 +1,4 @@
-"""Decides which inputs hold pixels from 0 to 255, and what the spec calls white."""
+"""Decides which inputs hold pixels from 0 to 255, and their *white*: what 255 is scaled to."""
 
 import math
 from collections import defaultdict
@@ -22,7 +22,7 @@ _CHOICES = (
 def scales(
     reals: Mapping[str, Tensor], constraints: Sequence[Constraint], pixel_max: float | None
 ) -> dict[str, float]:
-    """Returns the value of 255 for each input that holds pixels, given a batch of the inputs."""
+    """Returns the white of each input that holds pixels, given a batch of the inputs."""
     arrays = {name: x for name, x in reals.items() if math.prod(x.shape[1:]) > 1}
     whole = {name: x for name, x in (arrays or reals).items() if is_integer(x)}
     if pixel_max is not None:

@@ -12,11 +12,11 @@ from torch import Tensor
 from dl2c.auditing.probes import ModelProbe, Observation
 from dl2c.auditing.request import Key
 
-_FEWEST = 10  # samples from which it means anything that they all get one class
-_RARE = 0.1  # classes that hold a smaller share of the labels between them may go unpredicted
-_MANY = 20  # samples of other classes, of which a working model recognises some
+_FEWEST = 10  # with fewer samples, it means nothing that they all get one class
+_RARE = 0.1  # a model may miss classes that hold less than this share of the labels between them
+_MANY = 20  # a model that gives one class has collapsed if this many samples have another
 _THRESHOLDS = {"prob": 0.5, "logprob": math.log(0.5)}
-_BUCKETS = 4093  # among which sets of labels are counted, so that memory stays bounded
+_BUCKETS = 4093  # sets of labels are hashed into this many counts, so that memory stays bounded
 _CHOOSE = (
     "Name their field with --labels KEY or labels=KEY, or say that there are none with "
     "--no-labels or labels=False"
@@ -31,7 +31,7 @@ class Spread(NamedTuple):
 
     @classmethod
     def of(cls, values: Sequence[Any]) -> "Spread":
-        """A value that is no batch of numbers is taken to differ between samples."""
+        """Measures batches side by side. A value that is not numbers is taken to vary."""
         tensors = [x for x in values if isinstance(x, Tensor) and x.ndim and x.numel()]
         if len(tensors) < len(values) or not tensors:
             return cls(torch.zeros(1, device="cpu"), torch.ones(1, device="cpu"))
@@ -52,7 +52,7 @@ class Spread(NamedTuple):
 
 @dataclass(frozen=True)
 class Answers:
-    """How often each answer is given and is due. An answer is a class, or a set of labels."""
+    """Counts a model's answers and the true ones. An answer is a class or a set of labels."""
 
     predicted: Counter[Any] = field(default_factory=Counter)
     labelled: Counter[Any] = field(default_factory=Counter)
@@ -82,7 +82,11 @@ class Answers:
 
 @dataclass(frozen=True)
 class Predictions:
-    """Of one call. Both readings of its output are counted, since a late batch may decide."""
+    """What one call of a model gave on the data.
+
+    Its output is counted both as `classes` and as `sets` of labels, since only a late batch may
+    show which it is.
+    """
 
     model: str
     kind: str
@@ -98,7 +102,10 @@ class Predictions:
     def of(
         cls, probe: ModelProbe, seen: Observation, candidates: Mapping[Key, Any], are_named: bool
     ) -> "Predictions":
-        """`candidates` are the fields that may hold labels, or the one that the user named."""
+        """Summarises one batch.
+
+        `candidates` are the fields that may hold labels. If `are_named`, the user chose the one.
+        """
         kind, scores = probe.kind, seen.output.float().cpu()
         scores = scores[:, None] if scores.ndim == 1 else scores
         outputs, arguments, inputs = map(Spread.of, ([seen.output], seen.arguments, seen.inputs))
@@ -109,12 +116,16 @@ class Predictions:
         labels = _labels(scores, kind, candidates, are_named)
         if kind == "real" and labels is None:
             return own
-        rows = scores.reshape(-1, width)
+        return own._with_answers(scores.reshape(-1, width), labels)
+
+    def _with_answers(self, rows: Tensor, labels: Tensor | None) -> "Predictions":
+        """Counts each row of scores both as one class and as a set of labels."""
+        kind, width = self.kind, rows.shape[1]
         are_on, is_known = rows > _THRESHOLDS.get(kind, 0), ~rows.isnan().any(1)
         chosen = are_on[:, 0].long() if width == 1 else rows.argmax(1)
         if labels is not None and labels.numel() == len(rows):
             due = labels.flatten()
-            return replace(own, classes=Answers.of(chosen, due, (chosen == due) & is_known))
+            return replace(self, classes=Answers.of(chosen, due, (chosen == due) & is_known))
 
         totals = (rows.exp() if kind == "logprob" else rows).sum(1)
         are_independent = kind in _THRESHOLDS and bool(((totals - 1).abs() > 0.02).any())
@@ -131,7 +142,7 @@ class Predictions:
             all_right = ((are_on == (hot > 0)) | (hot < 0)).all(1) & is_known
             due_sets = _buckets(hot > 0).masked_fill(is_padding, -1)
             sets = Answers.of(_buckets(are_on), due_sets, all_right)
-        return replace(own, classes=classes, sets=sets, is_multilabel=is_multilabel)
+        return replace(self, classes=classes, sets=sets, is_multilabel=is_multilabel)
 
     def __add__(self, other: "Predictions") -> "Predictions":
         return replace(
@@ -146,7 +157,7 @@ class Predictions:
 
     @property
     def answers(self) -> Answers:
-        """It is empty where the labels show that they are not this output's classes."""
+        """The counts that apply. They are empty if the labels are not this output's classes."""
         has_others = self.kind == "real" and max(self.classes.labelled, default=0) >= self.shape[-1]
         if has_others or self.has_signed_labels:
             return Answers()
@@ -160,7 +171,7 @@ class Predictions:
 
     @property
     def sees_the_data(self) -> bool:
-        """False where a variable at 0 wipes out the input, as in `N(s * x)`."""
+        """Whether the model's arguments vary with the inputs, unlike those of `N(0 * x)`."""
         return self.inputs.is_flat or not self.arguments.is_flat
 
     @property
@@ -173,7 +184,7 @@ class Predictions:
         return self.outputs.is_flat and not self.arguments.is_flat
 
     def collapse(self) -> str | None:
-        """Returns how the model fails to tell its inputs apart, if it does."""
+        """Says in words how the model fails to tell its inputs apart, or returns None."""
         accuracy = "" if self.accuracy is None else f", for an accuracy of {self.accuracy:.1%}"
         if self.is_constant:
             return f"gives the same output for every sample{accuracy}"

@@ -21,14 +21,20 @@ class _Lineage(NamedTuple):
 
 
 class Observation(NamedTuple):
+    """What a probed call gave and was given."""
+
     output: Tensor
     arguments: list[Any]
-    inputs: list[Any]  # that the arguments come from
+    inputs: list[Any]  # the spec's inputs that the arguments are computed from
 
 
 @dataclass(frozen=True)
 class ModelProbe:
-    """One call of a model in a constraint, with every searched variable at rest."""
+    """Runs one call of a model on the data itself, with every searched variable *at rest*.
+
+    At rest, a variable changes nothing: it is the input that it perturbs, 0 if it is added, or 1 if
+    it is a factor.
+    """
 
     constraint: Constraint
     call: Call
@@ -60,7 +66,7 @@ class ModelProbe:
         return Observation(output, [env[key] for key in self.call.arguments], inputs)
 
     def _is_factor(self, key: str, env: Env, witness: Mapping[str, Tensor]) -> bool:
-        """Whether the variable wipes out the input at 0, as in `N(s * x)`, and so rests at 1."""
+        """Returns whether a variable of 0 wipes out the input and 1 does not, as in `N(s * x)`."""
 
         def hides_inputs(value: int) -> bool:
             points = {own.key: witness[own.name] for own in self.constraint.variables}
@@ -85,7 +91,10 @@ def _is_real(value: Any) -> bool:
 
 
 def probes_of(constraint: Constraint, partners: Collection[str]) -> list[ModelProbe]:
-    """Returns each model's plainest call, or all that tie for that. Classifiers come first."""
+    """Returns a probe for each model's most direct call on the data, or for all that tie.
+
+    Classifiers come first. `partners` are the inputs that another sample supplies.
+    """
     signature = constraint.signature
     kinds = {x.name: x.kind for x in signature.bindings if isinstance(x, Model)}
     order = [name for name, _ in signature.columns]
@@ -128,6 +137,7 @@ def model_inputs(constraint: Constraint) -> set[str]:
 
 
 def _input_like(variable: Any, constraint: Constraint) -> str | None:
+    """Returns the first real input that has the variable's shape, or None."""
     shape = list(variable.sample_shape(defaultdict(int)))
     inputs = (x for x in constraint.signature.bindings if isinstance(x, Input))
     return next((x.name for x in inputs if x.kind == "real" and list(x.shape) == shape), None)

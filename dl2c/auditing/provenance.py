@@ -22,13 +22,13 @@ from dl2c_runtime.extras import require
 from dl2c_runtime.models.copies import is_sharded_module
 from dl2c_runtime.models.placement import held_by
 
-_DEPTH = 5  # of the search through what a function holds
+_DEPTH = 5  # how deep a hash looks into what a function holds
 _MOST_SHOWN = 16  # elements of a param, beyond which it is hashed
 
 
 @dataclass(frozen=True)
 class DataHash:
-    """A sum over the samples, so it depends on neither the batches nor the ranks."""
+    """A hash of the data. It adds up the samples' hashes, so batches and ranks do not change it."""
 
     total: int = 0
 
@@ -76,6 +76,7 @@ def describe(
 
 
 def describe_source(data: Any) -> dict[str, Any]:
+    """Returns the data's path or type, and its file's hash if it is one file."""
     if not isinstance(data, str | os.PathLike):
         return {"source": None if data is None else type(data).__name__, "file_sha256": None}
     digest = sha256_of(Path(data)) if os.path.isfile(data) else None
@@ -98,7 +99,7 @@ def _param(value: Any) -> Any:
 
 
 def _sha256(value: Any) -> str | None:
-    """Returns None where the weights cannot all be read here."""
+    """Returns a hash of a model or a param, or None if its weights cannot all be read here."""
     digest = hashlib.sha256()
     try:
         for part in _parts(value, _DEPTH, set()):

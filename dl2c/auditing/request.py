@@ -15,8 +15,10 @@ Key = str | int
 
 @dataclass
 class Request:
+    """The spec's inputs and the user's choices, as the readers of data need them."""
+
     constraints: Sequence[Constraint]
-    inputs: Mapping[str, Input]  # that some rule reads
+    inputs: Mapping[str, Input]  # only those that some rule reads
     models: Sequence[Any]
     batch_size: int | None
     fields: Mapping[str, Any]

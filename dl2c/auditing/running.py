@@ -57,24 +57,12 @@ def audit(
 
     Models and params are bound by keyword or in `bindings`. See docs/audit.md for the rest.
     """
-    for name, number, least in (("batch_size", batch_size, 1), ("worst", worst, 0)):
-        if number is not None and not (isinstance(number, numbers.Integral) and number >= least):
-            raise ValueError(f"{name} must be an integer of at least {least}, not {number!r}")
-    if pixel_max is not None and not 0 < pixel_max < math.inf:
-        raise ValueError(f"pixel_max must be a positive number, not {pixel_max!r}")
-    if prove is not None and (
-        isinstance(prove, bool) or not (isinstance(prove, numbers.Real) and 0 <= prove < math.inf)
-    ):
-        raise ValueError(f"prove must be a number of seconds, or 0 for no proofs, not {prove!r}")
-    if resize not in RESIZES:
-        raise ValueError(f"resize must be {' or '.join(map(repr, RESIZES))}, not {resize!r}")
-    if decimal not in (None, ".", ","):
-        raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
-    search = _search_options(steps, restarts) | {"seed": seed}
-    constraints = [own.options(**search, certify=0.0) for own in constraints_in(rules)]
     settings = AuditSettings(
         seed, worst, steps, restarts, prove, batch_size, pixel_max, resize, decimal, device
     )
+    _check(settings)
+    search = _search_options(steps, restarts) | {"seed": seed}
+    constraints = [own.options(**search, certify=0.0) for own in constraints_in(rules)]
     auditor = Auditor(constraints, {**(bindings or {}), **named}, settings)
     names = dict.fromkeys(name for own in constraints for name in own.signature.inputs)
     if names and data is None:
@@ -119,9 +107,29 @@ def audit(
             auditor.log.close()
 
 
+def _check(settings: AuditSettings) -> None:
+    """Raises a `ValueError` that names the first setting with a bad value."""
+    batch_size, worst, pixel_max = settings.batch_size, settings.worst, settings.pixel_max
+    prove, resize, decimal = settings.prove, settings.resize, settings.decimal
+    for name, number, least in (("batch_size", batch_size, 1), ("worst", worst, 0)):
+        if number is not None and not (isinstance(number, numbers.Integral) and number >= least):
+            raise ValueError(f"{name} must be an integer of at least {least}, not {number!r}")
+    if pixel_max is not None and not 0 < pixel_max < math.inf:
+        raise ValueError(f"pixel_max must be a positive number, not {pixel_max!r}")
+    if prove is not None and (
+        isinstance(prove, bool) or not (isinstance(prove, numbers.Real) and 0 <= prove < math.inf)
+    ):
+        raise ValueError(f"prove must be a number of seconds, or 0 for no proofs, not {prove!r}")
+    if resize not in RESIZES:
+        raise ValueError(f"resize must be {' or '.join(map(repr, RESIZES))}, not {resize!r}")
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
+
+
 def _measure(
     auditor: Auditor, source: BatchSource | None, has_data: bool, shard: Shard, progress: bool
 ) -> None:
+    """Adds every batch to the auditor, with a progress bar if there is a terminal."""
     batches = auditor.batches(source, shard) if source else ()
     count, console = source.count if source else None, Console(stderr=True)
     hidden = not (progress and console.is_terminal) or shard.rank > 0
@@ -151,6 +159,7 @@ def load_spec(path: str | os.PathLike[str], logic: str | None = None) -> ModuleT
 
 
 def constraints_in(rules: Rules) -> list[Constraint]:
+    """Returns the constraints of a spec file, a module or a list, or the one that is given."""
     rules = load_spec(rules) if isinstance(rules, str | os.PathLike) else rules
     if isinstance(rules, ModuleType):
         rules = [x for name in rules.__all__ if isinstance(x := getattr(rules, name), Constraint)]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 
 def length(value: Any) -> int:
+    """Returns the number of samples in a batch, which may be a mapping of batches."""
     return length(next(iter(value.values()))) if isinstance(value, Mapping) else len(value)
 
 
@@ -21,6 +22,7 @@ def sample_at(value: Any, row: int, count: int) -> Any:
 
 
 def stacked(samples: Sequence[Any]) -> Any:
+    """Joins samples into a batch. It undoes `sample_at`."""
     first = samples[0]
     if isinstance(first, Mapping):
         return _like(first, {key: stacked([own[key] for own in samples]) for key in first})
@@ -28,7 +30,7 @@ def stacked(samples: Sequence[Any]) -> Any:
 
 
 def form(sample: Any) -> Any:
-    """Samples of equal form can be stacked. It is None for one that lacks a part."""
+    """Returns a key that is equal for samples that can be stacked, or None if a part is missing."""
     if isinstance(sample, Mapping):
         parts = tuple((key, form(part)) for key, part in sample.items())
         return None if any(own is None for _, own in parts) else parts
@@ -36,6 +38,7 @@ def form(sample: Any) -> Any:
 
 
 def each_tensor(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Applies `change` to each tensor in nested mappings, lists and tuples."""
     if isinstance(value, Mapping):
         return _like(value, {key: each_tensor(change, part) for key, part in value.items()})
     if type(value) in (list, tuple):
@@ -44,8 +47,8 @@ def each_tensor(change: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 def _like(original: Mapping[Any, Any], parts: dict[Any, Any]) -> Any:
-    """Rebuilds a container with new contents.
+    """Returns the parts in a mapping that can stand in for the original.
 
-    A tokenizer's output stays of its class, since a model may read its keys as attributes.
+    A tokenizer's output keeps its class, since a model may read its keys as attributes.
     """
     return type(original)(parts) if isinstance(original, UserDict) else parts

@@ -18,6 +18,7 @@ from dl2c.auditing.image_fields import is_image
 from dl2c.auditing.request import Key, Request
 from dl2c.auditing.samples import length
 
+# The batch size where a sample's size is unknown, and else the elements that a batch aims for.
 _USUAL, _ELEMENTS = 64, 2**19
 _EVERY_SAMPLE = (
     torch_data.SequentialSampler,
@@ -35,33 +36,38 @@ class Batch(NamedTuple):
 
 
 class Shard(NamedTuple):
+    """This process's place among those that share an audit."""
+
     rank: int
     ranks: int
 
     def of(self, items: Iterable[Any]) -> Iterator[Any]:
+        """Yields the items that are this rank's, each with its number among all of them."""
         return itertools.islice(enumerate(items), self.rank, None, self.ranks)
 
 
 class BatchSource:
-    """Any iterable of batches. `count` is that of its samples, if it is known."""
+    """Reads any iterable of batches. Subclasses read other kinds of data."""
 
-    count: int | None = None
+    count: int | None = None  # of its samples, if that is known
 
     def __init__(self, batches: Iterable[Any]) -> None:
         self._batches = iter(batches)
         self._first = list(itertools.islice(self._batches, 1))
 
     def sample(self) -> Mapping[Key, Any]:
-        """Fields like those of every batch."""
+        """Returns the fields of a small batch, which show their names, types and shapes."""
         if not self._first:
             raise ValueError("the data set is empty")
         return _fields(self._first[0])
 
     def choices(self, request: Request) -> tuple[Mapping[str, Key], Key | Literal[False] | None]:
-        """Returns the fields that the user chose for inputs and for the labels, as its keys."""
+        """Returns the user's choice of fields and of labels, in terms of this source's keys."""
         return request.fields, request.labels
 
     def batches(self, keys: Sequence[Key], shard: Shard) -> Iterator[Batch]:
+        """Returns this rank's batches, which hold at least the fields under `keys`."""
+
         def counted() -> Iterator[tuple[range, Mapping[Key, Any]]]:
             start = 0
             for fields in map(_fields, itertools.chain(self._first, self._batches)):
@@ -200,6 +206,7 @@ def _batch_evidence(item: Any, fit: Fit) -> int:
 
 
 def _in_batches(data: Any, size: int, collate: Callable[[list[Any]], Any]) -> BatchSource | None:
+    """Returns a source for data whose samples can be counted, and otherwise None."""
     if isinstance(data, str | os.PathLike):
         return _File(Path(data), size)
     if isinstance(data, Mapping | Tensor | np.ndarray | tuple):
@@ -210,9 +217,9 @@ def _in_batches(data: Any, size: int, collate: Callable[[list[Any]], Any]) -> Ba
 
 
 def default_size(sample: Mapping[Key, Any]) -> int:
-    """Chooses a batch size.
+    """Chooses a batch size from a sample's largest field of floats or bytes.
 
-    Images and vectors foretell a model's memory, but text and ids do not.
+    The size of an image or a vector predicts a model's memory, but that of text or ids does not.
     """
     counts = [
         math.prod(x.shape[1:])
@@ -227,7 +234,10 @@ def _size_for(elements: int) -> int:
 
 
 def _indices(loader: torch_data.DataLoader[Any]) -> Sequence[int] | None:
-    """Lists each sample once and in order, whatever the loader would shuffle, repeat or drop."""
+    """Lists each sample once and in order, whatever the loader would shuffle, repeat or drop.
+
+    It returns None for a sampler whose samples are not known.
+    """
     if type(loader.sampler) is torch_data.SubsetRandomSampler:
         return sorted(map(int, loader.sampler.indices))
     is_whole = type(loader.sampler) is torch_data.DistributedSampler or (

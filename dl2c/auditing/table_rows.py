@@ -10,13 +10,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from dl2c.auditing.columns import LABELS, spellings_of
+from dl2c.auditing.columns import LABELS, is_partner, spellings_of
 from dl2c.auditing.image_fields import is_image
 from dl2c.auditing.request import Key, Request
 from dl2c.auditing.sources import Batch, BatchSource, Shard, as_field, default_size
 from dl2c.tables.cells import Cells
 from dl2c.tables.delimited import DelimitedFile
-from dl2c.tables.name_matching import NameMatcher, listed, plain
+from dl2c.tables.name_matching import NameMatcher, is_numeral, listed, plain
 from dl2c.tables.record_columns import FieldColumns, only_place, read_rows
 from dl2c.tables.table import Chunk, Table
 from dl2c_runtime import Input, Record
@@ -28,6 +28,8 @@ _CHECKED_CELLS = 2**16  # at a time
 
 
 class _Reading(NamedTuple):
+    """The columns that one field needs, and the function that reads it from a chunk."""
+
     places: Sequence[int]
     read: Callable[[Chunk], Any]
 
@@ -115,9 +117,9 @@ class TableRows(BatchSource):
         return ValueError(f"{table.name} has {what}; it has {listed(table.columns)}{advice}")
 
     def _reading(self, own: Input) -> _Reading | None:
-        """Returns None for an input such as `x2` that another sample must supply."""
+        """Finds an input's columns. Returns None if another sample must supply it, as for `x2`."""
         name, chosen = own.name, self._request.fields.get(own.name)
-        is_second = name.endswith("2") and name[:-1] in self._request.inputs
+        is_second = is_partner(name, self._request.inputs)
         places = self._named(name) if chosen is None else self._chosen(name, chosen)
         if own.record and not (places and np.ndim(self._first_cell(places[0]))):
             return self._record_reading(name, own.record, places if chosen else [], is_second)
@@ -146,6 +148,7 @@ class TableRows(BatchSource):
     def _record_reading(
         self, name: str, record: Record, in_order: Sequence[int], is_second: bool
     ) -> _Reading | None:
+        """Finds a column for each field of a record, by name unless they are given `in_order`."""
         if in_order and len(in_order) != len(record.fields):
             raise ValueError(
                 f"input {name} has {len(record.fields)} fields, so give that many columns, or "
@@ -205,7 +208,11 @@ class TableRows(BatchSource):
         return [place for _, place in sorted((int(x[1]), i) for i, x in enumerate(matches) if x)]
 
     def _unclaimed(self, own: Input) -> list[int]:
-        """Returns the one column of images, an estimator's columns, or all that are left."""
+        """Returns the columns for an input that none is named after.
+
+        They are the one column of images, or those that an estimator was fitted on, or all that no
+        other input reads.
+        """
         table = self._table
         claimed = {*self._places(list(self._readings))}
         claimed.update(place for x in (*self._declared, *LABELS) for place in self._named(x))
@@ -256,9 +263,12 @@ class TableRows(BatchSource):
         return as_field(values)
 
     def _class_lists(self, name: str) -> list[list[str]]:
-        """Only in the labels can a number be a name, as it is among an estimator's classes."""
+        """Returns the lists of names that an integer input's cells may come from.
+
+        Names that are numbers, as an estimator's classes can be, count only for the labels.
+        """
         lists = self._request.class_lists
-        return lists if name in LABELS else [x for x in lists if not x[0].lstrip("-").isdecimal()]
+        return lists if name in LABELS else [x for x in lists if not is_numeral(x[0])]
 
     def _add_labels(self) -> None:
         request = self._request
@@ -286,7 +296,7 @@ class TableRows(BatchSource):
 
 
 def _holds_image(cell: Any) -> bool:
-    """Whether a cell has a file's bytes and path, as Hugging Face's Parquet files store images."""
+    """Returns whether a cell is an image, or a file's bytes as Hugging Face stores one."""
     return is_image(cell) or (isinstance(cell, Mapping) and isinstance(cell.get("bytes"), bytes))
 
 

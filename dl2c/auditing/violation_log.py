@@ -20,7 +20,7 @@ from dl2c_runtime.env import widened
 TABLE, ARRAYS = "violations.csv", "witnesses.npz"
 # Their spaces keep them apart from the names in a spec.
 _FIRST_COLUMNS = ("constraint name", "sample index", "sample origin", "sample loss", "broken rules")
-_MOST_ELEMENTS = 100  # of a tensor that gets a column for each
+_MOST_ELEMENTS = 100  # a tensor with at most this many gets a column for each element
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
@@ -32,9 +32,11 @@ class _Block(NamedTuple):
 
 
 class ViolationLog:
+    """Call `note` for each constraint and `commit` for each batch, and `write` at the end."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._file = folder, tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self._count = 0  # of the whole entries in the file, which Ctrl-C may leave longer
+        self._count = 0  # of the whole entries in the file; Ctrl-C may leave part of another
         self._names = dict.fromkeys(_FIRST_COLUMNS)
         self._pending: list[_Block] = []
 

@@ -1,4 +1,4 @@
-"""Picks the worst samples of a batch, and at the end searches them on to their worst."""
+"""Picks the worst samples of a batch, and at the end searches them for worse witnesses."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -16,6 +16,8 @@ def counterexamples(
     most: int,
     origins: Sequence[str] = (),
 ) -> list[Counterexample]:
+    """Returns up to `most` of the batch's violating samples, with the highest loss first."""
+
     def copied(value: Any, row: int) -> Any:  # so that it does not keep its batch alive
         return each_tensor(lambda x: x.to("cpu", copy=True), sample_at(value, row, len(indices)))
 

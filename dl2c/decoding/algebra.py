@@ -1,7 +1,8 @@
 """Builds terms in their simplest form, and splits them on the values of a variable.
 
-Splitting is all that a decision diagram needs of a term, so any formula can become one. The
-simplifications only decide how soon two remainders are seen to be equal.
+Splitting is all that a decision diagram needs of a term, so any formula can become one. What is
+left of a term after a split is its *remainder*. The simplifications only decide how soon two
+remainders are seen to be equal.
 """
 
 import math
@@ -66,11 +67,13 @@ class Algebra:
     # Formulas
 
     def among(self, variable: LabelVariable, mask: int) -> Expression:
+        """Returns the formula that the variable has one of the values whose bits `mask` sets."""
         if mask in (0, (1 << variable.size) - 1):
             return bool(mask)
         return self.made(Among, variable, mask)
 
     def junction(self, is_and: bool, parts: Iterable[Expression]) -> Expression:
+        """Returns the conjunction or disjunction of the parts, with one test for each variable."""
         kept: set[Term] = set()
         for part in parts:
             if type(part) is Junction and part.is_and is is_and:
@@ -147,11 +150,13 @@ class Algebra:
     # Numbers
 
     def lookup(self, variable: LabelVariable, values: Iterable[float]) -> Expression:
+        """Returns the term that has `values[k]` where the variable has the value k."""
         table = tuple(values)
         self.work += len(table) // 4
         return table[0] if len(set(table)) == 1 else self.made(ValueTable, variable, table)
 
     def total(self, weighted: Iterable[tuple[Expression, float]]) -> Expression:
+        """Returns the weighted sum, with the tables of each variable merged into one."""
         constant: float = 0
         tables: dict[LabelVariable, Any] = {}
         others: dict[Term, float] = {}
@@ -195,7 +200,7 @@ class Algebra:
         return self.applied(np.multiply, a, b)
 
     def applied(self, function: Callable[..., Any], *parts: Expression) -> Expression:
-        """Returns the term for `function` of these parts. It must take numbers and arrays."""
+        """Returns the term for `function` of these parts. The function must also take arrays."""
         terms = [x for x in parts if isinstance(x, Term)]
         if not terms:
             return np.asarray(function(*parts)).item()
@@ -213,7 +218,7 @@ class Algebra:
     def choice(
         self, index: Expression, options: Sequence[Expression], of_flags: bool = False
     ) -> Expression:
-        """Returns the option at `index`, which must be in range."""
+        """Returns the option at `index`, which must be in range. `of_flags` means formulas."""
         if not isinstance(index, Term):
             return options[int(index)]
         if isinstance(index, Datum):
@@ -240,6 +245,7 @@ class Algebra:
     def read(
         self, reading: Reading, position: tuple[int, ...], anchor: LabelVariable | None = None
     ) -> LabelVariable:
+        """Returns the variable for a reading, which a diagram looks at right after `anchor`."""
         return self.made(LabelVariable, reading.size, position, (), reading, anchor)
 
     def _without_data(self, x: Expression) -> Expression:
@@ -328,18 +334,21 @@ def _step_and_age(x: ValueTable) -> tuple[int, int]:
 
 
 def _only_variable(terms: Sequence[Term]) -> LabelVariable | None:
+    """Returns the variable if all the terms are tests or tables of that one, and else None."""
     if all(isinstance(x, ValueTable | Among) and x.support == terms[0].support for x in terms):
         return next(iter(terms[0].support))
     return None
 
 
 def _refuse_data(terms: Iterable[Term]) -> None:
+    """Raises `NeedsData` if a term adds up an integer of the data, which needs its value here."""
     parts = (part for x in terms for part, _ in addends(x)[0])
     if places := [part.operand for part in parts if isinstance(part, Datum)]:
         raise NeedsData(*places)
 
 
 def _range_of(function: Callable[..., Any], ends: list[tuple[float, float]]) -> tuple[float, float]:
+    """Returns bounds on the function's value, given the least and greatest of each operand."""
     if function is np.remainder and ends[1][0] > 0:
         return 0, ends[1][1]
     if function is np.absolute:

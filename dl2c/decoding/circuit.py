@@ -1,7 +1,7 @@
 """A diagram as tables of integers, which the CPU kernels and the torch code both read.
 
-Each value of each variable has a slot: first the labels', then the readings'. An edge carries a
-set of slots, and its weight is the sum of theirs.
+A *slot* holds the weight of one value of one variable. The labels' slots come first, and then the
+readings'. An edge carries a set of slots, and its weight is the sum of theirs.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from torch import Tensor
 from dl2c.decoding.diagram import Diagram
 from dl2c.decoding.terms import LabelVariable, Reading
 
-NO_COLUMN = -1  # the score is 0
+NO_COLUMN = -1  # for a value that no column scores, so its score is 0
 # In decoding, no label costs more than this, so that one with no probability can still be chosen.
 WORST = 1e9
 # And every label but the first of the best costs at least this, so that a tie changes no label.
@@ -23,7 +23,7 @@ LEAST = 1e-300
 
 
 class CircuitTables(NamedTuple):
-    """A table of starts has one more entry than there are items, so that it also gives the ends."""
+    """Item i of a table of starts owns the entries from `starts[i]` up to `starts[i + 1]`."""
 
     label_starts: Tensor  # among the slots
     columns: Tensor  # of the scores, for each slot of a label
@@ -37,6 +37,8 @@ class CircuitTables(NamedTuple):
 
 
 class Circuit:
+    """`columns` has, for each value of each label, the column of the scores that it reads."""
+
     def __init__(
         self,
         diagram: Diagram,

@@ -1,6 +1,7 @@
-"""Cuts a formula into parts that share no label, and gives parts of one shape one spelling.
+"""Cuts a formula into parts that share no label, and renames their variables alike.
 
-So a rule about each verb of a sentence is compiled once, however many verbs there are.
+Parts of one shape then become one term. So a rule about each verb of a sentence is compiled once,
+however many verbs there are.
 """
 
 from collections import Counter, defaultdict
@@ -11,7 +12,7 @@ from dl2c.decoding.terms import Among, Bundle, Expression, LabelVariable, Readin
 from dl2c.decoding.variable_order import labels_in, subterms
 from dl2c.recursion import recursive
 
-_LEAST_BUNDLE = 4  # conjuncts, and labels in each
+_LEAST_BUNDLE = 4  # a bundle needs this many conjuncts, each with this many labels
 _MOST_SWITCHES = 2
 
 
@@ -86,9 +87,7 @@ class Components:
 
 
 def _switches(conjuncts: list[Term], variables: frozenset[LabelVariable]) -> list[Reading | None]:
-    """Returns the few flags that guard every conjunct, which are best looked at once, before any
-    label.
-    """
+    """Returns the few flags that every conjunct reads, which are best tested before any label."""
     copies = Counter(v.reading for v in variables if v.reading and v.size == 2)
     found = {reading for reading, count in copies.items() if count > 2}
     for conjunct in conjuncts:
@@ -97,7 +96,7 @@ def _switches(conjuncts: list[Term], variables: frozenset[LabelVariable]) -> lis
 
 
 def _connected(formula: Term) -> list[list[Term]]:
-    """Groups the conjuncts. A reading is known, so it ties nothing together."""
+    """Groups the conjuncts that share labels. A reading is known, so it ties nothing together."""
     leaders: dict[LabelVariable, LabelVariable] = {}
 
     def leader(variable: LabelVariable) -> LabelVariable:

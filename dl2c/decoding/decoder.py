@@ -27,7 +27,7 @@ _WORK = 1_200_000  # less than for the loss, since there is a solver to turn to
 
 @dataclass(slots=True, repr=False)
 class Decoded:
-    """The first axis of each tensor is the batch."""
+    """What `decode` found. The first axis of each tensor is the batch."""
 
     labels: dict[str, Tensor]  # by model, call or input
     satisfied: Tensor  # false where no labelling satisfies the rule; labels are then the likeliest
@@ -39,7 +39,7 @@ class Decoded:
 def build(source: Source, name: str, options: Mapping[str, Any]) -> "Decoder":
     """Builds the decoder of a rule.
 
-    Whatever logic the rule has, the semantic loss computes the operands that decoding needs.
+    It compiles the rule under `semantic`, whatever its own logic, for the operands that it needs.
     """
     changes = {"logic": "semantic", "overrides": True, "only": name, "decodes": True}
     settings = compiler.Settings(**{**options, **changes})
@@ -47,21 +47,17 @@ def build(source: Source, name: str, options: Mapping[str, Any]) -> "Decoder":
     (rule,) = spec.rules
     assert isinstance(rule, ConstraintRule)
     counted = counted_in(rule)
-    if rule.searches or not counted["formula"].sources:
-        problem, hint = (
-            (
-                "has a searched variable",
-                "state the rule about the labels in a constraint of its own",
-            )
-            if rule.searches
-            else (
-                "has no labels",
-                "declare a model or an input as `logits`, `logprob`, `prob` or `multilabel`",
-            )
-        )
-        raise SpecError(
-            source, [Diagnostic(f"`{name}` {problem}, so it cannot be decoded", rule.span, hint)]
-        )
+
+    def refusal(problem: str, hint: str) -> SpecError:
+        message = f"`{name}` {problem}, so it cannot be decoded"
+        return SpecError(source, [Diagnostic(message, rule.span, hint)])
+
+    if rule.searches:
+        hint = "state the rule about the labels in a constraint of its own"
+        raise refusal("has a searched variable", hint)
+    if not counted["formula"].sources:
+        hint = "declare a model or an input as `logits`, `logprob`, `prob` or `multilabel`"
+        raise refusal("has no labels", hint)
     constraint = getattr(api.imported(compiler.module_text(spec, settings)), name)
     return Decoder(constraint, counted, _keys(rule, counted["formula"].sources, source))
 

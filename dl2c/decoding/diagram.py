@@ -14,10 +14,11 @@ from dl2c.decoding.terms import Expression, LabelVariable, Term, TooMuchWork
 from dl2c.decoding.variable_order import Anchors, orders
 
 FALSE, TRUE = 0, 1
-# Work is counted, not timed, so that a rule is too large on every machine or on none.
-# Each unit takes about a sixth of a microsecond.
+# Work here is counted in parts of terms and never timed, so a rule is too large on every machine or
+# on none. A unit takes about a sixth of a microsecond. The allowance grows by its first value with
+# each run of this many labels.
 _LABELS_THAT_DOUBLE_IT = 10
-_FIRST_TRY = 8  # times less work
+_FIRST_TRY = 8  # each order is first tried with the allowance divided by this
 _MOST_NODES = 2_000_000
 _GOOD_ENOUGH = 400  # edges for each label, below which no other order is tried
 
@@ -26,7 +27,10 @@ Edges = tuple[tuple[int, int], ...]  # each child, with the values that lead to 
 
 
 class Diagram(NamedTuple):
-    """Nodes count from 2, and each comes after its children. No edge leads to `FALSE`."""
+    """A decision diagram. Nodes count from 2, after `FALSE` and `TRUE`, and follow their children.
+
+    A value that leads to `FALSE` has no edge.
+    """
 
     nodes: list[tuple[LabelVariable, Edges]]
     root: int
@@ -42,7 +46,7 @@ class _GaveUp(TooMuchWork):
 
 
 class Compiler:
-    """Remembers the layers that it has built, which a sequence of another length shares."""
+    """Builds diagrams. It keeps the layer of each variable, which longer sequences can share."""
 
     def __init__(self, algebra: Algebra) -> None:
         self._algebra, self._anchors = algebra, Anchors(algebra)
@@ -50,7 +54,7 @@ class Compiler:
         self._layers: dict[object, tuple[tuple[State, ...], list[Edges]]] = {}
 
     def compiled(self, formula: Expression, work: int) -> Diagram:
-        """Raises `TooMuchWork` if a part of the formula needs more than that much work."""
+        """Returns the formula's diagram. Raises `TooMuchWork` if a part needs more than `work`."""
         if isinstance(formula, Term):
             parts = [self._anchors.anchored(part) for part in formula.conjuncts]
             formula = self._algebra.junction(True, parts)
@@ -95,6 +99,7 @@ class Compiler:
         return best or self._in_order(formula, max(reached, key=lambda pair: pair[0])[1], work)
 
     def _in_order(self, formula: Term, order: list[LabelVariable], allowance: int) -> Diagram:
+        """Builds the diagram in one order. Raises `_GaveUp` once the allowance is spent."""
         algebra = self._algebra
         rank = {variable: place for place, variable in enumerate(order)}
         entering = defaultdict(list)
@@ -162,6 +167,7 @@ class Compiler:
 
 
 def _reduced(order: list[LabelVariable], layers: list[list[Edges]], ends: int) -> Diagram:
+    """Builds the nodes from the last layer up. It merges equal ones and skips needless tests."""
     numbers: dict[tuple[LabelVariable, Edges], int] = {}
     below = [TRUE] * ends
     for variable, rows in zip(order[::-1], layers[::-1], strict=True):

@@ -26,7 +26,11 @@ _REDUCTIONS: dict[Any, Callable[..., Any]] = {ops.every: np.all, ops.some: np.an
 
 
 class Draws:
-    """The label variables of one formula, and which element scores which value of which."""
+    """The label variables of one formula, and the element of the scores behind each value.
+
+    A *draw* picks one element of a row of scores. A *coin* says whether one element is on: its row
+    is `(~element, element)`, for off and on.
+    """
 
     def __init__(self, algebra: Algebra, shapes: Sequence[Index]) -> None:
         self.algebra, self.shapes = algebra, shapes  # of the sources
@@ -35,6 +39,7 @@ class Draws:
         self.of_node: dict[Node, tuple[Any, Any]] = {}  # arrays of variables, and of their values
 
     def elements(self, source: int) -> np.ndarray:
+        """Returns a number for each element of a source, which no other source's element has."""
         shape = self.shapes[source]
         return np.arange(math.prod(shape)).reshape(shape) * len(self.shapes) + source
 
@@ -44,6 +49,7 @@ class Draws:
         return source, place
 
     def draw(self, row: tuple[int, ...]) -> LabelVariable:
+        """Returns the variable for a row of elements, and makes it if it is new."""
         if row not in self.variables:
             if len(set(row)) < len(row) or not self.owners.keys().isdisjoint(row):
                 raise ValueError(
@@ -60,7 +66,7 @@ class Draws:
         return self.variables[row]
 
     def coin(self, element: int) -> tuple[LabelVariable, int]:
-        """Returns the variable that decides an element, and the values that make it true.
+        """Returns the variable that decides an element, and the value that makes it true.
 
         An element of a row under `class` is true if it is the one that is drawn.
         """
@@ -68,7 +74,11 @@ class Draws:
 
 
 class Grounder:
-    """`operands` has the values that are fixed; any other operand differs between samples."""
+    """Evaluates a formula's nodes for given sizes.
+
+    `operands` has the values that are fixed, and any other operand becomes readings. With `labels`,
+    the variables have those values, and otherwise they stay terms.
+    """
 
     def __init__(
         self,
@@ -101,7 +111,7 @@ class Grounder:
                 self._draws.of_node[node] = variables.reshape(numbers.shape[:-1]), None
 
     def measure(self, nodes: Sequence[Node], concrete: "Grounder") -> None:
-        """Keeps the bindings of each `forall top` to those that fire under `concrete`'s labels."""
+        """Limits each `forall top` to the bindings that fire under `concrete`'s labels."""
         for node in nodes:
             if node.op is ops.measure:
                 most = int(max(concrete.value(node.args[0]).max(), 0))
@@ -120,9 +130,7 @@ class Grounder:
     # Formulas
 
     def truth(self, node: Node, rank: int = 0, at: Index = ()) -> np.ndarray:
-        """Returns the formula, which has `rank` axes, with the first of them fixed `at` these
-        indices.
-        """
+        """Returns the formula as an array of `rank` axes, indexed by `at` on the first ones."""
         if (node, rank, at) not in self._truths:
             self._truths[node, rank, at] = self._truth(node, rank, at)
         return self._truths[node, rank, at]
@@ -151,9 +159,7 @@ class Grounder:
     def failures(
         self, node: Node, rank: int = 0, at: Index = ()
     ) -> Iterator[tuple[Node, int, Index]]:
-        """Yields the conjuncts that are false under these labels and data, as arguments for
-        `truth`.
-        """
+        """Yields each conjunct that these labels and data make false, as arguments for `truth`."""
         if self.truth(node, rank, at):
             return
         if node.op is ops.and_:
@@ -332,6 +338,7 @@ def _has_terms(arrays: Sequence[np.ndarray]) -> bool:
 
 
 def _mapped(function: Callable[..., Expression], arrays: Sequence[Any], dtype: Any) -> np.ndarray:
+    """Applies the function to each element of the broadcast arrays."""
     # An axis that broadcasting made is worked out once.
     arrays = [np.asarray(x) for x in arrays]
     distinct = [

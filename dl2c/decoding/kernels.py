@@ -1,7 +1,8 @@
-"""Evaluates a circuit on the CPU as machine code, with eight samples in the lanes, in float64.
+"""Evaluates a circuit on the CPU as machine code in float64, on a vector of samples at a time.
 
-One pass from the leaves serves three semirings. Probabilities are the fastest, and are exact
-unless the result nears underflow; their logarithms take those samples; and the maximum decodes.
+One pass from the leaves serves three semirings. Probabilities are the fastest, and are exact unless
+the result nears underflow. Logarithms take over for those samples, and the maximum decodes. `tl` is
+the runtime's language for loop kernels, in `dl2c_runtime/stages/simd/`.
 """
 
 import math
@@ -46,7 +47,7 @@ _BEST = _Semiring(-math.inf, 0.0, _larger, lambda a, b: a + b)
 def count(
     circuit: Circuit, scores: Tensor, digits: Tensor, with_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Returns -log P and its gradient. The former is NaN if a score that it reads is."""
+    """Returns -log P and its gradient. The loss is NaN where a score that it reads is NaN."""
 
     def run(semiring: _Semiring, scores: Tensor, digits: Tensor) -> tuple[Tensor, Tensor | None]:
         loss = scores.new_empty(len(scores))
@@ -134,6 +135,7 @@ class _Pass:
         return self.tl.total(self.tl.constant(0, self.tl.int64), True)
 
     def span(self, starts: Any, item: Any) -> Iterator[Any]:
+        """Loops over the entries that an item owns in a table of starts."""
         start = starts[item]
         for offset in self.tl.range(starts[item + 1] - start):
             yield start + offset
@@ -185,11 +187,13 @@ class _Pass:
             winners[place] = winner[0]
 
     def along(self, edge: Any) -> Any:
+        """Returns an edge's weight times its child's value."""
         weight = self.set_weights[self.tables.edge_sets[edge]]
         return self.semiring.times(weight, self.values[self.tables.edge_children[edge]])
 
 
 def _counting(semiring: _Semiring, tl: Any, tm: Any, *arguments: Any) -> None:
+    """The kernel that writes the loss and, if there is a tensor for it, the gradient."""
     own, in_logs = _Pass(semiring, tl, arguments), semiring is _LOGS
     loss, gradient = (
         tl.output(own.results[0], own.real, 1),
@@ -254,6 +258,7 @@ def _write_gradient(own: _Pass, slopes: Any, gradient: Any) -> None:
 
 
 def _decoding(semiring: _Semiring, tl: Any, tm: Any, *arguments: Any) -> None:
+    """The kernel that writes the best labels, and whether they satisfy the formula."""
     own = _Pass(semiring, tl, arguments)
     tables, weights = own.tables, own.weights
     found, labels = (

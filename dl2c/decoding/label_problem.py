@@ -28,12 +28,16 @@ from dl2c_runtime.env import Env, widened
 from dl2c_runtime.stages.loops import has_llvm
 
 MOST_INSTANCES = 2_000_000  # of one part of the formula, with its quantifiers written out
-_MOST_WORK = 30_000_000  # after which the terms and layers that it left are dropped
-_MOST_PROBLEMS, _MOST_ENTRIES = 1024, 32_000_000  # that are kept, the latter in their tables
+_MOST_WORK = 30_000_000  # once the algebra has done this much, its cached terms are dropped
+# The cache keeps at most this many problems, and this many entries in all their tables.
+_MOST_PROBLEMS, _MOST_ENTRIES = 1024, 32_000_000
 
 
 class LabelProblem:
-    """If the formula is too large for a circuit, `circuit` has the labels and nothing else."""
+    """The formula for one set of sizes and of `fixed` operands, with its circuit.
+
+    If the formula is too large, `is_compiled` is false and `circuit` only lists the labels.
+    """
 
     def __init__(
         self, owner: "Problems", lengths: Mapping[str, int], fixed: Mapping[int, np.ndarray]
@@ -70,6 +74,7 @@ class LabelProblem:
     def count(
         self, operands: Sequence[Any], scores: Tensor, backend: str, with_gradient: bool
     ) -> tuple[Tensor, Tensor | None]:
+        """Returns the semantic loss of each sample, and its gradient if that is wanted."""
         digits = self._digits(operands, scores)
         if not _suits_kernels(scores, backend):
             return self.sweeps(scores.device).count(scores, digits)
@@ -82,6 +87,7 @@ class LabelProblem:
         return loss, gradient
 
     def best(self, operands: Sequence[Any], scores: Tensor, backend: str) -> tuple[Tensor, Tensor]:
+        """Returns the most probable value of each label, and whether they satisfy the formula."""
         digits = self._digits(operands, scores)
         if _suits_kernels(scores, backend):
             return kernels.best(self.circuit, scores, digits)
@@ -101,7 +107,7 @@ class LabelProblem:
         return found
 
     def _instances(self, grounder: Grounder) -> int | None:
-        """Returns the size of the formula when it is written out, or None if it should not be."""
+        """Returns the size of the formula when it is written out, or None if it must not be."""
         if self.owner.is_shortlisted:
             return None
         formulas = [node for node in self.owner.nodes if node.dtype is TRUTH]
@@ -140,7 +146,7 @@ class LabelProblem:
 
 
 class Digits:
-    """Takes the readings of a circuit from the operands."""
+    """Computes the value of each reading for each sample, from the operands."""
 
     def __init__(self, readings: Sequence[Reading]) -> None:
         self._readings = readings
@@ -198,10 +204,7 @@ class Problems:
         self._forget_terms()
 
     def allowance(self, fixed: Mapping[int, np.ndarray]) -> int:
-        """Returns the work allowed for a circuit.
-
-        One for a single value of the masks gets little.
-        """
+        """Returns the work allowed for a circuit, which is less if it serves only one mask."""
         return self.work // 20 if self.masks and self.masks <= fixed.keys() else self.work
 
     def note_too_large(self, instances: int) -> None:
@@ -278,6 +281,7 @@ def as_array(operand: Any) -> np.ndarray:
 def of_samples(
     operands: Sequence[Any], is_batched: Mapping[int, bool], samples: list[int]
 ) -> list[Any]:
+    """Returns the operands, with the batched ones cut down to these samples."""
     return [x[samples] if is_batched.get(place) else x for place, x in enumerate(operands)]
 
 

@@ -22,12 +22,15 @@ from dl2c.recursion import recursive
 ONE = -1  # the column of a constant
 Row = dict[int, float]  # a weight for each column; as an inequality, their sum is at least 0
 
-_WIDEST_RANGE = 1e5  # of a sum that the solver's tolerances can still tell from its neighbours
+_WIDEST_RANGE = 1e5  # beyond this, the solver's tolerances could confuse two values of a sum
 _MOST_HELPERS = 100_000
 
 
 class LinearForm:
-    """Columns past those of the labels are helpers, each of which can be 1 only if a term holds."""
+    """Turns formulas into rows. `starts` has the first column of each label.
+
+    The columns after the labels' are *helpers*, each of which can be 1 only if some term holds.
+    """
 
     def __init__(self, algebra: Algebra, starts: Mapping[LabelVariable, int]) -> None:
         self._algebra, self._starts = algebra, starts
@@ -36,7 +39,7 @@ class LinearForm:
         self.definitions: list[Row] = []  # of the helpers
 
     def rows(self, formula: Expression) -> Iterator[Row]:
-        """Inequalities that some values of the helpers meet exactly where the formula holds."""
+        """Yields inequalities that the helpers can meet exactly where the formula holds."""
         return self._implied({ONE: 1}, formula)
 
     def _implied(self, condition: Row, x: Expression) -> Iterator[Row]:
@@ -75,6 +78,7 @@ class LinearForm:
 
     @recursive
     def _number(self, x: Term) -> Row:
+        """Returns a sum that equals the term, which counts as 0 or 1 if it is a formula."""
         if isinstance(x, Among | ValueTable):
             return self._looked_up(x)
         column = {self.columns: 1.0}
@@ -96,7 +100,7 @@ class LinearForm:
             yield _combined((excess, sign), ({ONE: 1}, slack - gap), (condition, -slack))
 
     def _by_cases(self, x: LabelComparison) -> Expression:
-        """Splits on one variable, which ends in the diagram of this comparison."""
+        """Rewrites a comparison that is not linear as cases on one of its variables."""
         algebra = self._algebra
         if x.relation == "!=" and len(x.support) > 2 and _is_linear(x, any_relation=True):
             return algebra.either(*(algebra.compare(side, x.body, x.limit) for side in "<>"))

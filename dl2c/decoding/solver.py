@@ -1,8 +1,8 @@
 """Decodes one sample at a time with HiGHS, where a circuit would be too large.
 
-A formula of modest size is handed over whole. Of a larger one, only the conjuncts that a labelling
-has been seen to break are, until the best labelling breaks none. Either way, the answer is checked
-against the formula itself, so no tolerance of the solver can let a broken rule through.
+A formula of modest size is handed over whole. For a larger one, each round adds the conjuncts that
+the best labelling so far breaks, until it breaks none. Either way, the answer is checked against
+the formula itself, so no tolerance of the solver can let a broken rule through.
 """
 
 import time
@@ -21,8 +21,9 @@ from dl2c.decoding.label_problem import Digits, LabelProblem, as_array
 from dl2c.decoding.linear_form import ONE, LinearForm, Row
 from dl2c.decoding.terms import Expression, LabelVariable, Term, TooMuchWork
 
-_MOST_MENTIONS = 10_000  # of variables, in the conjuncts that are handed over at once
-_NEW_IN_A_ROUND = 500
+# A formula is handed over whole if it mentions variables at most this often.
+_MOST_MENTIONS = 10_000
+_NEW_IN_A_ROUND = 500  # the most broken conjuncts that one round adds
 _SLACK = 1e-9
 _SECONDS_A_SAMPLE = 60  # unless the caller sets a deadline
 _OUT_OF_TIME = (
@@ -57,6 +58,7 @@ class Solver:
     def best(
         self, problem: LabelProblem, operands: Sequence[Any], scores: Tensor, deadline: float | None
     ) -> tuple[Tensor, Tensor]:
+        """Returns the most probable value of each label, and whether they satisfy the formula."""
         costs, labels = (as_array(x) for x in problem.sweeps(scores.device).costs(scores))
         digits = self._digits(operands, scores).tolist()
         data = {place: as_array(operands[place]) for place in problem.owner.data}
@@ -69,9 +71,8 @@ class Solver:
             found = self._solved(problem, own, labels[sample], fixed, known, end)
             if found is not None:
                 labels[sample], satisfied[sample] = found, True
-        return torch.from_numpy(labels).to(scores.device), torch.from_numpy(satisfied).to(
-            scores.device
-        )
+        device = scores.device
+        return torch.from_numpy(labels).to(device), torch.from_numpy(satisfied).to(device)
 
     def _solved(
         self,
@@ -82,6 +83,10 @@ class Solver:
         known: dict[LabelVariable, int],
         deadline: float,
     ) -> np.ndarray | None:
+        """Returns one sample's best labels that satisfy the formula, or None if none do.
+
+        It starts from `labels`, the best with no rule. `known` has the value of each reading.
+        """
         algebra, nodes, root = problem.algebra, problem.owner.nodes, problem.owner.formula.root
         form = LinearForm(algebra, self._starts)
         form.columns = self._common[0].shape[1]
@@ -205,7 +210,11 @@ def _is_whole(values: np.ndarray) -> bool:
 def _propagated(
     matrix: Any, least: np.ndarray, high: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """Fixes each column whose other value would break a row. Returns the ones, and what is free."""
+    """Fixes each column whose other value would break a row.
+
+    Returns the columns' least values and flags those that are still free, or None if no solution
+    exists.
+    """
     low, count = np.zeros(len(high)), len(least)
     rows = np.repeat(np.arange(count), np.diff(matrix.indptr))
     columns, weights = matrix.indices, matrix.data

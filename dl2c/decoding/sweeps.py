@@ -14,13 +14,13 @@ from dl2c.decoding.diagram import FALSE, TRUE
 
 
 class Sweeps:
-    """Ragged tables are padded with an entry past the end, whose weight is that of `false`."""
+    """A circuit's tables on one device. Ragged rows are padded with an entry that is `false`."""
 
     def __init__(self, circuit: Circuit, device: torch.device) -> None:
         tables, self._circuit = circuit.tables, circuit
         slots = _padded(tables.label_starts)
         self._is_slot = (slots >= 0).to(device)
-        self._columns = _with(tables.columns, -1)[slots].to(device)
+        self._columns = _appended(tables.columns, -1)[slots].to(device)
         self._slots = (slots >= 0).flatten().nonzero()[:, 0].to(device)
         sizes = tables.reading_starts.diff()
         readings = torch.arange(len(sizes), device="cpu").repeat_interleave(sizes)
@@ -29,7 +29,9 @@ class Sweeps:
             readings.to(device),
             (digits - tables.reading_starts[readings]).to(device),
         )
-        self._members = _with(tables.members, circuit.slots)[_padded(tables.set_starts)].to(device)
+        self._members = _appended(tables.members, circuit.slots)[_padded(tables.set_starts)].to(
+            device
+        )
         self._starts, self._node_labels = (
             tables.label_starts.to(device),
             tables.node_labels.to(device),
@@ -37,7 +39,7 @@ class Sweeps:
         by_height = defaultdict(list)
         for node, height in enumerate(circuit.heights):
             by_height[height].append(node)
-        sets, children = _with(tables.edge_sets, 0), _with(tables.edge_children, FALSE)
+        sets, children = _appended(tables.edge_sets, 0), _appended(tables.edge_children, FALSE)
         self._levels = []
         for height in sorted(by_height)[1:]:
             nodes = torch.tensor(by_height[height], device="cpu")
@@ -81,7 +83,7 @@ class Sweeps:
         return loss.to(scores.dtype), gradient[:, :-1].to(scores.dtype)
 
     def costs(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns by how much each value of each label falls short of the best, and the best."""
+        """Returns how far each value of each label scores below its best, and that best value."""
         rows = self._rows(scores)
         peak, first = rows.masked_fill(rows.isnan(), -math.inf).max(-1, keepdim=True)
         gaps = (peak - rows).nan_to_num(WORST).clamp(LEAST, WORST).scatter(-1, first, 0.0)
@@ -110,6 +112,7 @@ class Sweeps:
         return labels[:, :-1], found
 
     def _rows(self, scores: Tensor) -> Tensor:
+        """Returns the scores with the axes sample, label and value, padded with -inf."""
         padded = torch.nn.functional.pad(scores.double().clamp(max=1e300), (0, 1))
         return torch.where(self._is_slot, padded[:, self._columns], -math.inf)
 
@@ -130,14 +133,12 @@ def _shares(parts: Tensor, whole: Tensor) -> Tensor:
     return (parts - whole[..., None]).exp().nan_to_num(0.0)
 
 
-def _with(table: Tensor, last: int) -> Tensor:
+def _appended(table: Tensor, last: int) -> Tensor:
     return torch.nn.functional.pad(table, (0, 1), value=last)
 
 
 def _padded(starts: Tensor, items: Tensor | slice = slice(None)) -> Tensor:
-    """Returns a row of places for each item, which ends in -1s where it is shorter than the
-    longest.
-    """
+    """Returns the entries that each item owns in a table of starts, as rows padded with -1."""
     first, last = starts[:-1][items, None], starts[1:][items, None]
     places = first + torch.arange(max((last - first).flatten().tolist(), default=1), device="cpu")
     return torch.where(places < last, places, -1)

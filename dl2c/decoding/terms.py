@@ -1,6 +1,8 @@
 """Expressions over variables that have finitely many values.
 
-A constant is a plain Python number or bool. Equal terms are one object, which `Algebra` sees to.
+A variable is a *label*, which a model predicts, or a *reading*, which is a flag or a digit of the
+data. A *term* is an expression that reads a variable, and a constant is a plain Python number or
+bool. `Algebra` builds all terms, so that equal ones are one object.
 """
 
 import math
@@ -91,6 +93,8 @@ class Among(Formula):
 
 
 class Junction(Formula):
+    """A conjunction or a disjunction."""
+
     def __init__(self, is_and: bool, parts: frozenset[Term]) -> None:
         self.is_and, self.parts = is_and, tuple(parts)
         if is_and:
@@ -105,6 +109,8 @@ class Bundle(Formula):
 
 
 class LabelComparison(Formula):
+    """Says that `body` stands in `relation` to the number `limit`."""
+
     def __init__(self, relation: str, body: Term, limit: float) -> None:
         self.relation, self.body, self.limit, self.parts = relation, body, limit, (body,)
         self.support = body.support
@@ -163,7 +169,7 @@ def addends(x: Expression) -> tuple[list[tuple[Term, float]], float]:
 
 @recursive
 def is_whole(x: Expression) -> bool:
-    """Whether it is surely an integer."""
+    """Returns whether the expression is sure to be an integer."""
     if isinstance(x, ValueTable):
         return all(map(is_whole, x.values))
     if isinstance(x, Sum):
@@ -182,7 +188,7 @@ def is_whole(x: Expression) -> bool:
 
 
 def step_of(x: Term) -> int:
-    """Returns the greatest integer that divides every difference between the values of a lookup."""
+    """Returns the greatest integer that divides all differences of a table's values, or else 1."""
     if isinstance(x, ValueTable) and is_whole(x):
         return math.gcd(*(int(value - x.low) for value in x.values))
     return 1

@@ -17,6 +17,7 @@ def labels_in(term: Term) -> list[LabelVariable]:
 
 
 def subterms(roots: Iterable[Term]) -> list[Term]:
+    """Lists the roots and all the terms inside them, each once."""
     found = list(roots)
     seen = set(found)
     for term in found:
@@ -104,7 +105,7 @@ def orders(formula: Term) -> Iterator[list[LabelVariable]]:
 def _by_neighbours(
     natural: list[LabelVariable], groups: set[frozenset[LabelVariable]]
 ) -> list[LabelVariable]:
-    """Walks depth first, toward the label that shares most with those placed. It suits trees."""
+    """Orders the labels so that each shares most with those before it, which suits trees."""
     rank = {variable: place for place, variable in enumerate(natural)}
     around = defaultdict(list)
     for group in sorted(groups, key=lambda group: sorted(map(rank.__getitem__, group))):

@@ -46,6 +46,7 @@ def rewrite(roots: Sequence[Node], rule: Callable[[Node], Node | None]) -> list[
 
 
 def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """Rebuilds the graph with these nodes replaced. It does not look inside a replacement."""
     return _rebuild(roots, lambda _: None, replacements)
 
 

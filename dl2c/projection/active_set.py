@@ -1,4 +1,4 @@
-"""Solves linear programs of least distance by guessing which inequalities bind.
+"""Finds the nearest point within linear conditions, by guessing which inequalities bind.
 
 It works on the multipliers, with the equalities eliminated. So samples that share a matrix share
 all the work on it, and each factorises only the products of the rows that bind.
@@ -26,6 +26,8 @@ _MOST_GUESSES = 8
 
 @dataclass(frozen=True)
 class Elimination:
+    """The work on a program's matrix that does not depend on its offsets or its start."""
+
     inverse: Tensor  # the pseudo-inverse of the equalities
     reduced: Tensor  # the inequalities, within the plane of the equalities
     gram: Tensor  # their products with each other
@@ -72,6 +74,7 @@ class Elimination:
         return torch.cat([times(self.inverse.mT, left), forces], 1)
 
     def _multipliers(self, excess: Tensor) -> Tensor:
+        """Returns the inequalities' multipliers, given how far the start exceeds each."""
         forces = ahead = excess.relu()
         if not forces.any():
             return forces

@@ -32,11 +32,13 @@ class Slope(NamedTuple):
 
 
 class AffineTerms:
+    """Evaluates affine `roots`. `moving` has the nodes that depend on a variable."""
+
     def __init__(self, roots: Sequence[Node], moving: Container[Node]) -> None:
         self._roots, self._moving = roots, moving
         found = graph.walk(roots, lambda x: x not in moving or x.op in (ops.output, ops.local))
         self._nodes = [x for x in found if x in moving and x.op not in (ops.output, ops.local)]
-        # What the coefficients are made of, and what only the constants are.
+        # The fixed terms that the coefficients are made of. `addends` enter only the constants.
         self.factors = list(dict.fromkeys(x for n in self._nodes for x in self._factors_of(n)))
         read = [*roots, *(x for node in self._nodes for x in self._addends_of(node))]
         self.addends = list(dict.fromkeys(x for x in read if x not in moving))
@@ -44,7 +46,11 @@ class AffineTerms:
     def slopes(
         self, variables: Mapping[Node, Tensor], given: Mapping[Node, Tensor], lengths: Lengths
     ) -> list[Slope]:
-        """`variables` numbers the elements of each output and extra variable."""
+        """Returns each root's coefficients.
+
+        `variables` numbers the elements of each output and extra variable, and `given` has the
+        values of the factors.
+        """
         count = sum(x.numel() for x in variables.values())
         first = next(iter(variables.values()))
         found = {
@@ -69,7 +75,10 @@ class AffineTerms:
     def offsets(
         self, given: Mapping[Node, Tensor], lengths: Lengths, absolute: bool = False
     ) -> list[Tensor | None]:
-        """Returns each term at 0, with None for 0. With `absolute`, nothing in it cancels."""
+        """Returns each root's value where all variables are 0, or None if that is 0.
+
+        With `absolute`, it adds up magnitudes, so that nothing cancels.
+        """
         found = {x: v.abs() if absolute and x.dtype.is_float else v for x, v in given.items()}
         for node in self._nodes:
             if any(x in found for x in self._addends_of(node)):
@@ -170,11 +179,13 @@ def _summed(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def spread(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Broadcasts the axes after the batch to this shape."""
     if list(x.shape[1:]) == list(shape):
         return x
     return x[(slice(None), *[None] * (len(shape) + 1 - x.ndim))].expand(len(x), *shape)
 
 
 def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    """Concatenates tensors, and repeats those that all samples share."""
     (batch,) = torch.broadcast_shapes(*(x.shape[:1] for x in parts))
     return torch.cat([x.expand(batch, *x.shape[1:]) for x in parts], axis)

@@ -23,7 +23,7 @@ class Groups:
 
     @classmethod
     def of(cls, conditions: Conditions) -> "Groups | None":
-        """Finds them from the slopes, which must be the same in each call."""
+        """Returns the groups that the slopes describe, or None. The slopes must never change."""
         if conditions.cones or conditions.outputs != conditions.variables:
             return None
         wide = {i: x for i, x in enumerate(conditions.linear) if x.width != 1}
@@ -46,7 +46,10 @@ class Groups:
         return cls(table, is_whole, orders, totals[0] if totals else None)
 
     def project(self, conditions: Conditions, points: Tensor, strictly: bool) -> Tensor | None:
-        """Returns None if the offsets or the bounds of this call rule out the closed form."""
+        """Returns the nearest points, or None if this call's numbers rule out the closed form.
+
+        With `strictly`, neighbours in an ordering are kept apart.
+        """
         box, linear = conditions.box(), conditions.linear
         lower, upper = (x if x is None else self._grouped(x) for x in (box.lower, box.upper))
         if any(linear[i].offset.requires_grad or linear[i].offset.any() for i in self.orders):
@@ -80,9 +83,9 @@ class Groups:
         return (x.unflatten(1, self.places.shape) if self.is_whole else x[:, self.places]).double()
 
     def _nearest(self, values: Tensor, lower: Any, upper: Any, total: Tensor | None) -> Tensor:
-        """Returns the nearest ordered values within the bounds.
+        """Returns the nearest values that have the order, the bounds and the total.
 
-        Isotonic regression commutes with a shift and with a clamp.
+        Ordering them first is enough, since isotonic regression commutes with a shift and a clamp.
         """
         values = _isotonic(values) if self.orders else values
         is_bounded = lower is not None or upper is not None
@@ -94,7 +97,7 @@ class Groups:
 
 
 def is_ball(conditions: Conditions) -> bool:
-    """Whether the rule only bounds the distances of disjoint groups of outputs from centres."""
+    """Returns whether the rule only keeps disjoint groups of outputs near their centres."""
     if conditions.linear or len(conditions.cones) != 1:
         return False
     ((heads, tails),) = conditions.cones
@@ -105,7 +108,7 @@ def is_ball(conditions: Conditions) -> bool:
 
 
 def on_ball(conditions: Conditions, points: Tensor, room: float) -> Tensor:
-    """Shrinks each radius by `room` times what rounding can add to a distance."""
+    """Projects on the balls, each shrunk by `room` times what rounding can add to a distance."""
     ((heads, tails),) = conditions.cones
     places, signs = tails.slope.places[0, :, 0], tails.slope.weights[..., 0]
     layout = heads.offset.shape[1], len(places) // heads.offset.shape[1]
@@ -126,7 +129,7 @@ def on_ball(conditions: Conditions, points: Tensor, room: float) -> Tensor:
 
 
 def _has_unit_weights(rows: Rows) -> bool:
-    """Whether each row is a sum, for an equality, and otherwise the difference of two outputs."""
+    """Returns whether each equality is a plain sum, and each inequality a difference of two."""
     weights = rows.slope.weights
     if not rows.width or (weights.abs() != 1).any():
         return False
@@ -200,7 +203,7 @@ def _missing(shifted: Tensor, lower: Any, upper: Any, total: Tensor) -> tuple[Te
 
 
 def _shift_past_one_bound(values: Tensor, *box_and_total: Any) -> tuple[Tensor, Tensor]:
-    """Finds the shift that gives bounded values their total.
+    """Returns the shift that gives the total with bounds on one side, and the slope there.
 
     The sum is convex or concave in the shift, so the steps end once its slope repeats.
     """
@@ -214,7 +217,10 @@ def _shift_past_one_bound(values: Tensor, *box_and_total: Any) -> tuple[Tensor, 
 
 
 def _shift_between_bounds(values: Tensor, *box_and_total: Any) -> tuple[Tensor, Tensor]:
-    """Steps could go round in circles here, so every other one may halve a bracket instead."""
+    """Returns the shift that gives the total with bounds on both sides, and the slope there.
+
+    Newton's steps could cycle here, so some steps halve a bracket instead.
+    """
     lower, upper, total = box_and_total
     size = total.abs() + (values.abs() + values.clamp(lower, upper).abs()).sum(2, keepdim=True)
     low, high, shift = -2 * size, 2 * size, (total - values.sum(2, keepdim=True)) / values.shape[2]

@@ -13,10 +13,11 @@ NEVER_BINDS = -1e100  # the offset of an inequality that does not apply
 
 @dataclass(frozen=True)
 class ConeProgram:
-    """Finds the x whose first elements are nearest to `start`, given the rows `matrix x + offset`.
+    """The problem of finding the x whose first elements are nearest to `start`.
 
-    The first rows must be 0, and the next at most 0. In each cone after them, the first row plus
-    the norm of the others must be at most 0. The multipliers lie in the dual cones.
+    Its conditions are on the rows of `matrix x + offset`. The first rows must be 0, and the next at
+    most 0. In each cone after them, the first row plus the norm of the others must be at most 0.
+    The multipliers lie in the dual cones.
     """
 
     matrix: Tensor  # with a batch axis of length 1 if all samples share it
@@ -47,7 +48,7 @@ class ConeProgram:
         return rows
 
     def in_dual_cone(self, rows: Tensor) -> Tensor:
-        """Projects on the multipliers' cone, along axis 1. Of rows, that leaves the violation."""
+        """Projects on the multipliers' cone, along axis 1. For rows, this gives their violation."""
         equal, unequal, *cones = self.split(rows)
         parts = [equal, unequal.relu()]
         for cone in cones:
@@ -83,5 +84,6 @@ def factored(matrices: Tensor) -> Tensor:
 
 
 def solved(factors: Tensor, vectors: Tensor) -> Tensor:
+    """Solves each sample's linear system, given its Cholesky factor."""
     half = torch.linalg.solve_triangular(factors, vectors[..., None], upper=False)
     return torch.linalg.solve_triangular(factors.mT, half, upper=True)[..., 0]

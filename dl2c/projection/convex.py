@@ -97,7 +97,10 @@ class ConvexForm:
     def _limit(
         self, node: Node, sign: int, rest: Node | None, relation: str, guard: Node | None
     ) -> None:
-        """Adds `sign * node + rest <= 0`, with no extra variable where its pieces can be listed."""
+        """Adds `sign * node + rest <= 0`, or the same with another `relation`.
+
+        A maximum becomes a condition for each of its pieces, which needs no extra variable.
+        """
         self._classify(node)
         if node not in self._curved:
             self._add(Condition(relation, _plus(_signed(node, sign), rest), guard))
@@ -123,7 +126,7 @@ class ConvexForm:
     def _limit_reduction(
         self, node: Node, inner: Node, sign: int, rest: Node | None, rel: str, guard: Node | None
     ) -> None:
-        """`node` is the reduction `inner`, or a view of it."""
+        """Does the work of `_limit` where `node` is the reduction `inner`, or a view of it."""
         (x,), reduced = inner.args, inner["axes"]
         kept = [axis for axis in range(x.rank) if axis not in reduced]
         layout = range(inner.rank) if node is inner else node["axes"]
@@ -184,6 +187,7 @@ class ConvexForm:
             self.conditions.append(Condition(condition.relation, term, guard, vector))
 
     def _classify(self, root: Node) -> None:
+        """Notes which nodes under the root depend on a variable, and which are not affine."""
         for node in graph.walk([root], self._seen.__contains__):
             if node in self._seen:
                 continue
@@ -197,7 +201,7 @@ class ConvexForm:
                 self._curved.add(node)
 
     def _is_linear(self, node: Node) -> bool:
-        """Whether the op is linear in those of its operands that move."""
+        """Returns whether the op is linear in those of its operands that depend on a variable."""
         moves = [x in self.moving for x in node.args]
         if not node.dtype.is_float:
             return False
@@ -209,9 +213,9 @@ class ConvexForm:
 
 
 def with_tolerance(formula: Node, moving: set[Node], unit: Node, floor: Node) -> Node:
-    """Lets each equality miss by `unit` times the size of what it adds up.
+    """Returns the formula with each equality allowed to miss by a share of its terms' sizes.
 
-    The size of each output counts as `floor` more than it is.
+    That share is `unit`. The size of each output counts as `floor` more than it is.
     """
     sized: dict[Node, Node] = {}
 
@@ -237,6 +241,7 @@ def with_tolerance(formula: Node, moving: set[Node], unit: Node, floor: Node) ->
 
 
 def _pieces(node: Node) -> list[Node]:
+    """Returns the terms of which an elementwise op takes the largest or the least."""
     if node.op is ops.abs_:
         return [node.args[0], ops.neg(node.args[0])]
     return [node.args[0], ops.constant(0, REAL)] if node.op is ops.relu else list(node.args)

@@ -25,13 +25,15 @@ from dl2c.projection.rows import Conditions, Proposal, Rows
 MOST_VARIABLES, MOST_COEFFICIENTS = 4096, 2**24
 _SLICE = 2**24  # elements of the matrices of the samples that are solved together
 _MOST_PRODUCTS = 512  # inequalities whose products are worth keeping, however few the outputs
-# The margins of each try, in roundings. Later tries also drop those that cannot fit.
+# How far each try moves the inequalities inward, in rounding errors. Later tries leave out the
+# margins of rows that have no room for one.
 _ROOMS = (1, 1, 16, 256, 0)
 _ROUNDINGS = 24  # ways to round a point where the inequalities leave no room
 _SMALLEST = 10 * ACCURACY  # as a share of a sample's largest output, less than this counts as 0
 
 
 def fits(conditions: Conditions) -> bool:
+    """Returns whether the conditions are small enough for a dense matrix."""
     blocks = [*conditions.linear, *(rows for cone in conditions.cones for rows in cone)]
     count = sum(rows.slope.places.shape[1] for rows in blocks)
     variables = conditions.variables
@@ -48,6 +50,8 @@ class _Matrix:
 
 
 class GeneralProjection:
+    """Solves the conditions as a `ConeProgram`, with wider margins until the rule accepts."""
+
     def __init__(self, conditions: Conditions) -> None:
         self._conditions = conditions
         self._linear = sorted(conditions.linear, key=lambda rows: rows.relation != "=")
@@ -115,7 +119,7 @@ class GeneralProjection:
         return joined(parts, 1)
 
     def _over_cones(self, values: Tensor, reduce: Any) -> Tensor:
-        """Gives all the rows of a cone one value."""
+        """Reduces the values of each cone's rows to one, and gives that to all of them."""
         equal, unequal, *cones = self._layout.split(values)
         cones = [reduce(x, 2, keepdim=True).expand_as(x).flatten(1) for x in cones]
         return torch.cat([equal, unequal, *cones], 1)
@@ -136,7 +140,10 @@ class GeneralProjection:
         return _Matrix(matrix / lengths[..., None], lengths, is_usable)
 
     def _program(self, points: Tensor) -> tuple[ConeProgram, Tensor, Tensor, Tensor]:
-        """Also returns the sizes of the offsets, each sample's scale, and the outputs it reads."""
+        """Returns the scaled program that starts from these points, and three more tensors.
+
+        They are the sizes of its offsets, each sample's scale, and flags for the outputs it reads.
+        """
         matrix, lengths = self._matrix.values, self._matrix.lengths
         equalities, outputs = self._layout.equalities, self._conditions.outputs
         offset = self._stacked(lambda rows: rows.offset)
@@ -170,6 +177,7 @@ class GeneralProjection:
         return self._stacked(lambda rows: torch.full_like(rows.offset[:1], test(rows))).bool()
 
     def _is_in_box(self) -> Tensor:
+        """Flags the linear rows that bound a single variable."""
         flags = self._rows_that(lambda rows: rows.width == 1)
         flags[:, self._layout.equalities + self._layout.inequalities :] = False
         return flags

@@ -68,7 +68,7 @@ def solve(program: ConeProgram) -> tuple[Tensor, Tensor]:
 def adjoint(
     program: ConeProgram, points: Tensor, multipliers: Tensor, gradient: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Runs the same method on the program linearised at its solution, from this gradient."""
+    """Works as `Elimination.adjoint` does, on the program linearised at its solution."""
     weights, penalty = _weights(program), points.new_full((1, 1), 1e6)
     pushed = multipliers + penalty * program.rows_at(points)
     factors = _hessian(program, pushed, penalty)
@@ -92,7 +92,7 @@ def _weights(program: ConeProgram) -> Tensor:
 
 
 def _hessian(program: ConeProgram, pushed: Tensor, penalty: Tensor) -> Tensor:
-    """Returns its Cholesky factors."""
+    """Returns the Cholesky factors of the augmented Lagrangian's Hessian."""
     matrix = program.matrix.expand(len(pushed), -1, -1)
     hessian = (matrix.mT @ _derivative(program, pushed, matrix)).mul_(penalty[..., None])
     hessian.diagonal(dim1=1, dim2=2).add_(_weights(program))

@@ -37,18 +37,20 @@ class FixedTerms:
 
 @dataclass(frozen=True)
 class CompiledRule:
+    """All that a projection needs of one rule."""
+
     name: str
     backend: str
     signature: rt.Signature
-    sizes: Sequence[str]  # the named ones
-    calls: rt.Plan
+    sizes: Sequence[str]  # the names of the sizes that a call gives
+    calls: rt.Plan  # runs the models
     outputs: Mapping[Node, tuple[str, str]]  # the key in the env, and the key in the result
     form: ConvexForm
     terms: AffineTerms  # of the conditions, and then of their vectors
-    factors: FixedTerms
-    addends: FixedTerms  # and guards
+    factors: FixedTerms  # the terms that the coefficients are made of
+    addends: FixedTerms  # the terms that only the constants are made of, and the guards
     verdict: rt.Plan  # gives `#satisfied`
-    compares_elements: bool  # each comparison has bare outputs on one side, so nothing rounds
+    compares_elements: bool  # whether comparisons read the outputs as they are, so nothing rounds
 
 
 def compile_rule(source: Source, name: str, options: Mapping[str, Any]) -> CompiledRule:
@@ -63,6 +65,7 @@ def compile_rule(source: Source, name: str, options: Mapping[str, Any]) -> Compi
 
 
 def _plain_sums(node: Node) -> Node | None:
+    """Rewrites a running sum as masked sums, whose coefficients `affine.py` can work out."""
     is_running = node.op in (ops.short_cumsum, ops.long_cumsum)
     return ops.masked_sums(node.args[0], **node.attrs) if is_running else None
 
@@ -134,6 +137,7 @@ class _ProjectionWriter(PlanBuilder):
         )
 
     def _fixed(self, name: str, nodes: Sequence[Node]) -> FixedTerms:
+        """Plans the terms that read no output."""
         keys = {node: f"#{name}{place}" for place, node in enumerate(nodes)}
         # A stage takes its precision from its operands, so each gets one like the outputs.
         results = {key: node for node, key in keys.items()} | {"#precision": self._tolerance}
@@ -170,4 +174,5 @@ def _reads_output(node: Node) -> bool:
 
 
 def _is_bare(node: Node) -> bool:
+    """Returns whether the node is an output, or only moves an output's elements."""
     return node.op is ops.output or (node.op in ops.MOVES and _is_bare(node.args[0]))

@@ -26,7 +26,10 @@ _TOLERANCES = {torch.float32: 2.0**-20, torch.float64: 1e-10}
 
 @dataclass(slots=True, repr=False)
 class Projection:
-    """`values` has the outputs by key. A sample that is not `satisfied` keeps the model's own."""
+    """What `project` found. `values` has the outputs by key.
+
+    A sample that is not `satisfied` keeps the model's own outputs.
+    """
 
     values: dict[str, Tensor]
     satisfied: Tensor
@@ -82,6 +85,7 @@ class Projector:
     def _nearest(
         self, conditions: Conditions, points: Tensor, verdict: Callable[..., Tensor]
     ) -> tuple[Tensor, Tensor]:
+        """Returns the first proposal that the rule accepts for each sample, and where one was."""
         if conditions.is_box and self._rule.compares_elements:  # then a clamp is exact
             clamped = conditions.box().clamp(points)
             satisfied = verdict(clamped)

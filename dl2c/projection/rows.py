@@ -51,7 +51,7 @@ class OutputBounds:
 
     @cached_property
     def _numbers(self) -> list[Any] | None:
-        """The bounds as plain numbers if they are such, since torch clamps faster between those."""
+        """The bounds as two numbers if all outputs share them, since torch clamps faster so."""
         ends = [x for x in (self.lower, self.upper) if x is not None]
         if any(x.requires_grad or len(x) > 1 or not x.numel() or x.min() != x.max() for x in ends):
             return None
@@ -60,10 +60,11 @@ class OutputBounds:
 
 @dataclass
 class Conditions:
-    """The variables are the outputs and then the extra variables."""
+    """The conditions of one call. Their variables are the outputs and then the extra variables."""
 
     linear: Sequence[Rows]
-    cones: Sequence[tuple[Rows, Rows]]  # each first row plus the norm of its share of the second
+    # In each pair, a row of the first plus the norm of its run of rows of the second is at most 0.
+    cones: Sequence[tuple[Rows, Rows]]
     outputs: int
     variables: int
     dtype: torch.dtype
@@ -72,6 +73,7 @@ class Conditions:
     _boxes: dict[float, OutputBounds] = field(default_factory=dict)
 
     def remembered(self, name: str, compute: Callable[[], Any]) -> Any:
+        """Returns `compute()`, which is cached for as long as the slopes stay the same."""
         if self.of_slopes is None:
             return compute()
         if name not in self.of_slopes:

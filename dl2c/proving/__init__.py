@@ -1,4 +1,10 @@
-"""Proofs, by bounds and by branch and bound. docs/proofs.md has the method and its assumptions."""
+"""Proofs, by bounds and by branch and bound. docs/proofs.md has the method and its assumptions.
+
+These files define the terms that the package uses: `claims.py` a *claim*, `gates.py` a *gap*,
+`frontier.py` a *branch*, `narrowing.py` *narrowing*, `tuning.py` a *knob* and a *pull*,
+`bounding/quantities.py` a *quantity*, a *lane* and a *row*, `bounding/exact_values.py` a *level*,
+and `dl2c/nominal_work.py` *work*.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -27,12 +33,12 @@ def bound(
 ) -> Proof:
     """Works as `prove` does, but searches only from the points that its bounds suggest.
 
-    It stops after `seconds`, or before it has done more than `work`. That is counted, not timed, in
-    seconds of a nominal processor, and `Proof.work` says how much was used. A step that would pass
-    the budget is not begun, so a model that is far too large costs only its tracing.
+    It stops after `seconds`, or before its counted work would pass `work`. `Proof.work` says how
+    much it used. A step that would pass the budget is not begun, so a model that is far too large
+    costs only its tracing. The budget grows by the work of evaluating the rule at `points` points,
+    which is known only once the models are traced.
 
-    The work of evaluating the rule at that many `points` is added to `work`, once it is known.
-    If it `is_brief`, it ends after one pass of linear bounds, unless few elements are searched.
+    If `is_brief` is set, it ends after one pass of linear bounds, unless few elements are searched.
     """
     prover: Prover = constraint.extension("proving")
     return prover.prove(

@@ -17,23 +17,29 @@ from dl2c.proving.claims import Claim
 from dl2c.proving.frontier import Branches, Frontier
 from dl2c.proving.goal import Goal
 from dl2c.proving.input_splits import Enumeration, InputSplits, free_sides
-from dl2c.proving.narrowing import RowBounder, plainly
+from dl2c.proving.narrowing import RowBounder, untuned_bound
 from dl2c.proving.neuron_splits import NeuronSplits
 from dl2c.proving.tracing import computed
 from dl2c_runtime.env import Env
 
-FEW_ELEMENTS = 16  # searched ones, up to which their box is split, and not the neurons
-MOST_BYTES = 2**31  # of open branches
-_CPU_BATCH, _DEVICE_BATCH = 512, 16384  # branches
-_CPU_ELEMENTS, _DEVICE_ELEMENTS = 2**21, 2**26  # in all the quantities of a batch
-_QUICKLY_LISTED, _MOST_LISTED = 2**12, 2**21  # branches of an enumeration
-_FIRST_QUOTA, _QUOTA_GROWTH = 64, 16  # branches for each sample
-_END_OF_ROUND = -1.0  # in place of a cost
+FEW_ELEMENTS = 16  # with at most this many searched elements, boxes are split instead of neurons
+MOST_BYTES = 2**31  # that the open branches may hold
+_CPU_BATCH, _DEVICE_BATCH = 512, 16384  # the most branches in one step
+# The most elements in all the quantities of one step.
+_CPU_ELEMENTS, _DEVICE_ELEMENTS = 2**21, 2**26
+# The branches that an enumeration gets for each sample: before bounds are tried, and when the
+# models turn out to have none.
+_QUICKLY_LISTED, _MOST_LISTED = 2**12, 2**21
+_FIRST_QUOTA, _QUOTA_GROWTH = 64, 16  # branches for each sample in round 0, and their factor
+_END_OF_ROUND = -1.0  # a claim yields this in place of a cost, to let the next claim work
+# The work of setting up a claim, and the multiplications that any evaluation is taken to cost.
 _SETUP_SECONDS, _LEAST_COST = 0.01, 10_000
 
 
 class Splits(Protocol):
-    most: int  # branches in one step
+    """A way to branch. `roots` gives the samples' first branches, and `step` advances a batch."""
+
+    most: int  # the most branches that one step takes
 
     def roots(self, samples: Tensor) -> Work[Outcome]: ...
 
@@ -41,7 +47,7 @@ class Splits(Protocol):
 
 
 class Attempt:
-    """Call `work`, and go through it for as long as there is time. The fields are always valid."""
+    """A proof in progress. Iterate over `work()` while there is time, and read it at any pause."""
 
     def __init__(
         self,
@@ -50,21 +56,22 @@ class Attempt:
         likes: Mapping[str, Tensor],
         is_brief: bool = False,
     ) -> None:
-        """The env holds the bindings, and `likes` any one point of each variable.
+        """The env holds the bindings. `likes` has any point of each variable, to give its shape.
 
-        If it `is_brief`, a claim with many searched elements gets no tuning and no branches.
+        If `is_brief` is set, a claim with many searched elements gets no tuning and no branches.
         """
         self._claims, self._env, self._likes, self._is_brief = claims, env, likes, is_brief
         self._closed = torch.zeros(len(claims), env.batch, dtype=torch.bool, device=env.device)
         # The driver clears a sample's flag when it is refuted, and the prover when it gives up.
         self.is_wanted = torch.ones(env.batch, dtype=torch.bool, device=env.device)
-        self.reasons: dict[str, Tensor] = {}  # with the samples that were given up for each
-        # Where to search: samples, a point of some variables for each, and their bounds.
+        self.reasons: dict[str, Tensor] = {}  # the samples that were given up, by the reason
+        # Where a search should look: some samples, a point for each by variable, and the bound on
+        # the formula's gap there. The bound is infinite where the claim is known to fail.
         self.suspects: tuple[Tensor, dict[str, Tensor], Tensor] | None = None
-        self.branches = 0  # that have been bounded
-        self.closed_share = 0.0  # the sum of the shares of the branches that were closed
-        self.can_suggest = True  # a start for every variable
-        self.seconds_a_point = SECONDS_A_PRODUCT * _LEAST_COST  # of one evaluation of the claims
+        self.branches = 0  # how many have been bounded
+        self.closed_share = 0.0  # a measure of progress, to which each whole domain adds 1
+        self.can_suggest = True  # whether the suspects have a point for every variable
+        self.seconds_a_point = SECONDS_A_PRODUCT * _LEAST_COST  # the work of one evaluation
 
     @property
     def proved(self) -> Tensor:
@@ -73,7 +80,7 @@ class Attempt:
     def work(self) -> Work[None]:
         """Yields the cost of each piece of the proof before doing it.
 
-        The driver's own gradient mode comes back whenever the work pauses.
+        The pieces run with no gradients, and the caller's own mode comes back at each pause.
         """
         steps = self._in_turn()
         while True:
@@ -99,6 +106,7 @@ class Attempt:
                     return
 
     def _open(self, place: int) -> Tensor:
+        """Returns the samples that still need a proof of the claim at this place."""
         return (self.is_wanted & ~self._closed[place]).nonzero()[:, 0]
 
     def _give_up(self, reason: str, samples: Tensor) -> None:
@@ -109,6 +117,7 @@ class Attempt:
             ).unique()
 
     def _rounds(self, place: int, claim: Claim) -> Work[None]:
+        """Proves one claim, and yields `_END_OF_ROUND` after each round."""
         if not len(self._open(place)):
             return
         if not claim.variables:
@@ -121,14 +130,19 @@ class Attempt:
             yield from self._with_bounds(place, bounder)
 
     def _prepared(self, place: int, goal: Goal) -> Work[Bounder | None]:
-        """Lists small domains, and traces the claim if that leaves any sample open."""
+        """Enumerates a small discrete domain, and traces the claim if any sample is left open.
+
+        Returns None if no sample needs bounds.
+        """
         lower, upper = goal.domain.box
         self.can_suggest &= not any(member.follows for member in goal.domain.members)
-        is_open = ~(upper - lower < torch.inf).all(1) & ~(lower > upper).any(1)
-        self._give_up("the region of a searched variable has an open side", is_open.nonzero()[:, 0])
+        is_endless = ~(upper - lower < torch.inf).all(1) & ~(lower > upper).any(1)
+        self._give_up(
+            "the region of a searched variable has an open side", is_endless.nonzero()[:, 0]
+        )
         free = (lower < upper)[self.is_wanted].any(0)
         can_list = free.sum() <= 64 and not (free & ~goal.domain.is_discrete).any()
-        listing = Enumeration(goal, _limits(self._env.device)[0])
+        listing = Enumeration(goal, _batch_limits(self._env.device)[0])
         if can_list:
             yield from self._round(place, goal, listing, _QUICKLY_LISTED)
         if not len(self._open(place)):
@@ -145,7 +159,8 @@ class Attempt:
         return Bounder(goal, samples)
 
     def _with_bounds(self, place: int, bounder: Bounder) -> Work[None]:
-        goal, (most_branches, most_elements) = bounder.goal, _limits(self._env.device)
+        """Tries one pass of bounds, and then rounds of branching with a growing quota."""
+        goal, (most_branches, most_elements) = bounder.goal, _batch_limits(self._env.device)
         moving = goal.computation.levels[Level.SEARCHED]
         layers = (x for x in moving if isinstance(x, Affine) and x.weights)
         self.seconds_a_point = SECONDS_A_PRODUCT * (_LEAST_COST + sum(x.cost for x in layers))
@@ -157,7 +172,7 @@ class Attempt:
             yield from self._in_one_pass(place, bounder, most, None)
         if self._is_brief and not has_few:
             if any(x.mixing > 1 and not x.is_opaque for x in bounder.narrowed):
-                yield from self._in_one_pass(place, bounder, max(1, most // 8), plainly)
+                yield from self._in_one_pass(place, bounder, max(1, most // 8), untuned_bound)
             return
         for number in itertools.count():
             if not len(self._open(place)):
@@ -183,9 +198,9 @@ class Attempt:
         for samples in self._open(place).split(max(1, splits.most // 8)):
             samples = samples[self.is_wanted[samples]]
             frontier, spent = Frontier(), torch.zeros_like(self.is_wanted, dtype=torch.int64)
-            # How many branches of each sample are open. One that is dropped still counts.
+            # `pending` counts each sample's open branches. A branch that is dropped for lack of
+            # quota still counts, so its sample is not proved.
             pending, taken, share = torch.ones_like(spent), samples, float(len(samples))
-            pending[samples] = 1
             outcome = yield from splits.roots(samples)
             while True:
                 for reason, own in outcome.given_up.items():
@@ -196,7 +211,7 @@ class Attempt:
                 )
                 self._closed[place] |= (pending == 0) & self.is_wanted
                 self.closed_share += share - float(children.share.sum())
-                self._note(goal, outcome)
+                self._keep_suspects(goal, outcome)
                 frontier.push(children)
                 if frontier.bytes > MOST_BYTES:
                     self._give_up("its proof needs too much memory", pending.argmax()[None])
@@ -209,6 +224,7 @@ class Attempt:
                 outcome = yield from splits.step(branches)
 
     def _next(self, frontier: Frontier, most: int, has_quota: Tensor) -> Branches | None:
+        """Pops the next batch, and drops the branches of samples that are out of the round."""
         while frontier:
             branches = frontier.pop(most)
             is_kept = (self.is_wanted & has_quota)[branches.owners]
@@ -216,8 +232,8 @@ class Attempt:
                 return branches if is_kept.all() else branches.take(is_kept)
         return None
 
-    def _note(self, goal: Goal, outcome: Outcome) -> None:
-        """Keeps a point at which the claim is known to fail, until it has been searched."""
+    def _keep_suspects(self, goal: Goal, outcome: Outcome) -> None:
+        """Replaces the suspects with the outcome's, but keeps those that are known to fail."""
         if outcome.suspects and len(outcome.suspects[0]):
             owners, points, bounds = outcome.suspects
             new = owners, goal.domain.points(points), bounds.double()
@@ -234,7 +250,8 @@ class Attempt:
             self.suspects = new
 
 
-def _limits(device: torch.device) -> tuple[int, int]:
+def _batch_limits(device: torch.device) -> tuple[int, int]:
+    """Returns the most branches in one step, and the most elements in its quantities."""
     is_cpu = device.type == "cpu"
     return (_CPU_BATCH, _CPU_ELEMENTS) if is_cpu else (_DEVICE_BATCH, _DEVICE_ELEMENTS)
 

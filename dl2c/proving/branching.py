@@ -20,8 +20,8 @@ from dl2c_runtime.regions.box import Box
 from dl2c_runtime.regions.region import Region
 from dl2c_runtime.regions.union import Union
 
-_MOST_UNION_ENDS = 2**24
-_SETS_OF_ROWS = 8  # of the usual largest size, that the rows for the gaps may fill
+_MOST_UNION_ENDS = 2**24  # numbers in the unions' tables, beyond which a union stays one branch
+_SETS_OF_ROWS = 8  # the rows for the gaps may take this many times `Computation.most_rows`
 
 
 @dataclass
@@ -44,7 +44,7 @@ class GapRows(NamedTuple):
 
 
 def roots_of(domain: Domain, samples: Tensor, dtype: torch.dtype, sizes: Sequence[int]) -> Branches:
-    """Returns the branches that a proof starts from.
+    """Returns one branch for each sample, which covers its whole box and knows no bounds yet.
 
     `sizes` are the numbers of gaps, of narrowed elements and of elements with a knob.
     """
@@ -91,7 +91,7 @@ def within_domain(domain: Domain, branches: Branches) -> Branches:
 
 
 def halved(branches: Branches, axes: Tensor, is_discrete: Tensor) -> Branches:
-    """Cuts each box in two across its axis."""
+    """Cuts each box in two across its axis. On a discrete axis, the halves share no value."""
     twins, axes = branches.doubled(), axes[:, None]
     lower, upper = (end.gather(1, axes) for end in branches.box)
     middle = torch.minimum(lower / 2 + upper / 2, torch.nextafter(upper, lower))
@@ -100,12 +100,15 @@ def halved(branches: Branches, axes: Tensor, is_discrete: Tensor) -> Branches:
     return twins
 
 
-def side_by_side(quantities: Sequence[Quantity], rows: Tensor) -> dict[Quantity, Tensor]:
+def by_quantity(quantities: Sequence[Quantity], rows: Tensor) -> dict[Quantity, Tensor]:
+    """Splits the columns among the quantities, and returns each one's part as a view."""
     parts = rows.split([x.size for x in quantities], 1) if quantities else ()
     return dict(zip(quantities, parts, strict=True))
 
 
 class Bounder:
+    """Bounds batches of one goal's branches. `samples` bounds all that no variable changes."""
+
     def __init__(self, goal: Goal, samples: Relaxation) -> None:
         self.goal, self._samples, self.arithmetic = goal, samples, samples.arithmetic
         self.narrowed = [x for x in goal.computation.narrowed if x.level is Level.SEARCHED]
@@ -115,6 +118,7 @@ class Bounder:
         self.most_branches = _SETS_OF_ROWS * most // self.most_rows
 
     def roots(self, samples: Tensor, tuned: int = 0) -> Branches:
+        """Returns the samples' first branches, each with room for `tuned` knobs."""
         sizes = self.goal.gaps.size, sum(x.size for x in self.narrowed), tuned
         roots = roots_of(self.goal.domain, samples, self.arithmetic.dtype, sizes)
         return _by_alternative(self.goal.domain, roots)
@@ -122,7 +126,10 @@ class Bounder:
     def relaxed(
         self, branches: Branches, bounder: RowBounder | None, shares: Tensor | None = None
     ) -> Work[Relaxation]:
-        """Bounds every quantity. The branches keep what is learnt, the gaps' intervals included."""
+        """Bounds every quantity over the branches' boxes, and writes tighter bounds into them.
+
+        `bounder` and `shares` are as in `bound_in_turn`.
+        """
         goal, at = self.goal, self._samples.child(branches.owners)
         assert goal.computation.source
         lower, upper = (self.arithmetic.enclosing(end) for end in branches.box)
@@ -130,9 +137,9 @@ class Bounder:
         branches.ceilings = self.arithmetic.enclosing(branches.ceilings).upper
         branches.gaps = self.arithmetic.enclosing(branches.gaps).upper
         at.bounds[goal.computation.source] = Box(lower.lower, upper.upper)
-        at.shape = goal.domain.take(branches.owners, branches.box) if goal.domain.balls else None
+        at.balls = goal.domain.take(branches.owners, branches.box) if goal.domain.balls else None
         floors, ceilings = (
-            side_by_side(self.narrowed, x) for x in (branches.floors, branches.ceilings)
+            by_quantity(self.narrowed, x) for x in (branches.floors, branches.ceilings)
         )
         known = {x: Box(floors[x], ceilings[x]) for x in self.narrowed}
         yield from bound_in_turn(at, known, bounder, shares)
@@ -166,6 +173,7 @@ class Bounder:
         )
 
     def learn(self, branches: Branches, places: Tensor, is_real: Tensor, values: Tensor) -> None:
+        """Lowers the branches' gaps at `places` to these upper bounds, where they are tighter."""
         values = self.goal.tested(values, places).where(is_real, torch.inf)
         branches.gaps = branches.gaps.scatter_reduce(1, places, values, "amin")
 
@@ -176,4 +184,5 @@ class Bounder:
         return distance.where(is_real & (own > 0), torch.inf).argmin(1)
 
     def is_open(self, branches: Branches) -> Tensor:
+        """Flags the branches whose bounds do not yet make the formula true."""
         return self.goal.gates(branches.gaps) > 0

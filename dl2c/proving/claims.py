@@ -1,4 +1,8 @@
-"""Splits a rule into claims that can be proved apart, and compiles what their proofs run."""
+"""Splits a rule into claims, and compiles what their proofs run.
+
+A *claim* is a group of the rule's conjuncts that shares no searched variable with the others, so it
+can be proved by itself. An *atom* is a comparison or a bool tensor in a claim's formula.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -25,20 +29,26 @@ class Results:
 
     plan: rt.Plan
     keys: Sequence[str]
-    reads: Sequence[str]  # the values that differ between samples or points
+    reads: Sequence[str]  # the keys of its inputs that differ between samples or points
 
 
 @dataclass(frozen=True)
 class OuterRegion:
-    """Where a variable may lie. `parts` names its results as a variable's `domain` does."""
+    """A plan for outer bounds on where a variable may lie, with facts about how they round.
+
+    `parts` has the name of each result, as `SearchedVariable.domain` spells it.
+    """
 
     variable: SearchedVariable
     parts: Sequence[str]
     results: Results
-    strict_ends: Sequence[bool]  # whether reals may lie beyond its last floats, on each side
+    # For the lower and the upper end: whether the region also holds reals beyond its last float.
+    strict_ends: Sequence[bool]
     has_strict_tables: bool  # the same for the ends of its levels and unions
-    only_shifts: bool  # exact values, as `x + eps` does
-    is_decimal: bool  # so even an element that is left with one float stands for more reals
+    only_shifts: bool  # whether the ends only add up exact values, as `x + eps` does
+    # Whether the ends were rounded from decimals. An element that is left with one float then
+    # stands for other reals too.
+    is_decimal: bool
 
 
 class _Builder(PlanBuilder):
@@ -54,7 +64,7 @@ class _Builder(PlanBuilder):
 
 
 def _as_nan_test(node: Node) -> Node | None:
-    """`a < b or b <= a` says only that neither is NaN, which bounds can tell even near a tie."""
+    """Rewrites `a < b or b <= a` as "neither is NaN", which bounds can show even near a tie."""
     if node.op is not ops.either or {x.op for x in node.args} != {ops.lt, ops.le}:
         return None
     first, second = (x.args for x in node.args)
@@ -83,6 +93,7 @@ class Claim:
 
     @cached_property
     def verdict(self) -> Results:
+        """The plan that says, for each sample, whether the claim holds at one point."""
         return self.results("holds", [ops.broadcast_to(verdict(self.formula), (), batched=True)])
 
     @cached_property
@@ -106,10 +117,12 @@ class Claim:
         return found
 
     def results(self, name: str, nodes: Sequence[Node]) -> Results:
+        """Compiles a plan that computes these nodes, under keys that start with `name`."""
         return _Builder(self._spec, self._rule).results(name, nodes)
 
 
 def claims_of(source: Source, name: str, options: Mapping[str, Any]) -> list[Claim]:
+    """Compiles the named rule, and groups its conjuncts by the searches that they read."""
     settings = replace(compiler.Settings(**options), logic=None, overrides=True, only=name)
     spec = compiler.optimise(source, settings, until="expand-linf")
     rule = spec.rules[0].transform(graph.merged)
@@ -156,7 +169,7 @@ def _atoms_of(formula: Node) -> list[Node]:
 
 
 def connected(node: Node) -> Sequence[Node]:
-    """The formulas and bool tensors that a connective joins. An atom has none."""
+    """Returns the formulas and bool tensors that a connective joins, and nothing for an atom."""
     if node.dtype is BOOL:
         if node.op is ops.crisp:
             return node.args

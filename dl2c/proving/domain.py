@@ -19,7 +19,11 @@ from dl2c_runtime.regions.region import Region, Restriction
 
 @dataclass(frozen=True)
 class Member:
-    """One variable. If it follows others, its elements are shares of the way between its ends."""
+    """One searched variable, whose elements are the columns `places` of the domain's box.
+
+    A variable `follows` others if its ends depend on them. Its columns then run from 0 to 1, and
+    say how far each element lies between its ends.
+    """
 
     key: str
     places: slice
@@ -37,6 +41,7 @@ class Domain:
     box: Box
 
     def take(self, lanes: Tensor, box: Box | None = None) -> "Domain":
+        """Returns the domain of these lanes. `box`, if given, replaces their boxes."""
         members = [
             replace(x, restrictions=tuple(own.take(lanes) for own in x.restrictions))
             for x in self.members
@@ -48,9 +53,7 @@ class Domain:
         return any(x.restrictions for x in self.members)
 
     def narrowed(self) -> tuple[Box, Tensor]:
-        """Returns a box that holds all the points that the restrictions leave, and where none is
-        left.
-        """
+        """Returns the box shrunk to the restrictions, and flags the lanes with no point left."""
         regions = [self._region(member) for member in self.members]
         is_inhabited = torch.stack([region.inhabited() for region in regions]).all(0)
         ends = zip(*(region.box for region in regions), strict=True)
@@ -58,13 +61,13 @@ class Domain:
 
     @cached_property
     def is_discrete(self) -> Tensor:
-        """For each element, whether it takes separate values in some lane."""
+        """For each element, whether some lane allows only separate values, such as integers."""
         regions = [self._region(member) for member in self.members]
         grains = [torch.zeros_like(x.box.lower) if x.grain is None else x.grain for x in regions]
         return (torch.cat(grains, 1) > 0).any(0)
 
     def points(self, rows: Tensor) -> dict[str, Tensor]:
-        """Returns the variables by key. Those that follow others are left out."""
+        """Splits flat points into the variables, by key. Those that follow others are left out."""
         own = (x for x in self.members if not x.follows)
         return {x.key: rows[:, x.places].to(x.dtype).reshape(len(rows), *x.shape) for x in own}
 
@@ -75,8 +78,9 @@ class Domain:
         ]
 
     def gain(self, slopes: Tensor, box: Box, arithmetic: Arithmetic) -> tuple[Tensor, Tensor]:
-        """Returns how far the balls keep each row below its top in the box, and where it then
-        peaks.
+        """Returns how much lower each row's maximum is within the balls than in the whole box.
+
+        The second result is a point near that maximum.
         """
         centre, radius = halves(box)
         top = torch.addcmul(centre[:, None], slopes.sign(), radius[:, None])
@@ -96,9 +100,10 @@ class Domain:
 def _gain_in_ball(
     slopes: Tensor, corner: Tensor, box: Box, ball: Ball, arithmetic: Arithmetic
 ) -> tuple[Tensor, Tensor]:
-    """Returns how far one ball keeps each row below its top in the box.
+    """Computes `Domain.gain` for one ball. `corner` is where each row peaks in the box.
 
-    Any part of the slopes may be bounded in the ball, and the rest in the box.
+    It is sound to bound any part of the slopes in the ball and the rest in the box, so the choice
+    of `part` affects only how tight the result is.
     """
     centre, radius = ball.centre[:, None].to(slopes.dtype), ball.radius[:, None].to(slopes.dtype)
     sizes, room = slopes.abs(), (corner - centre) * slopes.sign()

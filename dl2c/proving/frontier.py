@@ -1,4 +1,8 @@
-"""The boxes that a proof still has to close."""
+"""The branches that a proof still has to close.
+
+A *branch* is a part of one sample's domain: a box, with any bounds on neurons that splits have
+added. It is *closed* once its bounds make the formula true, and *open* until then.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -11,17 +15,18 @@ from dl2c_runtime.regions.box import Box
 
 @dataclass
 class Branches:
-    """Parts of the domains of some samples. Each tensor has a row for each part."""
+    """A batch of branches. The first axis of each tensor has an entry for each branch."""
 
-    owners: Tensor  # its sample
-    share: Tensor  # of its sample's whole tree
+    owners: Tensor  # the sample that each belongs to
+    share: Tensor  # its part of that sample's domain, which each split halves
     lower: Tensor
     upper: Tensor
-    gaps: Tensor  # what is known, as values for the gates
-    # The bounds of the quantities that are narrowed, side by side.
+    gaps: Tensor  # the least upper bounds found so far, as `Goal.tested` gives them
+    # The lower and upper bounds of the quantities that are narrowed, side by side.
     floors: Tensor
     ceilings: Tensor
-    # For each element of each activation, if neurons are split. See `Tuning`.
+    # These have a column for each element of each activation, if neurons are split. `tuning.py`
+    # explains them.
     pulls: Tensor
     knobs: Tensor
 
@@ -56,7 +61,7 @@ class Branches:
 
 
 class Frontier:
-    """The newest branches come first, so that it holds at most one batch for each level."""
+    """A stack of open branches. Taking the newest first keeps about one batch for each depth."""
 
     def __init__(self) -> None:
         self._stack: list[Branches] = []

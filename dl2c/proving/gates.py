@@ -1,7 +1,9 @@
 """A claim's formula, as gates over one vector of gaps.
 
-A *gap* is a number that is at most 0 where its atom holds. So a conjunction's gap is the largest of
-its parts' gaps, and a disjunction's the least. Upper bounds on the atoms' gaps bound the formula's.
+A *gap* is a number that is at most 0 where its atom holds, such as `a - b` for `a <= b`. So a
+conjunction's gap is the largest of its parts' gaps, and a disjunction's the least. Upper bounds on
+the atoms' gaps bound the formula's. A *gate* is one conjunction or disjunction, and each gap and
+each gate has a numbered *slot* for its value.
 """
 
 from collections import defaultdict
@@ -25,7 +27,12 @@ _TRUE, _FALSE = 0, 1  # the first two slots; the gaps follow, and then the gates
 
 
 class Gap(NamedTuple):
-    """For a comparison, one side minus the other. For a bool, whether it is false, or true."""
+    """The gap of one atom, with a value for each of its elements.
+
+    For a comparison, it is the first side minus the second. For a bool, it is 1 where that is false
+    and 0 elsewhere. `is_reversed` swaps the sides or negates the bool. A strict gap must be below
+    0.
+    """
 
     atom: Node
     is_reversed: bool
@@ -41,6 +48,8 @@ class _Row(NamedTuple):
 
 
 class Gates:
+    """Call it with bounds on the gaps, along the last axis, for a bound on the formula's gap."""
+
     def __init__(
         self, formula: Node, sized: Callable[[Shape], tuple[int, ...]], device: torch.device
     ) -> None:
@@ -80,6 +89,7 @@ class Gates:
         return self._downward(holds[:, self._root], passed)
 
     def _downward(self, at_root: Tensor, passed: Callable[[_Row], Tensor]) -> Tensor:
+        """Flags the gaps that a mark at the root reaches, through the inputs that are `passed`."""
         marks = torch.zeros(len(at_root), self._count, device=at_root.device)
         marks[:, self._root], end = at_root, self._count
         for row in reversed(self._rows):
@@ -95,7 +105,7 @@ class Gates:
 
     @recursive
     def _built(self, node: Node, is_negated: bool) -> np.ndarray:
-        """Slots that say that the node is true or, if negated, that it is not true."""
+        """Returns slots that hold where the node is true or, if negated, where it is not true."""
         if node.op is ops.compare:
             return self._comparison(node, is_negated)
         if not (operands := connected(node)):
@@ -138,6 +148,7 @@ class Gates:
         return slots
 
     def _fresh(self, shape: Sequence[int]) -> np.ndarray:
+        """Returns an array of new slots."""
         first, self._count = self._count, self._count + int(np.prod(shape))
         if self._count > MOST_ELEMENTS:
             raise Unbounded(f"the formula has over {MOST_ELEMENTS:,} parts for one sample")

@@ -17,9 +17,9 @@ from dl2c.proving.bounding.tensors import Bounded, bounded, concatenated, differ
 from dl2c.proving.bounding.translation import Operand
 from dl2c.proving.claims import Claim
 from dl2c.proving.gates import Gap, Gates
-from dl2c.proving.narrowing import bound_in_turn, plainly
+from dl2c.proving.narrowing import bound_in_turn, untuned_bound
 from dl2c.proving.outer_bounds import DomainBuilder
-from dl2c.proving.tracing import Tracer, computed
+from dl2c.proving.tracing import CHECKED_POINTS, UNLIKE_ITS_TRACE, Tracer, computed
 from dl2c.sample_picking import env_of_samples
 from dl2c_runtime.env import Env
 from dl2c_runtime.regions.box import Box
@@ -27,14 +27,20 @@ from dl2c_runtime.regions.box import Box
 # A computation that costs less than this is no faster in float32. One with a larger tensor would
 # lose too much to the prover's own rounding there.
 _LEAST_COST_IN_FLOAT32, _MOST_ELEMENTS_IN_FLOAT32 = 20_000, 2**15
-_CHECKED_POINTS = 8
 
 
 class Goal:
-    """The claim holds at a point where the gates give at most 0 for the gaps."""
+    """A claim with its domain and, once it is traced, with its `gaps` and `gates`.
+
+    The claim holds at a point where the gates give at most 0 for the gaps. `moves` flags the gaps
+    that a searched variable changes.
+    """
 
     def __init__(self, claim: Claim, env: Env, likes: Mapping[str, Tensor]) -> None:
-        """Works out the domain, which needs no bounds on the models. `likes` are any points."""
+        """Works out the domain, which needs no bounds on the models.
+
+        `likes` has any point of each variable, to give its shape and precision.
+        """
         self.claim, self.env = claim, env.updated(likes)
         keys = [variable.node["key"] for variable in claim.variables]
         self._tracer = Tracer(self.env)
@@ -46,7 +52,7 @@ class Goal:
         self.domain, self._source = builder.domain(), builder.source
 
     def trace(self) -> None:
-        """Prepares the bounds. Raises `Unbounded` if there can be none."""
+        """Records the models and builds the gaps. Raises `Unbounded` if they cannot be bounded."""
         tracer, claim, env = self._tracer, self.claim, self.env
         if torch.is_autocast_enabled(env.device.type):
             raise Unbounded("the models run under autocast, which rounds too coarsely")
@@ -78,24 +84,29 @@ class Goal:
         self._strictness = is_strict.to(self.arithmetic.dtype) * self.arithmetic.floor
 
     def tested(self, upper: Tensor, places: Tensor | None = None) -> Tensor:
-        """Turns upper bounds on the gaps, or those at `places`, into values for the gates."""
+        """Turns upper bounds on the gaps, or on those at `places`, into values for the gates.
+
+        A strict gap is raised a little, so that 0 fails. NaN becomes infinity, which proves
+        nothing.
+        """
         strictness = self._strictness if places is None else self._strictness[places]
         return (upper + strictness).nan_to_num(torch.inf, torch.inf, -torch.inf)
 
     def samples(self, dtype: torch.dtype) -> Work[Relaxation]:
-        """Bounds all that no variable changes, in that precision."""
+        """Returns bounds in that precision on every quantity that no searched variable changes."""
         exacts = self.computation.recipes(self._tracer.supplied, self.env.device)
         arithmetic = replace(self.arithmetic, dtype=dtype)
         samples = Relaxation(self.computation, arithmetic, exacts).with_intervals().child()
-        yield from bound_in_turn(samples, {}, plainly)
+        yield from bound_in_turn(samples, {}, untuned_bound)
         return samples
 
     def check(self, samples: Relaxation) -> None:
-        """Checks that the bounds at a few points contain what the models give there in one
-        batch.
+        """Raises `Unbounded` unless the bounds at a few points contain what the models give there.
+
+        The trace saw only one sample, so the models run on all the points as one batch.
         """
         env, generator = self.env, torch.Generator().manual_seed(0)
-        lanes = torch.arange(_CHECKED_POINTS, device=env.device) % samples.lanes
+        lanes = torch.arange(CHECKED_POINTS, device=env.device) % samples.lanes
         lower, upper = (end[lanes].nan_to_num(0.0, 0.0, 0.0) for end in self.domain.box)
         shares = torch.rand(lower.shape, generator=generator, dtype=lower.dtype, device="cpu").to(
             env.device
@@ -116,10 +127,7 @@ class Goal:
                 lower, upper = (end[:, side.all_places.flatten()] for end in at[side.base])
                 value = value.reshape(len(lanes), -1).to(lower.dtype)
                 if ((value < lower) | (value > upper)).any():
-                    raise Unbounded(
-                        "a model gives other values than its trace on one sample, so it depends "
-                        "on the rest of its batch, on chance or on code outside torch"
-                    )
+                    raise Unbounded(UNLIKE_ITS_TRACE)
 
     def holds_at(self, samples: Tensor, points: Tensor) -> Tensor:
         """Returns the claim's own verdict at these points, on the models as they run."""
@@ -128,6 +136,7 @@ class Goal:
         return computed(self.claim.verdict, env)[0]
 
     def _arithmetic(self) -> Arithmetic:
+        """Chooses the prover's own floats: float32 where it is safe and faster, else float64."""
         own, device = self.computation.order, self.env.device
         is_single = (
             self._tracer.coarsest is torch.float32
@@ -144,6 +153,8 @@ class Goal:
 
 
 def sized(shape: sizes.Shape, env: Env) -> tuple[int, ...]:
+    """Returns the shape with the env's values for its named sizes."""
+
     def number(size: sizes.Size) -> int:
         return int(size.subs({x: env[x.name] for x in size.free_symbols}))
 
@@ -162,7 +173,10 @@ def ends_of(gap: Gap, sides: list[Operand]) -> tuple[Bounded, Bounded]:
 
 
 def _guards(formula: Node) -> set[str]:
-    """Returns the keys of the flags without which the whole formula is true."""
+    """Returns the keys of the flags that make the whole formula true when they are false.
+
+    A variable's flag says that its region holds a point.
+    """
     if formula.op is ops.or_:
         return {key for part in formula.args for key in _guards(part)}
     if formula.op is not ops.all_ or formula["over"]:

@@ -11,14 +11,14 @@ from dl2c.proving.bounding.relaxation import LinearBound
 from dl2c.proving.branching import Bounder, Outcome, halved, roots_of, within_domain
 from dl2c.proving.frontier import Branches
 from dl2c.proving.goal import Goal
-from dl2c.proving.narrowing import plainly
+from dl2c.proving.narrowing import untuned_bound
 
 TOO_CLOSE = "the rule comes within rounding error of failing, or a value might not be finite"
 FAILS = "the rule fails at a point of the domain's outer bounds"
-_FINEST = 2.0**-20  # of a side's first width, below which it is not cut
-_GAP_WEIGHT = 0.05
-_DEEP = 2.0**-30  # a share of the tree at which the rounding of float32 bounds may be in the way
-_FEWEST = 48  # branches, below which a step costs no less
+_FINEST = 2.0**-20  # a side is not cut once it is this share of its first width
+_GAP_WEIGHT = 0.05  # how much the gap's slopes count beside the neurons', in choosing a side
+_DEEP = 2.0**-30  # branches with a smaller share get float64 bounds, since rounding may block them
+_FEWEST = 48  # a step on fewer branches costs as much, so boxes are cut until there are more
 
 
 def free_sides(goal: Goal, branches: Branches) -> Tensor:
@@ -30,7 +30,10 @@ def free_sides(goal: Goal, branches: Branches) -> Tensor:
 
 
 def checked_points(goal: Goal, branches: Branches) -> tuple[Branches, Outcome]:
-    """Runs the claim itself on the boxes that are single points. Returns the others too."""
+    """Evaluates the claim on the boxes that are single points.
+
+    Returns the other boxes, and an outcome that gives up each sample with a failing point.
+    """
     is_point = (branches.lower == branches.upper).all(1)
     if any(member.follows for member in goal.domain.members) or not is_point.any():
         return branches, Outcome(branches)
@@ -62,6 +65,8 @@ class Enumeration:
 
 
 class InputSplits:
+    """Bounds each box, shrinks it to the part that might fail, and cuts that across one side."""
+
     def __init__(self, bounder: Bounder, most: int) -> None:
         self._bounder, self._goal, self.most = bounder, bounder.goal, most
         self._precise = bounder if bounder.arithmetic.dtype is torch.float64 else None
@@ -79,17 +84,17 @@ class InputSplits:
             self._precise = self._precise or Bounder(goal, (yield from goal.samples(torch.float64)))
             bounder = self._precise
         shares = torch.zeros_like(branches.lower, dtype=bounder.arithmetic.dtype)
-        at = yield from bounder.relaxed(branches, plainly, shares)
+        at = yield from bounder.relaxed(branches, untuned_bound, shares)
         places, is_real, rows = bounder.open_rows(at, branches)
         points, can_cut = branches.lower / 2 + branches.upper / 2, free_sides(goal, branches)
         if places.shape[1]:
-            bound = yield from plainly(at, goal.gaps, rows)
+            bound = yield from untuned_bound(at, goal.gaps, rows)
             bounder.learn(branches, places, is_real, bound.value)
             if bound.slopes is not None:
                 deciding = bounder.deciding_rows(branches, places, is_real)[:, None, None]
                 points = at.top(bound).take_along_dim(deciding, 1)[:, 0]
                 own = bound.slopes.take_along_dim(deciding, 1)[:, 0].abs()
-                shares = _mixed(shares, own, branches)
+                shares = _side_weights(shares, own, branches)
                 self._clip(branches, places, is_real, bound)
         yield 20 * SECONDS_A_STEP
         values = goal.gates(branches.gaps)
@@ -129,6 +134,7 @@ class InputSplits:
         branches.upper = torch.minimum(upper, lower + up + pad)
 
     def _split(self, branches: Branches, shares: Tensor, can_cut: Tensor) -> Branches:
+        """Halves each box across its best side, and again while the batch is small."""
         domain = self._goal.domain
         widths = branches.upper - branches.lower
         first = (domain.box.upper - domain.box.lower)[branches.owners]
@@ -147,8 +153,8 @@ class InputSplits:
         return branches
 
 
-def _mixed(of_neurons: Tensor, of_gap: Tensor, branches: Branches) -> Tensor:
-    """Each side's share in the widths of the neurons, and a little of its share in the gap's."""
+def _side_weights(of_neurons: Tensor, of_gap: Tensor, branches: Branches) -> Tensor:
+    """Scores each side by how much it widens the neurons' bounds and, far less, the gap's."""
     widths = (branches.upper - branches.lower).to(of_gap.dtype)
     a, b = (
         (x / (x * widths).sum(1, keepdim=True)).nan_to_num(0.0, 0.0) for x in (of_neurons, of_gap)

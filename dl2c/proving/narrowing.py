@@ -1,4 +1,7 @@
-"""Bounds each quantity in turn, and narrows with linear bounds those that others depend on."""
+"""Bounds each quantity in turn, and narrows those that the bounds of others depend on.
+
+To *narrow* a quantity is to tighten its interval with a linear bound on each of its elements.
+"""
 
 from collections.abc import Callable, Mapping
 
@@ -12,13 +15,15 @@ from dl2c.proving.bounding.relaxation import LinearBound, Relaxation
 from dl2c.proving.bounding.rounding_errors import magnitude
 from dl2c_runtime.regions.box import Box
 
-# Gives the most that each row can reach.
+# A way to get a linear bound, given the bounds so far, a target quantity and rows over it.
 RowBounder = Callable[[Relaxation, Quantity, Tensor], Work[LinearBound]]
-# A value that only rounding leaves open is not narrowed below this share of its size.
+# A value that no variable changes is narrowed only while its width exceeds this share of its size,
+# since only rounding leaves it open.
 _TIGHT = 2e-5
 
 
-def plainly(at: Relaxation, target: Quantity, rows: Tensor) -> Work[LinearBound]:
+def untuned_bound(at: Relaxation, target: Quantity, rows: Tensor) -> Work[LinearBound]:
+    """Returns the linear bound with each activation's default lines. It is a `RowBounder`."""
     yield at.computation.seconds(target, rows.shape[0] * rows.shape[1])
     return at.linear_bound(target, rows)
 
@@ -29,13 +34,15 @@ def bound_in_turn(
     bounder: RowBounder | None,
     shares: Tensor | None = None,
 ) -> Work[None]:
-    """Bounds each quantity in order.
+    """Gives each quantity of the level its bounds in `at`, operands first.
 
-    `known` holds bounds from earlier. Each searched element's share in the widths is added.
+    `known` holds earlier bounds to intersect with. `bounder` narrows the loose quantities; with
+    None, all keep their intervals. If `shares` is given, each searched element's slopes in the
+    narrowing bounds are added to it, which shows the sides that are worth cutting.
     """
     own, narrowed = at.own, at.computation.narrowed
     yield 3 * (len(own) * SECONDS_A_STEP + at.lanes * sum(x.cost for x in own) * SECONDS_A_PRODUCT)
-    least_mixing = 1 if at.shape or shares is not None else 2
+    least_mixing = 1 if at.balls or shares is not None else 2
     for quantity in own:
         box = quantity.bounds(at)
         at.bounds[quantity] = box & known[quantity] if quantity in known else box
@@ -45,6 +52,7 @@ def bound_in_turn(
 
 
 def one_hot(places: Tensor, signs: Tensor, size: int) -> Tensor:
+    """Returns rows of that size that hold `signs` at `places`, and 0 elsewhere."""
     return signs.new_zeros(*places.shape, size).scatter_(2, places[..., None], signs[..., None])
 
 
@@ -58,6 +66,7 @@ def first_places(is_wanted: Tensor) -> tuple[Tensor, Tensor]:
 def _narrow(
     at: Relaxation, target: Quantity, bounder: RowBounder, shares: Tensor | None
 ) -> Work[None]:
+    """Tightens the target's interval in `at`, with two rows for each element that needs it."""
     lower, upper = (end.expand(at.lanes, -1) for end in at[target])
     if at.computation.narrowed[target]:
         is_wanted = (lower < 0) & (upper > 0)
@@ -87,7 +96,10 @@ def _narrow(
 
 
 def _groups(counts: Tensor, most: int) -> list[tuple[Tensor | None, int]]:
-    """Lanes with about as many rows, and the most that one has. None stands for all the lanes."""
+    """Groups lanes that need about as many rows, so that few rows are padding.
+
+    Returns each group's lanes, or None for all of them, with the most rows that one needs.
+    """
     if len(counts) * int(counts.max()) <= most or len(counts) == 1:
         return [(None, int(counts.max()))]
     ordered, order = counts.sort(descending=True)

@@ -17,11 +17,13 @@ _WORSE_CHILD = 0.3  # how much the smaller of the two children's gains counts
 def best_neurons(
     tuning: Tuning, bound: LinearBound, activations: Sequence[Activation], lower_line: float
 ) -> Work[tuple[Tensor, Tensor, Tensor, Tensor]]:
-    """Returns the neurons that are worth splitting for each lane's one row, with the best first.
+    """Chooses the neurons to split for each lane's one row, with the best first.
 
-    A neuron is a place among the elements of all the activations. Each comes with a scale for its
-    multiplier, and with how far its coefficient is below 0 on that scale. The last result is the
-    most that the bound loses at any one neuron, with one on its lower line counted by `lower_line`.
+    Returns four tensors. The first has the neurons, as places among the elements of all the
+    activations. The second has the size of the pull that a split would give each. The third says
+    how far each one's coefficient is below 0, in units of that pull. The last has, for each lane,
+    the most that the bound loses at one neuron. A neuron that is bounded by its lower line counts
+    only `lower_line` times its loss.
     """
     at, lanes = tuning.at, len(tuning.rows)
     none = tuning.rows.new_zeros(lanes, 1, 1)

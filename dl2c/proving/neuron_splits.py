@@ -10,29 +10,33 @@ from dl2c.nominal_work import Work
 from dl2c.proving.bounding.activations import Activation, Relu
 from dl2c.proving.bounding.quantities import Quantity
 from dl2c.proving.bounding.relaxation import LinearBound, Relaxation
-from dl2c.proving.branching import Bounder, Outcome, halved, side_by_side, within_domain
+from dl2c.proving.branching import Bounder, Outcome, by_quantity, halved, within_domain
 from dl2c.proving.frontier import Branches
 from dl2c.proving.input_splits import TOO_CLOSE, free_sides
-from dl2c.proving.narrowing import RowBounder, plainly
+from dl2c.proving.narrowing import RowBounder, untuned_bound
 from dl2c.proving.neuron_choice import best_neurons
 from dl2c.proving.tuning import Tuning
 
+# The steps of tuning for a root's gaps and for a neuron's own bounds, and their learning rate.
 _ROOT_STEPS, _NEURON_STEPS, _RATE = 20, 12, 0.35
-# A proof's size has a heavy tail, so two settings take turns: the steps of each stage, after which
-# closed branches leave, and how much a neuron on its lower line counts when one is chosen.
+# A proof's size has a heavy tail, so later rounds try other settings. Each has the steps of tuning
+# in two stages, between which closed branches leave, and the `lower_line` for `best_neurons`.
 _BRIEF, _PATIENT = ((3, 10), 0.5), ((4, 24), 0.1)
-_FEWEST = 64  # branches, below which a step costs no less
+_FEWEST = 64  # a step on fewer branches costs as much, so a small batch splits two neurons
 
 
 def _tuned(at: Relaxation, target: Quantity, rows: Tensor) -> Work[LinearBound]:
+    """Returns the linear bound after some steps of tuning. It is a `RowBounder`."""
     return (yield from Tuning(at, target, rows, {}).improve(_NEURON_STEPS, _RATE))
 
 
 class NeuronSplits:
+    """Tunes each branch's bounds, and splits the neuron at which they lose the most."""
+
     def __init__(self, bounder: Bounder, most: int, round_: int) -> None:
-        """From round 1, each neuron's own bounds are tuned before any is split."""
+        """After round 0, each neuron's own bounds are tuned too, before any neuron is split."""
         self._bounder, self._goal, self.most = bounder, bounder.goal, most
-        self._narrowers: list[RowBounder] = [plainly, _tuned] if round_ else [plainly]
+        self._narrowers: list[RowBounder] = [untuned_bound, _tuned] if round_ else [untuned_bound]
         self._steps, self._lower_line = _PATIENT if round_ > 1 else _BRIEF
         path = self._goal.computation.path(self._goal.gaps)
         self._activations = [x for x in reversed(path) if isinstance(x, Activation)]
@@ -58,7 +62,10 @@ class NeuronSplits:
         return Outcome(self._by_gap(branches) if len(branches) else branches)
 
     def _by_gap(self, branches: Branches) -> Branches:
-        """Gives its own branch to a gap that must hold by itself. The other branches assume it."""
+        """Gives each open gap that the formula cannot do without a branch of its own.
+
+        The sample's other branches then take that gap to hold.
+        """
         gates = self._goal.gates
         is_open = gates.open_gaps(branches.gaps) & self._goal.moves
         is_alone = gates.necessary(branches.gaps.masked_fill(is_open, -torch.inf)) & is_open
@@ -89,25 +96,26 @@ class NeuronSplits:
         return (yield from self._split(at, branches))
 
     def _tuning(self, at: Relaxation, branches: Branches, rows: Tensor, is_fresh: bool) -> Tuning:
-        every = side_by_side(self._activations, branches.pulls)
+        every = by_quantity(self._activations, branches.pulls)
         pulls: dict[Quantity, Tensor] = {
             x: own for x, own in every.items() if isinstance(x, Relu) or own.any()
         }
         tuning = Tuning(at, self._goal.gaps, rows, pulls)
         if not is_fresh:
-            tuning.start_from(side_by_side(self._activations, branches.knobs))
+            tuning.start_from(by_quantity(self._activations, branches.knobs))
         return tuning
 
     def _bound(
         self, at: Relaxation, branches: Branches, steps: int, is_fresh: bool = False
     ) -> Work[None]:
+        """Tightens the branches' gaps by tuning, and keeps the deciding row's knobs for later."""
         places, is_real, rows = self._bounder.open_rows(at, branches)
         if places.shape[1]:
             tuning = self._tuning(at, branches, rows, is_fresh)
             bound = yield from tuning.improve(steps, _RATE, enough=0)
             self._bounder.learn(branches, places, is_real, bound.value)
             deciding = self._bounder.deciding_rows(branches, places, is_real)
-            tuning.save(side_by_side(self._activations, branches.knobs), deciding)
+            tuning.save(by_quantity(self._activations, branches.knobs), deciding)
 
     def _split(self, at: Relaxation, branches: Branches) -> Work[Outcome]:
         places, is_real, rows = self._bounder.open_rows(at, branches)
@@ -138,6 +146,7 @@ class NeuronSplits:
     def _halved(
         self, branches: Branches, neurons: Tensor, scales: Tensor, falls: Tensor
     ) -> Branches:
+        """Splits each branch at its neuron, into the part below a threshold and the part above."""
         twins, places = branches.doubled(), self._operands[neurons]
         lower, upper = branches.floors.gather(1, places), branches.ceilings.gather(1, places)
         bends_at_0 = self._is_relu[neurons] | (upper - lower < 4 * torch.minimum(-lower, upper))

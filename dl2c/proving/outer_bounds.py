@@ -32,11 +32,11 @@ from dl2c_runtime.regions.box import Box
 from dl2c_runtime.regions.region import Region, Restriction
 from dl2c_runtime.searching.variable import Within
 
-_ROUNDINGS_OF_ROOM = 4
-_ROUNDINGS_OF_AN_END = 3  # more, if torch itself computes a sum and adds the room to it
+_ROUNDINGS_OF_ROOM = 4  # the value of `outward.ROOM`, in rounding errors
+_ROUNDINGS_OF_AN_END = 3  # added to that where an end is computed in torch instead of bounded
 _LOWER_ENDS, _UPPER_ENDS = ("lower", "lowers", "least"), ("upper", "uppers", "most", "radius")
-_DOUBT_OF_UNITS = 4e-6  # of an ellipsoid, which its own spare room covers
-Parts = Mapping[str, tuple[Box, Bounded]]
+_DOUBT_OF_UNITS = 4e-6  # how inexact an ellipsoid's units may be, which its spare room covers
+Parts = Mapping[str, tuple[Box, Bounded]]  # each part of a region by name, with its bounds
 _LEAST_NORMAL = 2.0**-126
 _LONGEST_TOTAL = 128  # elements, beyond which the room that `Total.bounds` leaves is too little
 
@@ -56,7 +56,10 @@ class DomainBuilder:
         return Domain(self._members, Box(*(torch.cat(end, 1) for end in ends)))
 
     def add(self, outer: OuterRegion, guards_claim: bool) -> None:
-        """Unless the claim holds when this region is empty, only the region's box is used."""
+        """Adds the next variable. `guards_claim` says that the claim holds if its region is empty.
+
+        Otherwise only the region's box is used, since restrictions could leave no point to check.
+        """
         tracer, env, variable = self._tracer, self._tracer.env, outer.variable
         key, like = variable.node["key"], self._likes[variable.node["key"]]
         first, size = sum(x.lower.shape[1] for x in self._boxes), like.shape[1:].numel()
@@ -80,7 +83,7 @@ class DomainBuilder:
         self._boxes.append(box)
 
     def _parts(self, outer: OuterRegion, like: Tensor) -> Sequence[Operand]:
-        """The usual box around an input is simply computed, which costs far less than bounds."""
+        """Returns the region's parts. A plain box is computed, which costs less than bounds."""
         tracer, env = self._tracer, self._tracer.env
         dtypes = {env[key].dtype for key in outer.results.reads} if outer.only_shifts else None
         is_computed = dtypes == {like.dtype} and like.dtype in (torch.float32, torch.float64)
@@ -105,6 +108,7 @@ class DomainBuilder:
     def region(
         self, outer: OuterRegion, member: Member, parts: Parts, is_restricted: bool
     ) -> tuple[Box, Member]:
+        """Returns a box around the region, and the member with the restrictions that it can use."""
         env, variable = self._tracer.env, outer.variable
         ends = []
         for name, far in (("lower", -math.inf), ("upper", math.inf)):
@@ -126,7 +130,10 @@ class DomainBuilder:
     def _restriction(
         self, outer: OuterRegion, place: int, parts: Parts, box: Box, dtype: torch.dtype
     ) -> Restriction | None:
-        """None if its parts are not known well enough. A domain is only larger without it."""
+        """Builds one restriction, or returns None if its parts are not known well enough.
+
+        Leaving one out is sound, since the domain only grows.
+        """
         variable, limit = outer.variable, outer.variable.limits[place]
         names, settings = (
             {x: variable.part_name(place, x) for x in limit.names},
@@ -149,7 +156,10 @@ class DomainBuilder:
         return within.build(box, self._tracer.env.holding(values))
 
     def _part(self, variable: SearchedVariable, parts: Parts, name: str) -> Tensor | None:
-        """One part of a region as the runtime takes it. An end is rounded outward."""
+        """Returns one part of a region as the runtime takes it, or None if it is not known.
+
+        An end is rounded outward. Any other part must be exact.
+        """
         if name not in parts:
             return None
         (box, own), role, lanes = parts[name], name.rpartition(".")[2], self._tracer.env.batch
@@ -165,7 +175,7 @@ class DomainBuilder:
 
 
 def on_floats(box: Box, dtype: torch.dtype) -> Box:
-    """Rounded outward to values of that type, and held in float64."""
+    """Returns the box rounded outward to values of that type, and held in float64."""
     nearest = Box(*(end.to(dtype) for end in box))
     below, above = next_outward(nearest)
     lower = below.where(nearest.lower > box.lower, nearest.lower)
@@ -173,7 +183,11 @@ def on_floats(box: Box, dtype: torch.dtype) -> Box:
 
 
 def _with_next(box: Box, dtype: torch.dtype, sides: Sequence[bool], moves_points: bool) -> Box:
-    """Moves these sides out by one float. A strict bound of 0 has skipped the denormals too."""
+    """Moves these sides out by one float, to cover the reals that a strict bound skipped.
+
+    A strict bound of 0 skipped the denormals too. An element with only one value keeps it, unless
+    `moves_points` is set.
+    """
     ends = list(box)
     for side, new in enumerate(next_outward(Box(*(end.to(dtype) for end in box)))):
         if sides[side]:
@@ -185,7 +199,7 @@ def _with_next(box: Box, dtype: torch.dtype, sides: Sequence[bool], moves_points
 
 
 def _ball(box: Box, centre: Box, radius: Box, norm: int, dtype: torch.dtype) -> Ball:
-    """With room for how the antecedent rounds its norm, and for doubt about the centre."""
+    """Returns a ball that is wider by the rounding of its norm and the doubt about its centre."""
     middle, doubt = (x.expand_as(box.lower) for x in halves(centre))
     share = 1 + 2 * (box.lower.shape[1] + 8) * unit(dtype)
     length = torch.linalg.vector_norm(doubt, norm, 1, keepdim=True)
@@ -194,6 +208,7 @@ def _ball(box: Box, centre: Box, radius: Box, norm: int, dtype: torch.dtype) -> 
 
 
 def _between(shares: Bounded, parts: Mapping[str, Bounded]) -> Bounded:
+    """Returns `lower + shares * (upper - lower)`, the value of a variable that follows others."""
     if not ("lower" in parts and "upper" in parts):
         raise Unbounded("a variable's region is open on one side")
     lower, upper = (parts[name].expanded(shares.shape) for name in ("lower", "upper"))

@@ -1,7 +1,7 @@
 """Rewrites the bounds of a region so that they keep every point that passes its antecedent.
 
-A search's bounds round inward. But `z - x <= eps` also passes, in floating point, for a z that is
-just outside, by a share of `eps`. So each step that solves for z leaves room for that.
+A search's bounds round inward. But in floating point, `z - x <= eps` also passes for a z that is
+just outside. So each step that solves for z leaves room for that.
 """
 
 import math
@@ -18,6 +18,7 @@ _LEAST_ROOM = 1e-30  # for what underflows
 
 
 def outward(ends: Sequence[Node]) -> list[Node]:
+    """Returns the ends with each step that rounds down replaced by one that adds room."""
     room = ops.local(key=ROOM, type=Type(REAL))
 
     def rewritten(node: Node) -> Node | None:
@@ -39,7 +40,7 @@ def outward(ends: Sequence[Node]) -> list[Node]:
 
 
 def only_shifts(ends: Sequence[Node]) -> bool:
-    """Whether nothing in these ends rounds, but for sums that `outward` leaves room around."""
+    """Returns whether nothing in these ends rounds, except sums that `outward` adds room to."""
     exact: tuple[object, ...] = (
         ops.input_,
         ops.param,
@@ -54,5 +55,5 @@ def only_shifts(ends: Sequence[Node]) -> bool:
 
 
 def is_strict(ends: Iterable[Node]) -> bool:
-    """Whether some end steps to the next float, which skips the reals between."""
+    """Returns whether some end steps to the next float, which skips the reals between."""
     return any(node.op is ops.below for node in graph.walk(ends))

@@ -19,23 +19,24 @@ from dl2c_runtime.models.isolation import isolated
 from dl2c_runtime.searching.search import detached
 from dl2c_runtime.summaries import summary, tally
 
-_FIRST_SAMPLES = 16  # that are searched before the clock is read again
-_CLIMB_EVERY, _FIRST_THOROUGH = 0.05, 0.3  # seconds of the proof's work
-_SEARCH_SHARE = 0.1  # of the proof's work, for the restarts that follow
+_FIRST_SAMPLES = 16  # how many are searched before the clock is read again
+# The proof's work between climbs from its suspects, and before the first thorough search.
+_CLIMB_EVERY, _FIRST_THOROUGH = 0.05, 0.3
+_SEARCH_SHARE = 0.1  # later restarts of the search get this share of the proof's work
 _RESTART_STEPS = 30
 
 
 @dataclass(repr=False)
 class Proof:
-    """Each tensor has an entry for each sample. One that is neither of the two is undecided."""
+    """What `prove` found, for each sample. One that is neither proved nor refuted is undecided."""
 
     proved: Tensor
     refuted: Tensor
     witness: dict[str, Tensor]  # a counterexample where refuted, and elsewhere a point near one
     reason: str | None  # why the rest is undecided
     seconds: float = 0.0
-    work: float = field(default=0.0, compare=False)  # of the proof, in nominal seconds
-    branches: int = field(default=0, compare=False)
+    work: float = field(default=0.0, compare=False)  # of the proof; see `dl2c/nominal_work.py`
+    branches: int = field(default=0, compare=False)  # how many were bounded
     work_a_point: float = field(default=0.0, compare=False)  # of one evaluation of the rule
 
     @property
@@ -53,6 +54,7 @@ class Prover:
         self.claims = claims
 
     def query_turns(self, env: Env, likes: Mapping[str, Tensor], has_few: bool) -> QueryTurns:
+        """Returns a proof that a query has no answer, for the query's search to advance."""
         return QueryTurns(Attempt(self.claims, env, likes), has_few)
 
     def prove(
@@ -68,7 +70,9 @@ class Prover:
     ) -> Proof:
         """Proves or refutes the rule for each sample.
 
-        On Ctrl-C, the exception's `partial` holds what was known by then, or None.
+        With `searches` off, it only climbs from the proof's suspects. `dl2c.proving.bound` explains
+        the other options. On Ctrl-C, the exception's `partial` holds what was known by then, or
+        None.
         """
         began = time.perf_counter()
         deadline = began + (math.inf if seconds is None else seconds)
@@ -95,6 +99,8 @@ class Prover:
 
 
 class _Run:
+    """One call of `prove`, which alternates between an `Attempt` and a `Refuter`."""
+
     def __init__(
         self,
         claims: Sequence[Claim],
@@ -147,9 +153,7 @@ class _Run:
         self._note_refuted()
 
     def _search_further(self, work: float | None) -> None:
-        """Runs an audit's search at first, and then restarts that cost a share of the
-        proof's work.
-        """
+        """Runs restarts that cost a share of `work`, or an audit's thorough search for None."""
         if work is None:
             return self._search(adaptive=True)
         step = SECONDS_A_SEARCH_STEP + 3 * len(self._undecided) * self._attempt.seconds_a_point
@@ -176,6 +180,7 @@ class _Run:
         return holds & self._attempt.proved if self._constraint.variables else holds
 
     def proof(self, began: float, otherwise: str) -> Proof:
+        """Returns the result so far. `otherwise` is the reason for a sample that has no other."""
         proved, refuted = self._proved, self._refuter.refuted
         is_left, reasons = ~(proved | refuted), []
         for reason, samples in self._attempt.reasons.items():

@@ -11,13 +11,16 @@ from dl2c.proving.attempt import Attempt
 _SECONDS_AN_EVALUATION = SECONDS_A_SEARCH_STEP + 1e-4
 # The proof's work for each unit of the search's, while it is getting somewhere, and if not.
 _SHARE, _HOPELESS_SHARE = 10.0, 0.5
-_RAMP = 0.1  # with many variables, the share reaches 1 after this much work by the search
-_TRIAL, _LEAST_PROGRESS = 5.0, 1e-4  # by this much work, that share of the tree must have closed
-_SHORTEST_TURN = 0.02
+_RAMP = 0.1  # with many searched elements, the share reaches 1 after this much work by the search
+# A proof is hopeless if, after this much work, less than this share of its domain is closed.
+_TRIAL, _LEAST_PROGRESS = 5.0, 1e-4
+_SHORTEST_TURN = 0.02  # the least work that is worth a turn; it grows as the proof goes on
 _HEAD_START = 0.05  # about the work that the search has done before the first turn
 
 
 class QueryTurns:
+    """The search earns the proof credit, which it spends. `has_few` means few searched elements."""
+
     def __init__(self, attempt: Attempt, has_few: bool) -> None:
         self._attempt, self._has_few = attempt, has_few
         self._steps = attempt.work()
@@ -34,7 +37,10 @@ class QueryTurns:
         return self._next is None
 
     def take(self, points: int, deadline: float) -> dict[str, Tensor] | None:
-        """Call it after the search has evaluated that many points. It may return starts to try."""
+        """Credits one step of the search on that many points, and runs the proof if a turn is due.
+
+        Returns points for the search to start from, by variable, or None.
+        """
         attempt = self._attempt
         seconds = _SECONDS_AN_EVALUATION + 3 * points * attempt.seconds_a_point
         self._searched += seconds

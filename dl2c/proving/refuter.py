@@ -13,11 +13,12 @@ from dl2c_runtime.searching.refuting import add_witnesses
 from dl2c_runtime.searching.space import joined
 from dl2c_runtime.strategies.ascent import Ascent
 
+# A climb fills up to this many starts, and takes this many steps, beginning at this rate.
 _CLIMBS, _CLIMB_STEPS, _CLIMB_RATE = 64, 4, 0.02
 
 
 class Refuter:
-    """Its env holds the bindings and the witnesses. The constraint itself gives each verdict."""
+    """Keeps the witnesses in `env`, and flags the `refuted` samples. The constraint judges each."""
 
     def __init__(self, constraint: Constraint, env: Env) -> None:
         self._constraint, self._budget, self.env = constraint, constraint.budget, env
@@ -32,6 +33,7 @@ class Refuter:
         self.refuted: Tensor = ~first["#satisfied"]
 
     def search(self, samples: Tensor, **changes: object) -> None:
+        """Searches these samples with a new seed, and with these changes to the budget."""
         self._runs += 1
         seed = None if self._budget.seed is None else self._budget.seed + self._runs
         budget = replace(self._budget, seed=seed, until_violated=True, **changes)  # type: ignore[arg-type]
@@ -73,6 +75,10 @@ class Refuter:
         return env_of_samples(self.env, [*self._constraint.signature.inputs, *self._keys], samples)
 
     def _judge(self, samples: Tensor, env: Env, keeps_all: bool = True) -> None:
+        """Evaluates the rule at the env's points, and stores those that break it as witnesses.
+
+        With `keeps_all` it stores the other points too. A refuted sample keeps its witness.
+        """
         self._constraint.plan(env)
         fails = ~env["#satisfied"]
         lanes = (~self.refuted[samples] & (fails | keeps_all)).nonzero()[:, 0]

@@ -13,6 +13,13 @@ from dl2c_runtime.env import BATCH, Env
 from dl2c_runtime.models.calls import Call
 from dl2c_runtime.network.recording import Recording, Untraceable, record
 
+# A trace is checked against the models at this many points, and fails with this message.
+CHECKED_POINTS = 8
+UNLIKE_ITS_TRACE = (
+    "a model gives other values than its trace on one sample, so it depends "
+    "on the rest of its batch, on chance or on code outside torch"
+)
+
 
 def computed(results: Results, env: Env) -> list[Tensor]:
     """Runs the plan as plain torch code on the models themselves."""
@@ -40,7 +47,11 @@ def recorded(results: Results, env: Env) -> tuple[Recording, list[Tensor]]:
 
 
 class Tracer:
-    """Translates several plans of one claim, so that they share their arguments."""
+    """Translates several plans of one claim, so that they share their arguments.
+
+    `supplied` collects the tensors that the plans read, and `coarsest` is the coarsest float type
+    in which any of them rounds.
+    """
 
     def __init__(self, env: Env) -> None:
         self.env, self.coarsest = env, torch.float64
@@ -48,6 +59,7 @@ class Tracer:
         self.supplied: dict[Exact, Tensor] = {}
 
     def results(self, results: Results) -> list[Operand]:
+        """Records the plan, and returns its results as operands that can be bounded."""
         return self.translated(results, *recorded(results, self.env))
 
     def translated(
@@ -67,6 +79,7 @@ class Tracer:
         return found
 
     def of_samples(self, values: Tensor) -> Exact:
+        """Returns an exact operand of one sample, which stands for each row of `values`."""
         exact = Exact((1, *values.shape[1:]), values.dtype, Level.SAMPLE)
         self.supplied[exact] = values[:, None]
         return exact

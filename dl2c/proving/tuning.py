@@ -1,8 +1,9 @@
 """Tightens linear bounds by gradient steps on what is free in them.
 
 The lower line of a ReLU that may take both signs can have any slope from 0 to 1. A neuron that has
-been split is known to be on one side, and any multiple of its distance from there can be added.
-Every such choice gives a valid bound, so nothing here needs to be exact.
+been split is known to be on one side, so any multiple of its distance from there can be added. A
+*knob* is such a slope or multiplier. A split neuron's *pull* scales its knob, and has the sign of
+its side. Every choice of knobs gives a valid bound, so the steps need not be exact.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,8 +18,8 @@ from dl2c.proving.bounding.quantities import Backward, Quantity, dot
 from dl2c.proving.bounding.relaxation import LinearBound, Relaxation
 from dl2c.proving.bounding.rounding_errors import magnitude
 
-_MOMENTUM, _MEMORY, _DECAY = 0.6, 0.99, 0.93
-_GROWTH = 0.5  # of a step, for each unit of a multiplier, since an empty branch needs a large one
+_MOMENTUM, _MEMORY, _DECAY = 0.6, 0.99, 0.93  # Adam's two betas, and the decay of its rate
+_GROWTH = 0.5  # a multiplier's steps grow with it, since an empty branch needs a large one
 
 
 class _Tuned:
@@ -35,10 +36,13 @@ class _Tuned:
         self.knobs = self.slopes = self.rows = lower.new_empty(0)
 
     def start(self) -> Tensor:
+        """Returns the knobs that give the untuned bound."""
         return self.lines.slope[..., self.columns] * self.is_free
 
 
 class _TunedRelu(_Tuned):
+    """A `CustomStep` for a ReLU. `follow` also writes the bound's slope for each knob."""
+
     def __init__(self, at: Relaxation, quantity: Activation, pulls: Tensor | None) -> None:
         super().__init__(at, quantity, pulls)
         lines, columns = self.lines, self.columns
@@ -76,6 +80,8 @@ class _TunedRelu(_Tuned):
 
 
 class _TunedCurve(_Tuned):
+    """A `CustomStep` for a smooth activation, whose only knobs are its splits' multipliers."""
+
     def __init__(self, at: Relaxation, quantity: Activation, pulls: Tensor | None) -> None:
         super().__init__(at, quantity, pulls)
         box = at[quantity.operands[0]]
@@ -102,12 +108,15 @@ class _TunedCurve(_Tuned):
 
 @dataclass
 class Tuning:
-    """Knobs for some rows over one target. They have the axes lane, row and column."""
+    """Tunes the linear bound of some rows over one target.
+
+    `knobs` has the axes lane, row and column, with a column for each neuron that has a knob.
+    """
 
     at: Relaxation
     target: Quantity
     rows: Tensor
-    pulls: Mapping[Quantity, Tensor]  # by operand: 0, or a scale with the sign of a split's side
+    pulls: Mapping[Quantity, Tensor]  # by activation, with 0 for a neuron that is not split
 
     def __post_init__(self) -> None:
         at, path = self.at, self.at.computation.path(self.target)
@@ -125,6 +134,7 @@ class Tuning:
         self.use(starts.expand(-1, rows, -1).contiguous())
 
     def use(self, knobs: Tensor) -> None:
+        """Makes these the knobs, and gives each activation a view of its columns."""
         self.knobs, self._slopes = knobs, torch.zeros_like(knobs)
         counts = [len(step.columns) for step in self.steps.values()]
         parts = zip(
@@ -140,20 +150,26 @@ class Tuning:
         self.knobs.clamp_(min=0).clamp_(max=self._caps)
 
     def save(self, saved: Mapping[Quantity, Tensor], rows: Tensor) -> None:
-        """Writes the knobs of one row of each lane."""
+        """Writes into `saved` the knobs of one row of each lane. `rows` has that row's index."""
         for quantity, step in self.steps.items():
             own = step.knobs.take_along_dim(rows[:, None, None], 1)[:, 0]
             saved[quantity].index_copy_(1, step.columns, own)
 
     def force(self, relu: Relu, neurons: Tensor, sides: Tensor) -> None:
-        """From now on, each row takes its neuron to be on that side of 0, if it is one of these."""
+        """Makes each row assume that its neuron is on that side of 0, to try out a split.
+
+        A neuron that is none of this ReLU's is ignored. The bounds that follow only rank splits.
+        """
         step = self.steps[relu]
         if isinstance(step, _TunedRelu) and len(step.columns):
             places = torch.searchsorted(step.columns, neurons).clamp_(max=len(step.columns) - 1)
             step.forced = places[..., None], (sides * (step.columns[places] == neurons))[..., None]
 
     def improve(self, steps: int, rate: float, enough: float = -torch.inf) -> Work[LinearBound]:
-        """Takes steps of Adam. Returns the last bound, with the least value that each row had."""
+        """Takes steps of Adam, and returns the last bound with the least value that each row had.
+
+        It stops early once every row is at most `enough`.
+        """
         seconds = 2 * self.at.computation.seconds(self.target, self.rows.shape[:2].numel())
         mean, square = torch.zeros_like(self.knobs), torch.zeros_like(self.knobs)
         least = torch.full_like(self.rows[..., 0], torch.inf)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dl2c.tables import numerals
-from dl2c.tables.name_matching import NameMatcher, as_text, listed
+from dl2c.tables.name_matching import NameMatcher, as_text, is_numeral, listed
 from dl2c.tables.table import Chunk, Table
 
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-"}
@@ -16,6 +16,8 @@ _IS_MISSING = "the value is missing"
 
 
 class Cells:
+    """The cells of the column at `place` in one chunk of a table."""
+
     def __init__(self, table: Table, chunk: Chunk, place: int) -> None:
         self._table, self._rows, self._place = table, chunk.rows, place
         self.raw = chunk.cells[place]
@@ -32,7 +34,7 @@ class Cells:
     def indices(self, categories: Sequence[str]) -> np.ndarray:
         """Returns the place of each cell's category, given its name or that place itself."""
         lookup = NameMatcher(categories)
-        takes_indices = not any(name.lstrip("-").isdecimal() for name in categories)
+        takes_indices = not any(is_numeral(name) for name in categories)
 
         def index(cell: Any) -> int:
             text = self._name(cell, [lookup])
@@ -49,7 +51,7 @@ class Cells:
     def classes(self, class_lists: Sequence[Sequence[str]]) -> np.ndarray:
         """Returns a whole number for each cell, given that number or a name from these lists."""
         lookups = [NameMatcher(names) for names in class_lists]
-        numbered = [x for x in class_lists if all(name.lstrip("-").isdecimal() for name in x)]
+        numbered = [x for x in class_lists if all(is_numeral(name) for name in x)]
         first = self.raw[0]
         if not lookups or (not isinstance(first, str) and np.ndim(first)):
             return self.whole_numbers()
@@ -66,6 +68,7 @@ class Cells:
         return self._each(index)
 
     def whole_numbers(self) -> np.ndarray:
+        """Returns an int64 for each cell, or an array of them if the cells hold lists."""
         values = self._at_once()
         is_exact = values is not None and (np.abs(values) < 2**53).all() and not (values % 1).any()
         return (
@@ -75,7 +78,7 @@ class Cells:
         )
 
     def objects(self) -> Any:
-        """Returns the cells as they are, once none is missing."""
+        """Returns the cells as they are. Raises if one is missing."""
         for row, cell in zip(self._rows, self.raw, strict=True):
             is_nan = isinstance(cell, float) and math.isnan(cell)
             if cell is None or is_nan or (isinstance(cell, str) and not cell):
@@ -83,7 +86,7 @@ class Cells:
         return self.raw
 
     def _at_once(self) -> np.ndarray | None:
-        """Returns None where numpy alone cannot be trusted with the cells."""
+        """Converts all the cells in one call, or returns None if numpy could misread them."""
         if isinstance(self.raw[0], str):
             with suppress(TypeError, ValueError):
                 text = "".join(self.raw)
@@ -99,6 +102,7 @@ class Cells:
         return None
 
     def _each(self, read: Callable[[Any], Any]) -> np.ndarray:
+        """Reads the cells one by one, and adds the row and the column to any error."""
         values: list[Any] = []
         known: dict[Any, Any] = {}  # a column of names repeats them
         for row, cell in zip(self._rows, self.raw, strict=True):
@@ -147,9 +151,9 @@ class Cells:
         return value.astype(np.int64)
 
     def _name(self, cell: Any, known: Sequence[NameMatcher]) -> str:
-        """Returns the text of a cell.
+        """Returns the text of a cell, or the name that it stands for in the table's own list.
 
-        A table may store indices into a list of names of its own, in another order.
+        The table's list may have another order than the spec's, so a `known` name counts.
         """
         text = "" if cell is None else as_text(cell.item() if hasattr(cell, "item") else cell)
         own = self._table.index_names.get(self._place, ())

@@ -21,7 +21,7 @@ _SUMMARIES = {"total", "totals", "grand_total", "subtotal", "sum", "average", "m
 
 
 class _Header(NamedTuple):
-    """The better a separator fits the file, the greater is its header."""
+    """The best header under one separator. Its first three fields rank the separators."""
 
     known_names: int
     is_split: bool
@@ -31,7 +31,7 @@ class _Header(NamedTuple):
 
 
 class DelimitedFile(Table):
-    """Rows are numbered as a spreadsheet shows them."""
+    """A CSV or TSV file. Its rows are numbered as a spreadsheet shows them."""
 
     def __init__(self, path: Path, expected: Collection[str], decimal: str | None) -> None:
         """The header is the row with the most `expected` names, or else the first full one."""
@@ -56,7 +56,10 @@ class DelimitedFile(Table):
             yield Chunk([row for row, _ in part], columns)
 
     def settle_decimal(self, places: Sequence[int]) -> None:
-        """The first number that only one mark can read settles it, as 0,5 does and 1,500 not."""
+        """Takes the mark from the first number that only one mark can read, such as 0,5.
+
+        It raises if all are in doubt, as 1,500 is.
+        """
         doubt = None
         for row, cells in self._data_rows() if self.decimal is None else ():
             for place in (x for x in places if "." in cells[x] or "," in cells[x]):
@@ -92,7 +95,7 @@ class DelimitedFile(Table):
             raise self.fault(last[0], [0], f"{last[1][0]!r} seems to be no sample; delete the row")
 
     def _is_usual(self, last: int, cells: list[str]) -> bool:
-        """Whether an earlier row starts as the last one does, which is then no summary."""
+        """Returns whether an earlier row starts as the last does, which is then no summary."""
         earlier = (own for row, own in self._filled_rows(self._separator) if row < last)
         return any(own[0] == cells[0] for own in earlier)
 

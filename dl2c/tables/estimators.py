@@ -14,13 +14,13 @@ from dl2c.frontend import Reader, parse, vnnlib
 from dl2c.frontend.declarations import Declarations
 from dl2c.ir.record_types import RecordType
 from dl2c.ir.rule import Declaration
-from dl2c.tables.name_matching import NameMatcher, as_text, class_lists, listed
+from dl2c.tables.name_matching import NameMatcher, as_text, class_lists, is_numeral, listed
 from dl2c.tables.record_columns import FieldColumns
 from dl2c_runtime import Field, Record
 from dl2c_runtime.extras import require
 
 _LEAST_PROBABILITY = np.finfo(np.float32).tiny  # so that a logarithm stays finite
-_DEPTH = 12  # of the search through a pipeline for its encoders
+_DEPTH = 12  # how deep to look into a pipeline for its encoders
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ def _declared(source: Source, edition: int) -> _Declared:
 
 
 class EstimatorModel:
+    """Calls an estimator on a tensor, and returns the kind of output that the spec declares."""
+
     def __init__(self, declared: _Declared, name: str, estimator: Any) -> None:
         self.estimator, self._name, self._records = estimator, name, declared.records
         declaration = declared.bindings.get(name)
@@ -115,16 +117,16 @@ class EstimatorModel:
 
 
 def _order(classes: Sequence[str], class_lists: Sequence[Sequence[str]]) -> list[int]:
-    """Returns the order of the classes.
+    """Returns the estimator's class for each output of the model.
 
-    scikit-learn sorts its classes. Where the spec lists the same names, its order counts.
+    scikit-learn sorts its classes. Where the spec lists the same names, the spec's order counts.
     """
     lookup = NameMatcher(classes)
     for names in class_lists:
         places = [place for name in names for place in lookup.places(name)]
         if sorted(places) == list(range(len(classes))) and len(names) == len(classes):
             return places
-        if places and not all(name.lstrip("-").isdecimal() for name in classes):
+        if places and not all(is_numeral(name) for name in classes):
             if all(lookup.places(name) == [i] for i, name in enumerate(names)):
                 continue  # they are its first classes
             if len(names) == len(classes) or len(places) in (len(names), len(classes)):
@@ -156,6 +158,7 @@ class _Frames:
         self._takes_categoricals = False
 
     def passed(self, rows: np.ndarray, predict: Callable[[Any], np.ndarray]) -> np.ndarray:
+        """Returns `predict` of the rows as a DataFrame. If that fails, it tries categoricals."""
         try:
             return predict(self._frame(rows))
         except (ValueError, KeyError) as error:

@@ -13,22 +13,20 @@ from dl2c_runtime.extras import require
 
 
 def is_instance(value: Any, package: str, *classes: str) -> bool:
-    """Tests for a class without importing its package, since that has no instances until
-    imported.
-    """
+    """Tests for these classes without importing their package, which any instance has done."""
     module = sys.modules.get(package)
     return isinstance(value, tuple(getattr(module, x) for x in classes if hasattr(module, x)))
 
 
 class PandasFrame(Table):
-    """Rows go by their labels in the index."""
+    """A pandas DataFrame. A row goes by its label in the index, and empty rows are left out."""
 
     name = "the DataFrame"
 
     def __init__(self, frame: Any) -> None:
         self._frame, self.columns = frame, [str(name) for name in frame.columns]
         self._rows = np.arange(len(frame))
-        for place in range(len(self.columns)):  # which leaves the empty ones
+        for place in range(len(self.columns)):  # this keeps the rows that are empty in every column
             self._rows = self._rows[frame.iloc[self._rows, place].isna().to_numpy()]
         self._rows = np.delete(np.arange(len(frame)), self._rows if len(self.columns) > 1 else [])
         self.count = len(self._rows)
@@ -69,7 +67,7 @@ def _array(series: Any) -> np.ndarray:
 
 
 class _ArrowTable(Table):
-    """Rows count from 0."""
+    """A table that is read as Arrow batches. Its rows count from 0."""
 
     def chunks(self, places: Sequence[int], size: int) -> Iterator[Chunk]:
         types, start = require("pyarrow.types", "tables"), 0
@@ -120,7 +118,7 @@ class ParquetFile(_ArrowTable):
 
 
 class HuggingFaceRows(Table):
-    """Rows count from 0."""
+    """A Hugging Face data set. Its rows count from 0."""
 
     name = "the data set"
 

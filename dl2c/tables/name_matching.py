@@ -18,7 +18,7 @@ def plain(name: str) -> str:
 
 
 class NameMatcher:
-    """Finds a name among others. Only if none is spelt just so do case and spacing not matter."""
+    """Finds a name among others. Case and spacing are ignored only if no name matches exactly."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self.names = list(names)
@@ -31,7 +31,7 @@ class NameMatcher:
         return self._exact.get(name.strip()) or self._loose.get(plain(name), [])
 
     def place(self, name: str) -> int | None:
-        """Returns None unless exactly one name matches."""
+        """Returns the place of the one name that matches, or None if none or several do."""
         found = self.places(name)
         return found[0] if len(found) == 1 else None
 
@@ -48,12 +48,18 @@ def class_lists(spec: str, models: Iterable[Any] = ()) -> list[list[str]]:
     return found
 
 
+def is_numeral(name: str) -> bool:
+    """Returns whether a name is a whole number, which could be mistaken for an index."""
+    return name.lstrip("-").isdecimal()
+
+
 def as_text(value: Any) -> str:
     """Writes a value as text, with a whole number the same whether it is an integer or a float."""
     return re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip())
 
 
 def listed(names: Sequence[Any]) -> str:
+    """Returns the names as text for a message, cut short if there are many."""
     rest = len(names) - _MOST_LISTED
     shown = ", ".join(repr(str(name)[:40]) for name in names[:_MOST_LISTED])
     return f"{shown} and {rest} more" if rest > 0 else shown or "none"

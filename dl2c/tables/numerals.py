@@ -25,7 +25,7 @@ _TO_PYTHON = {
 
 
 def number(text: str, decimal: str | None) -> float | int | None:
-    """Returns None unless the text is a number with that decimal mark, or true or false."""
+    """Returns the text's value under that decimal mark, or None. True and false are 1 and 0."""
     text = text.strip().replace("\N{MINUS SIGN}", "-")
     if not _GRAMMARS[decimal].fullmatch(text):
         return _TRUTHS.get(text.lower())

@@ -23,7 +23,7 @@ class FieldColumns:
 
     @classmethod
     def find(cls, field: Field, name: str, columns: NameMatcher) -> "FieldColumns | None":
-        """Looks for the field under this name."""
+        """Returns the field's column or flags under this name, or None if there are none."""
         if (place := only_place(name, columns)) is not None:
             return cls(field, place, {})
         flags = {
@@ -39,7 +39,7 @@ class FieldColumns:
 
     @property
     def is_whole(self) -> bool:
-        """One category may lack its flag, as after `get_dummies(drop_first=True)`."""
+        """Whether its columns suffice. One flag may be absent, as `drop_first=True` leaves it."""
         return self.place is not None or len(self.flags) >= len(self.field.categories) - 1
 
     def read(self, table: Table, chunk: Chunk) -> np.ndarray:
@@ -71,6 +71,7 @@ class FieldColumns:
 
 
 def read_rows(record: Record, fields: Sequence[FieldColumns], table: Table, chunk: Chunk) -> Tensor:
+    """Returns the chunk as rows of the record. Raises if a value lies outside its field."""
     parts = [own.read(table, chunk) for own in fields]
     rows = torch.from_numpy(np.hstack(parts, dtype=np.float64))
     for own, part in zip(fields, parts, strict=True):

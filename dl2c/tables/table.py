@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 
 class Chunk(NamedTuple):
+    """Some consecutive rows of some of a table's columns."""
+
     rows: Sequence[Any]  # what a person calls each row: its number, or its label in a DataFrame
     cells: Mapping[int, Any]  # a list or an array for each column, by its place
 
@@ -25,6 +27,7 @@ class Table:
         """Finds the decimal mark from these columns, if the table is text and was given none."""
 
     def fault(self, row: Any, places: Sequence[int], message: str) -> ValueError:
+        """Returns an error that names the table, the row and these columns."""
         names = ", ".join(repr(self.columns[place]) for place in places)
         columns = "columns" if len(places) > 1 else "column"
         return ValueError(f"{self.name}, row {row}, {columns} {names}: {message}")

@@ -13,7 +13,7 @@ _HUGGING_FACE = ("Dataset", "IterableDataset", "DatasetDict", "IterableDatasetDi
 
 
 def open_table(data: Any, expected: Collection[str], decimal: str | None) -> Table | None:
-    """Returns None for data that is no table. The `expected` names help to find a header."""
+    """Returns the data as a table, or None for other data. `expected` names help find a header."""
     is_path = isinstance(data, str | os.PathLike)
     if is_path and os.fspath(data).lower().endswith(delimited.SUFFIXES):
         return delimited.DelimitedFile(Path(data), expected, decimal)

@@ -15,7 +15,7 @@ from dl2c.proving.bounding.relaxation import Computation, Relaxation
 from dl2c.proving.bounding.rounding_errors import Arithmetic
 from dl2c.proving.bounding.tensors import Bounded, bounded
 from dl2c.proving.bounding.translation import translated
-from dl2c.proving.narrowing import bound_in_turn, plainly
+from dl2c.proving.narrowing import bound_in_turn, untuned_bound
 from dl2c.proving.tuning import Tuning
 from dl2c_runtime.network.recording import record
 from dl2c_runtime.regions.box import Box
@@ -124,6 +124,7 @@ CASES |= {
         nn.AdaptiveMaxPool2d(3),
     ),
     "groups": Image(nn.Conv2d(1, 4, 1), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4)),
+    "even attention": lambda x: F.scaled_dot_product_attention(*[x.view(-1, 1, 4, 4)] * 3, scale=0),
     "attention": Attention(),
 }
 CASES |= {
@@ -182,7 +183,7 @@ def check(name, dtype):
     lower, upper = (centres + side * radii * torch.rand_like(centres) for side in (-1, 1))
     at = fixed.with_intervals().child().with_intervals().child(torch.zeros(len(radii)).long())
     at.bounds[source] = Box(lower.to(dtype), upper.to(dtype))
-    finished(bound_in_turn(at, {}, plainly))
+    finished(bound_in_turn(at, {}, untuned_bound))
     rows = torch.randn(len(radii), 4, target.size, dtype=dtype)
     linear = at.linear_bound(target, rows)
     tuned = finished(Tuning(at, target, rows, {}).improve(3, 0.3)).value

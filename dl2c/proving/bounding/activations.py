@@ -13,7 +13,7 @@ from dl2c.proving.bounding.rounding_errors import magnitude
 from dl2c_runtime.regions.box import Box
 
 ULPS = 16  # the error that a library's elementary function is taken to stay within
-_PIECES = 6  # into which an interval is cut, besides the cuts at a curve's knots
+_PIECES = 6  # an interval is cut into this many, and also at the curve's knots
 _DOUBLE_ERROR = 2.0**-46  # of a curve or its slope, as the prover computes it in float64
 
 
@@ -27,14 +27,17 @@ class Lines(NamedTuple):
 
 
 class Activation(Quantity):
+    """A function of each element. Its linear bound uses a line above it and a line below it."""
+
     def __init__(self, operand: Quantity) -> None:
         super().__init__(operand.size, operand)
 
     @property
-    def curved(self) -> Sequence[Quantity]:
+    def nonlinear_operands(self) -> Sequence[Quantity]:
         return self.operands
 
     def lines(self, at: KnownBounds) -> Lines:
+        """Returns lines that enclose the function over its operand's interval."""
         raise NotImplementedError
 
     def back(self, rows: Tensor, at: KnownBounds) -> Backward:
@@ -73,20 +76,26 @@ class Relu(Activation):
 
 @dataclass(frozen=True)
 class Curve:
-    """A function that is convex or concave, and rises or falls, between any two of its knots."""
+    """A smooth function of one element, with what is needed to bound it.
+
+    Its *knots* include all its turning and inflection points. So between two knots it only rises or
+    only falls, and it is either convex or concave.
+    """
 
     function: Callable[[Tensor], Tensor]
     knots: Sequence[float] = ()
-    least: float = -math.inf  # of the values that any implementation gives
+    least: float = -math.inf  # no implementation gives a value below `least` or above `most`
     most: float = math.inf
     # Its rounding error is `ULPS` units of |value| + error_scale(|x|, |value|).
     error_scale: Callable[[Tensor, Tensor], Tensor | float] = lambda x, y: 0.0
-    has_pole: bool = False  # at 0
-    rises: bool = False  # everywhere, so that an interval's ends give its extremes
-    period: float | None = None  # if given, the knots are its multiples of a quarter
+    has_pole: bool = False  # whether it is undefined at 0
+    rises: bool = False  # whether it never falls, so that an interval's ends give its extremes
+    period: float | None = None  # if given, the knots are the multiples of a quarter of it
 
 
 class Curved(Activation):
+    """A `Curve` of each element. `rounding` is the relative error of the model's float type."""
+
     def __init__(self, operand: Quantity, curve: Curve, rounding: float) -> None:
         super().__init__(operand)
         self._curve, self._rounding = curve, rounding
@@ -112,9 +121,10 @@ class Curved(Activation):
         return Box(*(end.to(box.lower.dtype) for end in ends))
 
     def lines(self, at: KnownBounds) -> Lines:
-        """Returns a line below the curve and one above it.
+        """Returns a line below the curve and one above it, both with the slope of the chord.
 
-        Both have the chord's slope. Each piece of the curve is between chord and tangent.
+        Each piece of the curve lies between its own chord and its middle tangent, which gives the
+        offsets. Where the plain interval is narrower, the lines are flat.
         """
         function, dtype = self._curve.function, at.arithmetic.dtype
         lower, upper = (end.detach().double() for end in at[self.operands[0]])
@@ -145,9 +155,7 @@ class Curved(Activation):
         return Lines(slope.to(dtype)[:, None], None, (below - error).to(dtype), gap.to(dtype))
 
     def _knots(self, lower: Tensor, upper: Tensor) -> Tensor:
-        """Returns the ends, and the curve's knots moved into the interval, along a new
-        first axis.
-        """
+        """Returns the interval's ends and the knots clamped into it, along a new first axis."""
         curve = self._curve
         if curve.period:
             quarter = curve.period / 4
@@ -159,5 +167,6 @@ class Curved(Activation):
         return torch.cat([torch.stack([lower, upper]), knots.clamp(lower, upper)])
 
     def _noise(self, size: Tensor, height: Tensor, at: KnownBounds) -> Tensor:
+        """Returns the rounding error for an operand of that size and a value of that height."""
         share = ULPS * self._rounding + _DOUBLE_ERROR + at.arithmetic.error(0)
         return share * (height + self._curve.error_scale(size, height)) + at.arithmetic.floor

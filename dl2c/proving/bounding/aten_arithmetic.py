@@ -25,6 +25,7 @@ from dl2c_runtime.regions.box import Box
 
 
 def absolute_error(size: Tensor, height: Tensor) -> float:
+    """A `Curve.error_scale` for a function whose error does not shrink with its value."""
     return 1.0
 
 
@@ -217,7 +218,7 @@ def total(use: Use, x: Any, dim: Any = None, keepdim: bool = False, dtype: Any =
     result = kept_whole(rows.summed())
 
     def enclose(terms: Box, own: Box) -> Box:
-        """Whole numbers add up exactly, and rounding never passes such a sum, as in a count."""
+        """Keeps a sum of whole numbers exact, so that a count can be proved to reach its limit."""
         ends = []
         for parts, end in zip(terms, own, strict=True):
             parts = parts.unflatten(1, (result.size, rows.shape[-1]))

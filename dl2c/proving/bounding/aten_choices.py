@@ -109,19 +109,16 @@ def nextafter(x: Bounded, toward: Bounded) -> Bounded:
 
 @elementwise("nan_to_num", is_exact=True)
 def nan_to_num(x: Bounded, *_: Any, **__: Any) -> Bounded:
-    """Bounds `nan_to_num`.
-
-    Whatever might not be finite has NaN for bounds, and so proves nothing.
-    """
+    """Leaves finite bounds as they are. A value that might not be finite gets NaN for bounds."""
     return enclosed([x], lambda own: Box(*(end + end * 0 for end in own)), x)
 
 
 def truth(
     inputs: list[Bounded], surely: Callable[..., Tensor], never: Callable[..., Tensor]
 ) -> Bounded:
-    """Bounds a truth value from tests of whether it `surely` or `never` holds.
+    """Bounds a truth value, given functions that flag where it `surely` or `never` holds.
 
-    Both functions must be false at NaN.
+    Both get the inputs' intervals, and must give false for NaN.
     """
 
     def enclose(*own: Box) -> Box:

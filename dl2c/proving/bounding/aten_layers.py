@@ -20,10 +20,11 @@ from dl2c.proving.bounding.tensors import Bounded, bounded, enclosed, exact_sum
 from dl2c_runtime.regions.box import Box
 
 Sizes = list[int] | tuple[int, ...]
-_MOST_CELLS = 2  # that a sampled point may cross before only the image's extremes bound it
+_MOST_CELLS = 2  # a sampled point that may cross more pixels is bounded by the image's extremes
 
 
 def shortening_of(use: Use, operation: str, x: Bounded) -> float:
+    """Returns the extra relative error of each product, if torch runs it in TF32 or bfloat16."""
     return shortening(operation, use.device) if x.dtype is torch.float32 else 0.0
 
 
@@ -76,6 +77,7 @@ def convolution(use: Use, x: Any, weight: Any, bias: Any, *settings: Any) -> Bou
 
 
 def by_channel(values: Any, like: Bounded) -> Bounded:
+    """Reshapes one value for each channel so that it broadcasts against `like`."""
     return cast(values, like.dtype).reshaped([like.shape[1], *[1] * (len(like.shape) - 2)])
 
 
@@ -116,9 +118,10 @@ def max_pool(
     counts = torch.max_pool2d(like, kernel, stride, padding, dilation, ceil_mode).shape[-2:]
 
     def windows(axis: int) -> Tensor:
-        """Returns the windows of a pooling layer.
+        """Returns the indices in each window along one axis.
 
-        An element that is outside the image is replaced by one of the same window.
+        An index in the padding is replaced by another of its window, which leaves the maximum
+        alone.
         """
         starts = torch.arange(counts[axis], device="cpu")[:, None] * stride[axis % len(stride)]
         steps = (
@@ -201,7 +204,7 @@ def group_norm(use: Use, x: Any, weight: Any, bias: Any, batch: int, *rest: Any)
 def _noisy(
     x: Bounded, inputs: list[Bounded], noise: Any, least: float = -math.inf, most: float = math.inf
 ) -> Bounded:
-    """Returns x plus or minus a function of the bounds of `inputs`, kept within a range."""
+    """Returns x with an error of up to `noise(bounds of inputs)`, kept from `least` to `most`."""
 
     def enclose(own: Box, *others: Box) -> Box:
         unknown = own.lower * 0 + own.upper * 0 + noise(*others) * 0  # NaN, or else 0
@@ -211,6 +214,8 @@ def _noisy(
 
 
 def _log_sum(rows: Bounded) -> Bounded:
+    """Returns the log-sum-exp of the last axis, in real arithmetic."""
+
     def join(a: Bounded, b: Bounded) -> Bounded:
         def enclose(a: Box, b: Box) -> Box:
             lower, upper = (torch.logaddexp(*ends) for ends in zip(a, b, strict=True))
@@ -225,7 +230,7 @@ def _log_sum(rows: Bounded) -> Bounded:
 
 
 def _real(x: Bounded) -> Bounded:
-    """Returns x for use in a step of a formula, which the model does not round."""
+    """Marks x as float64, for a step of a formula that the model itself never computes."""
     return replace(x, dtype=torch.float64)
 
 
@@ -290,7 +295,8 @@ def attention(use: Use, *operands: Any, attn_mask: Any = None, scale: Any = None
     query, key, value = (
         bounded(x).reshaped([math.prod(lead), *x.shape[-2:]]) for x in operands[:3]
     )
-    scores = _matrix_product(use, query, _transposed(key)) * (scale or query.shape[-1] ** -0.5)
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = _matrix_product(use, query, _transposed(key)) * scale
     scores = scores.reshaped([*lead, *scores.shape[1:]])
     scores = scores if attn_mask is None else scores + attn_mask
     shares = softmax(replace(use, dtype=query.dtype), scores, -1)
@@ -302,7 +308,8 @@ def attention(use: Use, *operands: Any, attn_mask: Any = None, scale: Any = None
 def sampled(use: Use, image: Any, grid: Any, mode: int, padding: int, aligns: bool) -> Bounded:
     """Bounds `grid_sample`.
 
-    Between pixels the image is bilinear, so its extremes in a box lie on a lattice.
+    Between pixels the image is bilinear. So its extremes in a box lie where the box's sides and the
+    lines through the pixels cross.
     """
     if mode or padding:
         raise Unbounded("there are bounds only for bilinear sampling with zeros outside")

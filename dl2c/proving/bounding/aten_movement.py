@@ -1,4 +1,7 @@
-"""Bounds for operations that only move elements. Running one on their places shows where to."""
+"""Bounds for operations that only move elements.
+
+Running such an operation on the elements' indices shows where each one goes.
+"""
 
 import math
 from collections.abc import Sequence
@@ -69,9 +72,10 @@ def rearranged(use: Use, *arguments: Any, **keywords: Any) -> Any:
     is_exact=True,
 )
 def resampled(use: Use, x: Bounded, *settings: Any) -> Bounded:
-    """Bounds resizing to the nearest neighbour.
+    """Bounds padding by reflection or replication, and resizing to the nearest neighbour.
 
-    These take no integers, and in float64 they might pick other neighbours.
+    The indices go through in x's own type, since these operators take no integers and might pick
+    other neighbours in float64.
     """
     if x.base.size > 2**24:
         raise Unbounded(f"{use.name} has too many elements")
@@ -89,6 +93,7 @@ def _selected(whole: Bounded, places: Exact, repeats: int) -> Bounded:
 
 
 def chosen(condition: Exact, a: Bounded, b: Bounded) -> Bounded:
+    """Returns `torch.where(condition, a, b)` for a condition that is known exactly."""
     whole, places = over_one_base([a, b])
     both = [Exact.holding(x) for x in places]
     return _selected(whole, Exact.of(torch.where, [condition, *both], a.shape, torch.int64), a.size)
@@ -132,7 +137,7 @@ def _looked_up(use: Use, table: Bounded, settings: Sequence[Any], index: Bounded
 
 
 @bounds("scatter_reduce", is_exact=True)
-def least_by_place(use: Use, start: Any, dim: int, index: Any, values: Any, how: str) -> Bounded:
+def extremes_by_place(use: Use, start: Any, dim: int, index: Any, values: Any, how: str) -> Bounded:
     if how not in ("amin", "amax") or not isinstance(index, Exact):
         raise Unbounded(f"there are no bounds for scatter_reduce with {how}, or at these places")
     return _scattered(use, start, dim, index, values, how)

@@ -14,7 +14,8 @@ from dl2c_runtime.regions.box import Box
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[str, Callable[..., Any]] = {}
-# Those that give an exact result from exact operands, besides any that gives no floats.
+# The operators that give an exact result from exact operands. One that gives no floats does too,
+# and need not be listed.
 NEVER_ROUNDING: set[str] = set()
 
 
@@ -33,7 +34,11 @@ class Use:
 
 
 def bounds(names: str, is_exact: bool = False) -> Callable[[Rule], Rule]:
-    """Registers a function of a `Use` and the operator's arguments."""
+    """Registers a rule for these operators, whose names are separated by spaces.
+
+    The rule gets a `Use` and then the operator's own arguments. `is_exact` says that the operator
+    never rounds.
+    """
 
     def register(rule: Rule) -> Rule:
         RULES.update(dict.fromkeys(names.split(), rule))
@@ -44,7 +49,10 @@ def bounds(names: str, is_exact: bool = False) -> Callable[[Rule], Rule]:
 
 
 def elementwise(names: str, operands: int = 1, is_exact: bool = False) -> Callable[[Rule], Rule]:
-    """Registers a function whose first operands come in the result's dtype and shape."""
+    """Registers a rule as `bounds` does, for an elementwise operator. It gets no `Use`.
+
+    Its first `operands` arguments arrive as `Bounded`, in the result's dtype and one shape.
+    """
 
     def register(rule: Rule) -> Rule:
         def with_operands(use: Use, *arguments: Any, **keywords: Any) -> Bounded:
@@ -59,6 +67,7 @@ def elementwise(names: str, operands: int = 1, is_exact: bool = False) -> Callab
 
 
 def cast(value: Any, dtype: torch.dtype) -> Bounded:
+    """Returns any operand as a bounded tensor of that dtype, with the conversion's error."""
     if isinstance(value, Exact) and value.dtype is not dtype:
         value = Exact.of(Tensor.to, [value, dtype], value.shape, dtype)
     x = bounded(value, dtype)

@@ -12,7 +12,7 @@ from dl2c.ir.graph import operands_first
 
 
 class Level(IntEnum):
-    """What a value changes with."""
+    """What a value changes with: nothing, the sample, or the searched variables as well."""
 
     CONSTANT = 0
     SAMPLE = 1
@@ -21,7 +21,7 @@ class Level(IntEnum):
 
 @dataclass(eq=False)
 class Exact:
-    """A recipe for one such tensor. One with no function is supplied by the caller."""
+    """A recipe for a tensor that is known exactly. The caller supplies one with no function."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -39,6 +39,7 @@ class Exact:
         dtype: torch.dtype,
         keywords: dict[str, Any] | None = None,
     ) -> "Exact":
+        """Returns the recipe for `function(*arguments, **keywords)`, at its operands' level."""
         parts = leaves([arguments, list((keywords or {}).values())])
         level = max((x.level for x in parts if isinstance(x, Exact)), default=Level.CONSTANT)
         return cls(tuple(shape), dtype, level, function, arguments, keywords or {})
@@ -54,6 +55,7 @@ class Exact:
 
 
 def leaves(nested: Any) -> Iterator[Any]:
+    """Yields the items of nested lists and tuples."""
     if isinstance(nested, list | tuple):
         for item in nested:
             yield from leaves(item)
@@ -62,13 +64,14 @@ def leaves(nested: Any) -> Iterator[Any]:
 
 
 def mapped(function: Callable[[Any], Any], nested: Any) -> Any:
+    """Applies the function to each item of nested lists and tuples, and keeps the nesting."""
     if isinstance(nested, list | tuple):
         return [mapped(function, item) for item in nested]
     return function(nested)
 
 
 class Recipes:
-    """Computes some exact tensors, each as rows: one row, or one for each sample."""
+    """Computes the wanted exact tensors, each flattened to one row or to a row for each sample."""
 
     def __init__(self, wanted: Iterable[Exact]) -> None:
         self._wanted = list(dict.fromkeys(wanted))
@@ -77,7 +80,7 @@ class Recipes:
         self._own = [x for x in steps if x.level is Level.SAMPLE]
 
     def __call__(self, supplied: dict[Exact, Tensor], device: torch.device) -> dict[Exact, Tensor]:
-        """A supplied tensor of the samples has an extra first axis for them."""
+        """Runs the recipes. A supplied tensor of level `SAMPLE` has an extra axis of samples."""
         values = _computed(self._shared, {x: own.to(device) for x, own in supplied.items()}, device)
         if self._own:
             given = [x for x in supplied if x.level is Level.SAMPLE]

@@ -11,13 +11,17 @@ from torch.nn import functional
 
 from dl2c_runtime.torch_internals import onednn_product
 
+# A product goes to oneDNN only from this many rows and this many multiplications.
 _ROWS_A_SHAPE, _LEAST_FOR_ONEDNN = 64, 2**22
 
 
 class LinearMap:
-    """As it stands, it is the identity. A map with no weight has no negative coefficient."""
+    """A linear function of each row, with its transpose. This base class is the identity.
 
-    weight: Any = None  # a `Quantity`, which a map only holds for those who bound it
+    A map with no weight must have no negative coefficient, since radii go through it as they are.
+    """
+
+    weight: Any = None  # a `Quantity`; callers bound it, and pass its values to each method
     fan_in = fan_out = 1  # how many terms one element of the result, or of the transpose, adds up
 
     def apply(self, rows: Tensor, weight: Any) -> Tensor:
@@ -40,22 +44,18 @@ class Dense(LinearMap):
         return self._product(rows, weight.view(self._stack, self.fan_in, self.fan_out).mT)
 
     def channels(self, size: int) -> Tensor | None:
-        """Returns the element of a bias that each of the `size` results would get, if it can have
-        one.
-        """
+        """Returns the index in a bias for each of `size` results, or None if no bias fits."""
         return (
             torch.arange(size, device="cpu") % self.fan_out if self._stack == 1 and size else None
         )
 
     def shaped(self, weight: Tensor) -> Tensor:
+        """Returns the weight in the form that `with_bias` takes."""
         shape = self.fan_in, self.fan_out
         return weight if weight.shape == shape else weight.reshape(shape)
 
     def with_bias(self, values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """Computes the layer as it does itself, with a `shaped` weight.
-
-        The result is not flattened.
-        """
+        """Computes the layer as the model does, from a `shaped` weight. It does not flatten."""
         if values.shape[1:] != (self.fan_in,):
             values = values.reshape(-1, self.fan_in)
         return values @ weight if bias is None else torch.addmm(bias, values, weight)
@@ -63,7 +63,7 @@ class Dense(LinearMap):
     def gradients(
         self, slopes: Tensor, values: Tensor, weight: Tensor, wanted: Sequence[bool]
     ) -> Sequence[Tensor | None]:
-        """Of the three operands of `with_bias`, where they are wanted."""
+        """Returns the gradients of the three operands of `with_bias`, or None if not wanted."""
         rows = values if values.shape[1:] == (self.fan_in,) else values.reshape(-1, self.fan_in)
         return (
             (slopes @ weight.T).view(values.shape) if wanted[0] else None,
@@ -143,9 +143,7 @@ class Convolution(LinearMap):
         return torch.arange(size, device="cpu") // math.prod(self._result[2:]) % self._result[1]
 
     def shaped(self, weight: Tensor) -> Tensor:
-        """Returns the weight with channels last, so that a convolution need not reorder the
-        images.
-        """
+        """Returns the weight with channels last, so that images need not be reordered."""
         layout = torch.channels_last if len(self._kernel) == 4 else torch.contiguous_format
         return weight.reshape(self._kernel).clone(memory_format=layout)
 
@@ -166,9 +164,7 @@ class Convolution(LinearMap):
         return values.reshape(-1, *self._input[1:])
 
     def _by_phases(self, images: Tensor, kernel: Tensor) -> Tensor:
-        """Computes the transpose as a forward convolution for each offset in a stride, for
-        speed.
-        """
+        """Computes the transpose by a faster forward convolution for each offset in a stride."""
         strides, paddings = (list(x) * (2 // len(x)) for x in self._settings[:2])
         taps = [-(-size // stride) for size, stride in zip(kernel.shape[2:], strides, strict=True)]
         extra = [n * s - k for n, s, k in zip(taps, strides, kernel.shape[2:], strict=True)]

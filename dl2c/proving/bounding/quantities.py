@@ -1,10 +1,11 @@
 """The few kinds of value from which every bounded computation is built.
 
-A quantity is a flat vector, and has a row for each *lane*: a sample, or a box of one. Its bounds
-hold in real arithmetic and however the model rounds. They are NaN where it might not be finite.
+A *quantity* is a flat vector that a computation gives. Many cases are bounded at once, and each is
+a *lane*: a sample, or a branch of one. A quantity's interval has the axes lane and element. It
+holds in real arithmetic and however the model rounds, and is NaN where a value might not be finite.
 
-A *linear bound* is a set of rows of coefficients, with the axes lane, row and element. `back`
-turns rows over a quantity into rows over its operands, and a constant, whose sum is no smaller.
+A *row* is a vector of coefficients over a quantity, and a *linear bound* is an upper bound on the
+product of the two. A tensor of rows has the axes lane, row and element.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,11 +26,13 @@ from dl2c.proving.bounding.rounding_errors import (
 from dl2c_runtime.regions.box import Box
 
 _Noted = TypeVar("_Noted")
-Backward = tuple[Sequence[Tensor | None], Tensor | None]
+Backward = tuple[Sequence[Tensor | None], Tensor | None]  # rows for each operand, and a constant
 _MOST_CANDIDATES = 32  # for an index, beyond which the extremes of the whole table bound a lookup
 
 
 class WeightRange(NamedTuple):
+    """The bounds of a weight, as its centre, its largest magnitude and its radius."""
+
     centre: Tensor | None = None
     size: Tensor | None = None
     radius: Tensor | None = None  # None if it is exact
@@ -55,7 +58,9 @@ class KnownBounds(Protocol):
 
 
 class Quantity:
-    is_opaque = False  # so a linear bound stops here, and uses its interval
+    """One step of a computation. A subclass gives its interval and its part in a linear bound."""
+
+    is_opaque = False  # if true, a linear bound stops here and uses the interval
     exact: Exact | None = None  # a tensor that it reads
 
     def __init__(self, size: int, *operands: "Quantity", mixing: int = 0) -> None:
@@ -66,19 +71,22 @@ class Quantity:
         self.mixing: int = mixing + max((x.mixing for x in operands), default=0)
 
     @property
-    def curved(self) -> Sequence["Quantity"]:
-        """The operands whose bounds decide how good its own are."""
+    def nonlinear_operands(self) -> Sequence["Quantity"]:
+        """The operands that are worth narrowing, since their widths make its own bounds loose."""
         return ()
 
     def bounds(self, at: KnownBounds) -> Box:
+        """Returns its interval, given those of its operands."""
         raise NotImplementedError
 
     def back(self, rows: Tensor, at: KnownBounds) -> Backward:
+        """Returns rows over its operands and a constant, which add up to at least these rows."""
         raise NotImplementedError
 
     def follow(self, values: Sequence[Tensor], rows: Tensor, at: KnownBounds) -> Tensor:
-        """Returns its value under the lines that `back` chose for these rows, given its
-        operands'.
+        """Returns its value on the lines that `back` chose for these rows, given its operands'.
+
+        This only guides tuning, so it needs no allowance for rounding.
         """
         raise NotImplementedError
 
@@ -101,6 +109,8 @@ class SearchedElements(Quantity):
 
 
 class Given(Quantity):
+    """A tensor that is known exactly, such as a weight or an input."""
+
     is_opaque = True
     exact: Exact
 
@@ -139,12 +149,14 @@ class Selection(Quantity):
 
 
 def picked(values: Tensor, places: Tensor) -> Tensor:
+    """Gathers along the last axis. Either tensor may have one lane that serves for all."""
     lanes = len(places) if len(values) == 1 else len(values)
     leading = (lanes, *values.shape[1:-1], -1)
     return values.expand(leading).gather(-1, places.expand(leading))
 
 
 def scattered(rows: Tensor, places: Tensor, size: int) -> Tensor:
+    """Adds each coefficient into its place in rows of that size, as the transpose of `picked`."""
     return rows.new_zeros(*rows.shape[:2], size).scatter_add(
         2, places[:, None].expand_as(rows), rows
     )
@@ -192,6 +204,8 @@ class Lookup(Quantity):
 
 
 class Joined(Quantity):
+    """Its operands, one after another."""
+
     def __init__(self, *operands: Quantity) -> None:
         super().__init__(sum(x.size for x in operands), *operands)
 
@@ -223,7 +237,10 @@ class Affine(Quantity):
     def __init__(
         self, size: int, addends: Sequence[Addend], rounding: float, unit: float = 0.0
     ) -> None:
-        """A term that is sure to be 0 takes `unit` off the rounding of the first addend."""
+        """`unit` is the part of `rounding` that one term of the first addend causes.
+
+        A term that is sure to be 0 rounds nothing, so linear bounds take its part off.
+        """
         level = max(x.operand.level for x in addends)
         moving = [x for x in addends if x.operand.level == level]
         mixing = 2 if len(moving) > 1 else int(moving[0].linear.fan_in > 1)
@@ -275,7 +292,10 @@ class Affine(Quantity):
         return [(x, at.weight(x.linear.weight)) for x in self.addends]
 
     def error(self, at: KnownBounds, total: int) -> float:
-        """Returns a share of each term's size that covers the model's rounding and the prover's."""
+        """Returns a share of each term's size that covers the model's rounding and the prover's.
+
+        `total` is the number of terms that go into a bound's constant, or 0 for one element's sum.
+        """
         own = at.arithmetic.total_error(total) if total else at.arithmetic.error(self._fan)
         return (compounded(self.rounding) + own) * (1 + at.arithmetic.total_error(self.size))
 
@@ -288,9 +308,7 @@ class Affine(Quantity):
         return reach + at.arithmetic.floor if linear.weight else reach
 
     def _offset_and_slack(self, at: KnownBounds) -> tuple[Tensor | None, Tensor]:
-        """Returns the sum of the plain addends that are fixed, and how far the whole may be from
-        linear.
-        """
+        """Returns the sum of the fixed addends, such as a bias, and each element's error."""
         offsets, slacks = [], []
         for (operand, linear, is_negated), weight in self._with_weights(at):
             size, floor = magnitude(at[operand]), at.arithmetic.floor
@@ -315,7 +333,7 @@ class Product(Quantity):
         self._rounding = rounding
 
     @property
-    def curved(self) -> Sequence[Quantity]:
+    def nonlinear_operands(self) -> Sequence[Quantity]:
         return self.operands if self.operands[0].level == self.operands[1].level else ()
 
     def bounds(self, at: KnownBounds) -> Box:
@@ -329,9 +347,7 @@ class Product(Quantity):
         return Box(*(at.arithmetic.unless_overflowing(end, size) for end in (lower, upper)))
 
     def _plane(self, at: KnownBounds) -> tuple[list[Any], Any, Tensor]:
-        """Returns the slope for each operand that moves, the offset, and how far the product may
-        stray.
-        """
+        """Returns the tangent plane's slopes and offset, and how far the product may be from it."""
         a, b = self.operands
         (centre_a, radius_a), (centre_b, radius_b) = halves(at[a]), halves(at[b])
         size_a, size_b = magnitude(at[a]), magnitude(at[b])
@@ -356,10 +372,10 @@ class Product(Quantity):
 
 
 class Enclosed(Quantity):
-    """A function whose interval `enclose` gives, from the bounds of its `inputs`.
+    """A function whose interval `enclose` computes from the intervals of its `inputs`.
 
     If it has a `formula`, it equals that quantity to within `noise`, a function of the same
-    bounds. The formula gives its linear bounds, and may narrow its interval.
+    intervals. The formula then gives its linear bounds, and may tighten its interval.
     """
 
     def __init__(
@@ -376,7 +392,7 @@ class Enclosed(Quantity):
         self.mixing = formula.mixing if formula else 0
 
     @property
-    def curved(self) -> Sequence[Quantity]:
+    def nonlinear_operands(self) -> Sequence[Quantity]:
         return self._inputs if self.is_opaque else ()
 
     def bounds(self, at: KnownBounds) -> Box:

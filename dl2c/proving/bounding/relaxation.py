@@ -27,15 +27,17 @@ _Noted = TypeVar("_Noted")
 _CPU_ELEMENTS, _DEVICE_ELEMENTS = 2**20, 2**25  # in the largest set of rows
 
 
+def needed_by(quantity: Quantity) -> list[Quantity]:
+    """Returns the quantities that must be bounded first: its operands and its weights."""
+    return [*quantity.operands, *(quantity.weights if isinstance(quantity, Affine) else ())]
+
+
 class Computation:
     """The quantities that some results need, in an order in which they can be bounded."""
 
     def __init__(self, results: Sequence[Quantity], source: SearchedElements | None = None) -> None:
-        def needs(quantity: Quantity) -> list[Quantity]:
-            return [*quantity.operands, *(quantity.weights if isinstance(quantity, Affine) else ())]
-
         self.results, self.source = results, source
-        self.order: list[Quantity] = operands_first([*filter(None, [source]), *results], needs)
+        self.order: list[Quantity] = operands_first([*filter(None, [source]), *results], needed_by)
         self.levels = {level: [x for x in self.order if x.level is level] for level in Level}
         self.recipes = Recipes(x.exact for x in self.order if x.exact)
         self.readers: dict[Quantity, list[Quantity]] = {x: [] for x in self.order}
@@ -46,13 +48,13 @@ class Computation:
         self.narrowed: dict[Quantity, bool] = {}
         for quantity in self.order:
             fixed = [x for x in quantity.operands if Level.CONSTANT < x.level < quantity.level]
-            for operand in (*quantity.curved, *fixed):
+            for operand in (*quantity.nonlinear_operands, *fixed):
                 is_sign = isinstance(quantity, Relu) and self.narrowed.get(operand, True)
                 self.narrowed[operand] = is_sign
         self._paths: dict[Quantity, list[Quantity]] = {}
 
     def path(self, target: Quantity) -> list[Quantity]:
-        """Returns what a linear bound on the target passes through, starting from the target."""
+        """Returns the quantities that a linear bound passes through, starting from the target."""
         if target not in self._paths:
 
             def moving(quantity: Quantity) -> list[Quantity]:
@@ -63,22 +65,23 @@ class Computation:
         return self._paths[target]
 
     def seconds(self, target: Quantity, rows: int) -> float:
-        """Returns the cost of that many linear bounds on the target."""
+        """Returns the work of a linear bound on the target with that many rows in all."""
         path = self.path(target)
         return len(path) * SECONDS_A_STEP + rows * sum(x.cost for x in path) * SECONDS_A_PRODUCT
 
     def most_rows(self, target: Quantity, device: torch.device) -> int:
+        """Returns how many rows over the target to bound at once, which limits the memory."""
         elements = _CPU_ELEMENTS if device.type == "cpu" else _DEVICE_ELEMENTS
         return max(1, elements // max(1, *(x.size for x in self.path(target))))
 
 
 class LinearBound(NamedTuple):
-    """`value` is the most that each row can reach. It has the axes lane and row."""
+    """The result of bounding some rows. Its tensors start with the axes lane and row."""
 
-    value: Tensor
+    value: Tensor  # the most that each row can reach
     slopes: Tensor | None  # over the searched elements, unless the rows never reach them
-    in_box: Tensor  # the most that the slopes reach in the box, if balls are left aside
-    rows: Mapping[Quantity, Tensor]  # that arrived at each quantity, if they were to be kept
+    in_box: Tensor  # the same as `value`, but over the whole box, with the balls ignored
+    rows: Mapping[Quantity, Tensor]  # the rows that arrived at each quantity, if `keeps_rows`
 
 
 class CustomStep(Protocol):
@@ -89,19 +92,20 @@ class CustomStep(Protocol):
     def follow(self, values: Sequence[Tensor], rows: Tensor, at: "Relaxation") -> Tensor: ...
 
 
-class Shape(Protocol):
-    """What is known of the searched elements besides their box."""
+class BallLimits(Protocol):
+    """The balls that the searched elements lie in, besides their box. `Domain` implements it."""
 
-    def take(self, lanes: Tensor) -> "Shape": ...
+    def take(self, lanes: Tensor) -> "BallLimits": ...
 
     def gain(self, slopes: Tensor, box: Box, arithmetic: Arithmetic) -> tuple[Tensor, Tensor]:
-        """Returns how far each row stays below its largest value in the box, and a point near the
-        top.
-        """
+        """Returns how much the balls lower each row's maximum, and a point near that maximum."""
 
 
 class Relaxation:
-    """The quantities of one level. Those of lower levels are read from `parent`."""
+    """The bounds of the quantities of one `Level`. Index it by a quantity for its interval.
+
+    The quantities of lower levels are read from `parent`. Code usually calls a relaxation `at`.
+    """
 
     def __init__(
         self,
@@ -114,18 +118,19 @@ class Relaxation:
         self.computation, self.arithmetic, self._exacts = computation, arithmetic, exacts
         self.level: Level = Level(parent.level + 1) if parent else Level.CONSTANT
         self._parent, self._owners = parent, owners
-        self.shape: Shape | None = None
+        self.balls: BallLimits | None = None
         self.bounds: dict[Quantity, Box] = {}
         self._notes: dict[Any, Any] = {}
         self._weights: dict[Quantity | None, WeightRange] = parent._weights if parent else {}
 
     def child(self, owners: Tensor | None = None) -> "Relaxation":
+        """Returns an empty relaxation of the next level. `owners` maps its lanes to these."""
         return Relaxation(self.computation, self.arithmetic, self._exacts, self, owners)
 
     def take(self, lanes: Tensor) -> "Relaxation":
         owners = lanes if self._owners is None else self._owners[lanes]
         part = Relaxation(self.computation, self.arithmetic, self._exacts, self._parent, owners)
-        part.shape = self.shape and self.shape.take(lanes)
+        part.balls = self.balls and self.balls.take(lanes)
         part.bounds = {x: _of_lanes(box, lanes) for x, box in self.bounds.items()}
         return part
 
@@ -136,10 +141,12 @@ class Relaxation:
         return self.bounds[quantity]
 
     def exact(self, recipe: Exact) -> Tensor:
+        """Returns an exact tensor's values, with one row or a row for each lane."""
         values = self._exacts[recipe]
         return values if self._owners is None or len(values) == 1 else taken(values, self._owners)
 
     def weight(self, quantity: Quantity | None) -> WeightRange:
+        """Returns a weight's bounds, which all levels share. For None, each field is None."""
         if quantity not in self._weights:
             box = self[quantity] if quantity else None
             if not box:
@@ -153,7 +160,7 @@ class Relaxation:
         return self._weights[quantity]
 
     def note(self, key: Any, compute: Callable[["Relaxation"], _Noted]) -> _Noted:
-        """Computes something once. It must not be asked for before the bounds that it reads."""
+        """Caches `compute(self)` under the key. Call it only once the bounds it reads are final."""
         if key not in self._notes:
             self._notes[key] = compute(self)
         return self._notes[key]
@@ -172,6 +179,7 @@ class Relaxation:
         return max((len(x) for x in self._exacts.values()), default=1)
 
     def with_intervals(self) -> "Relaxation":
+        """Gives each quantity of this level its plain interval, and returns itself."""
         for quantity in self.own:
             self.bounds[quantity] = quantity.bounds(self)
         return self
@@ -193,8 +201,9 @@ class Relaxation:
         return most.where(rows != 0, 0).sum(2)
 
     def merging_error(self, quantity: Quantity, rows: Tensor, count: int) -> Any:
-        """Returns what is lost when these coefficients are each added to up to `count` - 1
-        others.
+        """Returns the rounding error of adding each coefficient to up to `count - 1` others.
+
+        It is None if nothing is added.
         """
         if count < 2:
             return None
@@ -210,7 +219,11 @@ class Relaxation:
         keeps_rows: bool = False,
         is_shallow: bool = False,
     ) -> LinearBound:
-        """Bounds each row's product with the target. A shallow bound stops at activations."""
+        """Bounds each row's product with the target, by passing the rows back through its path.
+
+        `steps` replace the `back` of some quantities. A shallow bound stops at the last
+        activations.
+        """
         pending: dict[Quantity, list[Tensor]] = {target: [rows]}
         constants, kept, slopes = [rows.new_zeros(rows.shape[:2])], {}, None
         for quantity in self.computation.path(target):
@@ -234,10 +247,10 @@ class Relaxation:
                 elif own is not None:
                     pending.setdefault(operand, []).append(own)
         value = in_box = torch.stack(constants).sum(0)
-        if self.shape and slopes is not None:
+        if self.balls and slopes is not None:
             assert self.computation.source
             value = (
-                value - self.shape.gain(slopes, self[self.computation.source], self.arithmetic)[0]
+                value - self.balls.gain(slopes, self[self.computation.source], self.arithmetic)[0]
             )
         return LinearBound(value, slopes, in_box, kept)
 
@@ -245,8 +258,8 @@ class Relaxation:
         """Returns, for each row, the point of the region at which its linear bound is largest."""
         assert self.computation.source and bound.slopes is not None
         box = self[self.computation.source]
-        if self.shape:
-            return self.shape.gain(bound.slopes, box, self.arithmetic)[1]
+        if self.balls:
+            return self.balls.gain(bound.slopes, box, self.arithmetic)[1]
         centre, radius = halves(box)
         return torch.addcmul(centre[:, None], bound.slopes.sign(), radius[:, None])
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dl2c_runtime.regions.box import Box
 
-# An operand of a matrix product may be cut to this many bits, which changes it by this share.
+# The relative error of an operand of a matrix product, when torch shortens it to each format.
 _SHORT_FORMATS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 
 
@@ -30,8 +30,9 @@ def compounded(share: float) -> float:
 
 
 def shortening(operation: str, device: torch.device) -> float:
-    """Returns the error of each product in a float32 `matmul` or `conv`, under torch's present
-    settings.
+    """Returns the relative error of each product in a float32 `matmul` or `conv`.
+
+    It is 0 unless torch's present settings let that operation run in TF32 or bfloat16.
     """
     backends = torch.backends
     on_gpu = backends.cuda.matmul if operation == "matmul" else backends.cudnn.conv  # type: ignore[attr-defined]
@@ -41,7 +42,7 @@ def shortening(operation: str, device: torch.device) -> float:
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """The prover's own floats."""
+    """The floats in which the prover computes its own bounds, and how much they round."""
 
     dtype: torch.dtype
     device: torch.device
@@ -58,19 +59,15 @@ class Arithmetic:
 
     @property
     def floor(self) -> float:
-        """A number that exceeds what an operation can lose by underflow, even with denormals
-        flushed.
-        """
+        """More than one operation can lose by underflow, even if denormals are flushed."""
         return 1e-30 if torch.float32 in (self.dtype, self.coarsest) else 1e-290
 
     def unless_overflowing(self, values: Tensor, sizes: Tensor) -> Tensor:
-        """Returns the values, with NaN where `sizes` are so large that a partial sum might
-        overflow.
-        """
+        """Returns the values, with NaN where `sizes` are so large that a sum might overflow."""
         return values.where(sizes < 1 / self.floor, torch.nan)
 
     def enclosing(self, values: Tensor) -> Box:
-        """Bounds on values of any dtype. Both ends are one tensor if nothing is lost."""
+        """Returns bounds in its own dtype on any values. If exact, both ends are one tensor."""
         own = values.to(self.dtype)
         if values.dtype.itemsize < self.dtype.itemsize or values.dtype is self.dtype:
             return Box(own, own)
@@ -83,6 +80,7 @@ class Arithmetic:
 
 
 def next_outward(box: Box) -> Box:
+    """Moves each end outward to the next float."""
     far = box.lower.new_full((), torch.inf)
     return Box(torch.nextafter(box.lower, -far), torch.nextafter(box.upper, far))
 
@@ -94,6 +92,7 @@ def halves(box: Box) -> tuple[Tensor, Tensor]:
 
 
 def magnitude(box: Box) -> Tensor:
+    """Returns the largest absolute value in each interval."""
     return box.lower.abs() if box.lower is box.upper else torch.maximum(-box.lower, box.upper)
 
 

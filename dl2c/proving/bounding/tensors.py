@@ -54,6 +54,7 @@ class Bounded:
 
     @cached_property
     def quantity(self) -> Quantity:
+        """Its elements as one quantity, in the order of its shape."""
         if self.places is None:
             return self.base
         repeats = int(self.places.flatten().bincount().max()) if self.size else 0
@@ -61,6 +62,7 @@ class Bounded:
 
     @property
     def all_places(self) -> Tensor:
+        """The index in `base` of each of its elements."""
         if self.places is None:
             return torch.arange(self.size, device="cpu").view(self.shape)
         return self.places
@@ -73,6 +75,7 @@ class Bounded:
         return Bounded(self.base, tuple(places.shape), self.dtype, None if is_plain else places)
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "Bounded":
+        """Rearranges its elements as `move` rearranges a tensor of their indices."""
         return self.at(move(self.all_places))
 
     def reshaped(self, shape: Sequence[int]) -> "Bounded":
@@ -89,6 +92,7 @@ class Bounded:
         )
 
     def like(self, quantity: Quantity, dtype: torch.dtype | None = None) -> "Bounded":
+        """Returns the quantity as a tensor of this shape."""
         return Bounded(quantity, self.shape, dtype or self.dtype)
 
     def is_same(self, other: "Bounded") -> bool:
@@ -117,10 +121,7 @@ class Bounded:
         return self.like(Curved(self.quantity, curve, unit(self.dtype)))
 
     def linear(self, linear: LinearMap, shape: Sequence[int], extra: float = 0.0) -> "Bounded":
-        """Applies a linear map.
-
-        `extra` is a relative error of each term, besides that of adding them up.
-        """
+        """Applies a linear map. `extra` is each term's relative error before they are added up."""
         rounding = (linear.fan_in + 2) * unit(self.dtype) + extra
         own = unit(self.dtype) if isinstance(linear, Dense) else 0.0
         total = Affine(math.prod(shape), [Addend(self.quantity, linear)], rounding, own)
@@ -135,10 +136,7 @@ class Bounded:
 
 
 def bounded(value: Any, dtype: torch.dtype | None = None) -> Bounded:
-    """Returns any operand as a bounded tensor.
-
-    A number is rounded to `dtype`, as torch would round it.
-    """
+    """Returns any operand as a bounded tensor. A number is rounded to `dtype`, as in torch."""
     if isinstance(value, Bounded):
         return value
     if not isinstance(value, Exact):
@@ -147,6 +145,7 @@ def bounded(value: Any, dtype: torch.dtype | None = None) -> Bounded:
 
 
 def aligned(first: Bounded, *others: Any) -> list[Bounded]:
+    """Returns the operands as bounded tensors, broadcast to one shape."""
     operands = [first, *(bounded(x, first.dtype) for x in others)]
     shapes = {x.shape for x in operands}
     shape = first.shape if len(shapes) == 1 else torch.Size(_broadcast(shapes))
@@ -160,6 +159,7 @@ def _broadcast(shapes: set[tuple[int, ...]]) -> list[int]:
 
 
 def added(operands: Sequence[Bounded], negates: bool = False) -> Bounded:
+    """Returns the sum of two tensors of one shape as the model rounds it, or their difference."""
     a, b = operands
     addend, layer = Addend(b.quantity, is_negated=negates), a.base
     if a.level < b.level and not negates:
@@ -198,9 +198,9 @@ def enclosed(
     shape: Sequence[int] | None = None,
     dtype: torch.dtype | None = None,
 ) -> Bounded:
-    """Builds an `Enclosed` quantity.
+    """Returns an `Enclosed` quantity as a tensor.
 
-    The result is like the formula, or else the first input, unless told.
+    Its shape and dtype default to those of the formula, or else to those of the first input.
     """
     like = formula or inputs[0]
     shape = like.shape if shape is None else tuple(shape)
@@ -212,7 +212,7 @@ def enclosed(
 
 
 def rising(function: Callable[..., Tensor]) -> Callable[..., Box]:
-    """Returns the interval of an exact function that never falls when one of its operands rises."""
+    """Returns an `enclose` for an exact function that never falls when an operand rises."""
 
     def enclose(*boxes: Box) -> Box:
         return Box(*(function(*ends) for ends in zip(*boxes, strict=True)))

@@ -30,7 +30,7 @@ def translated(
     constants: Sequence[Exact],
     device: torch.device,
 ) -> tuple[list[Operand], torch.dtype]:
-    """Returns the results, and the coarsest float type in which anything is rounded."""
+    """Returns the recording's results, and the coarsest float type in which anything rounds."""
     graph = graph_of(recording, recording)
     if not is_functional(graph):
         raise Unbounded("the model writes to part of a tensor")
@@ -58,12 +58,13 @@ def translated(
 
 
 def _is_ignored(node: fx.Node) -> bool:
-    """Whether it is only a saved statistic, which a BatchNorm in eval mode leaves unread."""
+    """Returns whether it is only a saved statistic, which a BatchNorm in eval mode never reads."""
     backward = torch.ops.aten.native_batch_norm_backward.default
     return all(user.target is backward and node not in user.args[:5] for user in node.users)
 
 
 def _applied(use: Use, arguments: list[Any], keywords: dict[str, Any]) -> Any:
+    """Returns one operation's result: a recipe if it is exact, and else what its rule gives."""
     tags = use.operator.tags
     if torch.Tag.nondeterministic_seeded in tags and "attention" not in use.name:
         raise Unbounded(f"the model draws random numbers with {use.name}")

@@ -9,7 +9,7 @@ from dl2c.proving.bounding.rounding_errors import Unbounded
 from dl2c.proving.certifying.freshness import Translations
 from dl2c.proving.certifying.interval_pass import IntervalPass
 from dl2c.proving.certifying.worst_case import WorstCase, refusal, sides_of
-from dl2c.proving.tracing import computed
+from dl2c.proving.tracing import CHECKED_POINTS, UNLIKE_ITS_TRACE, computed
 from dl2c.sample_picking import env_of_samples
 from dl2c_runtime import Constraint
 from dl2c_runtime.env import BATCH, Env, rows
@@ -17,11 +17,12 @@ from dl2c_runtime.network.recording import Recording
 from dl2c_runtime.regions.box import Box
 from dl2c_runtime.result import LazyVerdicts, Result
 
-_CHECKED_POINTS = 8
 _Translation = tuple[IntervalPass, torch.dtype | None]  # with the precision of the variables
 
 
 class Certifier:
+    """Computes a rule's loss from interval bounds on its worst case, with gradients."""
+
     def __init__(self, worst: WorstCase) -> None:
         self._worst, self._translations = worst, Translations[_Translation](worst.traced)
 
@@ -52,12 +53,12 @@ class Certifier:
         return intervals, env.dtype
 
     def _check(self, intervals: IntervalPass, env: Env, constants: Sequence[Tensor]) -> None:
-        """The bounds at a few points must hold what the models give there, in one batch."""
+        """Raises `Unbounded` unless the bounds at a few points contain what the models give."""
         worst, generator = self._worst, torch.Generator().manual_seed(0)
         whole = env.updated({})
         whole.backend = "torch"
         boxes = intervals(whole, constants, self._boxes(whole))
-        lanes = torch.arange(_CHECKED_POINTS, device=env.device) % env.batch
+        lanes = torch.arange(CHECKED_POINTS, device=env.device) % env.batch
         few = env_of_samples(env, [key for key in worst.traced.reads if key not in boxes], lanes)
         for key, box in boxes.items():
             if box.lower.isinf().any() or box.upper.isinf().any():
@@ -71,7 +72,4 @@ class Certifier:
         for key, gap in worst.gaps.items():
             sides = [next(values).double() for _ in sides_of(gap)]
             if len(sides) == 2 and (sides[0] - sides[1] > few[key]).any():
-                raise Unbounded(
-                    "a model gives other values than its trace on one sample, so it depends "
-                    "on the rest of its batch, on chance or on code outside torch"
-                )
+                raise Unbounded(UNLIKE_ITS_TRACE)

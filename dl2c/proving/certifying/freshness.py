@@ -1,7 +1,8 @@
 """Finds out on each step whether the models still do what an earlier step recorded.
 
-The cheapest test that applies is used: the attributes of models that hold only torch's own layers,
-or else an outline of a pass, or else a whole recording. The weights are always those of now.
+It uses the cheapest of three tests that applies. Models that hold only torch's own layers are
+compared by their attributes. Others are compared by an *outline*, the list of torch functions that
+one pass calls, or else by a whole recording. The weights are always read afresh.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,18 +23,21 @@ from dl2c_runtime.plan import Measure
 from dl2c_runtime.torch_internals import BUFFERS, CHILDREN, PARAMETERS, NormLayer, has_global_hooks
 
 Built = TypeVar("Built")
-_KEPT = 8  # of each kind of test
+_KEPT = 8  # how many results each kind of test remembers
 _PLAIN = {bool, int, float, str, tuple, type(None)}
 _REGISTERS = frozenset(vars(nn.Module()))
 
 
 class _Known(NamedTuple):
-    test: Any  # what that test saw
+    """What was built for one state of the models, and how to recognise that state."""
+
+    test: Any  # what the test saw
     built: Any
-    sizes: dict[str, int]  # that the models gave
-    sources: Sequence[int | Tensor]  # each constant, or its place among those that the test shows
+    sizes: dict[str, int]  # the named sizes that only the models' outputs give
+    sources: Sequence[int | Tensor]  # each constant, or its place among the tensors `shown`
 
     def constants(self, shown: Sequence[Tensor]) -> list[Tensor]:
+        """Returns the recording's constants, given the tensors that the test has just met."""
         return [shown[x] if type(x) is int else x for x in self.sources]  # type: ignore[misc]
 
 
@@ -114,6 +118,7 @@ class Translations(Generic[Built]):
     def _after_a_pass(
         self, env: Env, form: Any, build: Callable[[Env, Recording, Sequence[Tensor]], Built]
     ) -> tuple[_Known, list[Tensor]]:
+        """Runs the models to find what was built for them, and builds it if it is new."""
         results, shown, steps = self._results, list[Tensor](), None
 
         def forward(arguments: Sequence[Tensor]) -> list[Tensor]:
@@ -138,7 +143,7 @@ class Translations(Generic[Built]):
 
 
 def _add_points(constraint: Constraint, env: Env) -> None:
-    """Any point of each variable will do, since a recording must not depend on it."""
+    """Puts zeros in the env for each variable. A recording must not depend on the point."""
     for search in constraint.searches:
         dtypes = search.precisions(env, constraint.signature)
         for variable, dtype in zip(search.variables, dtypes, strict=True):
@@ -154,9 +159,9 @@ def _fresh_tensor(value: Any, kind: str) -> Tensor:
 
 
 def _attributes(models: Sequence[Any], tensors: list[Tensor]) -> list[Any] | None:
-    """All that decides what the models do, if they hold only torch's own layers, with no hooks.
+    """Returns all that decides what the models do, and adds their tensors to `tensors`.
 
-    Their weights and buffers are added to `tensors`.
+    It returns None unless the models hold only torch's own layers, with no hooks.
     """
     if has_global_hooks():
         return None

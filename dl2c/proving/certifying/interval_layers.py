@@ -22,7 +22,7 @@ from dl2c.proving.bounding.tensors import Bounded
 from dl2c_runtime.regions.box import Box
 from dl2c_runtime.torch_internals import direct_apply
 
-_MOST_FOLDED = 2**20  # coefficients of the differences of one layer's outputs
+_MOST_FOLDED = 2**20  # the most coefficients that `OutputDifferences` may hold
 
 _unless_zero = torch.ops.aten.threshold_backward.default
 Supplied = Mapping[Exact, Tensor]
@@ -37,7 +37,7 @@ class Reach(NamedTuple):
 
 
 class IntervalLayer:
-    """Its boxes have any shape that holds the lanes' elements in order."""
+    """Bounds one layer. Its boxes may have any shape that holds the lanes' elements in order."""
 
     def __init__(self, affine: Affine, weight: Exact, bias: Exact | None, at: Relaxation) -> None:
         self.operand, linear, _ = affine.addends[0]
@@ -55,6 +55,7 @@ class IntervalLayer:
 
     @classmethod
     def of(cls, quantity: Quantity, at: Relaxation) -> "IntervalLayer | None":
+        """Returns the layer that a quantity is, or None if it needs `Affine.bounds`."""
         if not (isinstance(quantity, Affine) and quantity.level and len(quantity.addends) <= 2):
             return None
         (_, linear, is_negated), *others = quantity.addends
@@ -81,7 +82,11 @@ class IntervalLayer:
     def bounds(
         self, box: Box, supplied: Supplied, rectifies: bool, ball: Reach | None
     ) -> tuple[Box, Tensor]:
-        """Also returns sums of its negated radii. If it `rectifies`, it includes a ReLU."""
+        """Returns the outputs' box, and sums of their negated radii for `unless_overflowing`.
+
+        If `rectifies` is set, the box is that of the ReLU after the layer. A `ball` around the
+        inputs tightens it.
+        """
         weight, bias = self.weights(supplied)
         *ends, radii = _apply_layer(self, rectifies and not ball, *box, weight, bias)
         if not ball:
@@ -99,18 +104,18 @@ class IntervalLayer:
 
 
 def _with_no_graph(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """As `once_differentiable`, whose cost it spares the usual backward pass."""
+    """Works as `once_differentiable` does, but adds no cost to an ordinary backward pass."""
     guarded = once_differentiable(backward)
     return lambda *operands: (guarded if torch.is_grad_enabled() else backward)(*operands)
 
 
 def _sum_and_difference(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """In the memory of the operands, since new memory costs more than the arithmetic does."""
+    """Returns `a + b` and `a - b` in the operands' memory, since allocating costs more."""
     return a.add_(b), torch.sub(a, b, alpha=2, out=b)
 
 
 class _LayerStep(torch.autograd.Function):
-    """Its backward pass leaves out the slopes of the allowance, and so needs few passes."""
+    """Sends a box through a layer. For speed, its gradient ignores the allowance for rounding."""
 
     @staticmethod
     def forward(
@@ -175,13 +180,14 @@ class OutputDifferences:
 
     @staticmethod
     def suits(layer: IntervalLayer | None, a: Bounded, b: Bounded) -> bool:
+        """Returns whether `a - b` is a small set of differences of this dense layer's outputs."""
         if not (layer and layer.is_dense and a.base is b.base):
             return False
         is_small = a.size * max(layer.size, layer.operand.size) <= _MOST_FOLDED
         return is_small and layer.size == layer.linear.fan_out
 
     def upper(self, box: Box, supplied: Supplied) -> tuple[Tensor, Tensor]:
-        """Also returns the sum of the negated allowances for the outputs' rounding."""
+        """Returns the bounds, and the sum of the negated allowances for `unless_overflowing`."""
         return _apply_differences(self, *box, *self.layer.weights(supplied))
 
 
@@ -221,10 +227,10 @@ _apply_layer, _apply_differences = map(direct_apply, (_LayerStep, _DifferenceSte
 
 
 def unless_overflowing(radii: list[Tensor], lanes: int) -> Tensor:
-    """Returns a column of zeros, with NaN for each lane in which a layer's sum might have
-    overflowed.
+    """Returns a column of zeros, with NaN for each lane in which a layer might have overflowed.
 
-    Each of the negated radii holds several roundings of the sum of its terms' sizes.
+    A radius includes the rounding error of its sum. So the radius over one rounding is at least the
+    sum of the terms' sizes, and overflows if that does.
     """
     first, *others = (x if len(x) == lanes else x.view(lanes, -1).sum(1) for x in radii)
     scaled = torch.add(first, sum(others, first), alpha=1 / unit(first.dtype))
@@ -232,13 +238,14 @@ def unless_overflowing(radii: list[Tensor], lanes: int) -> Tensor:
 
 
 def _given(quantity: Quantity | None, dtype: torch.dtype) -> Exact | None:
+    """Returns the recipe of a quantity that is one of the model's own tensors, or else None."""
     is_given = isinstance(quantity, Given) and quantity.level is Level.CONSTANT
     exact = quantity.exact if quantity and is_given else None
     return exact if exact and exact.dtype is dtype and _is_supplied(exact) else None
 
 
 def _is_supplied(exact: Exact) -> bool:
-    """Whether it is a tensor that the model reads, or comes from such tensors."""
+    """Returns whether it is a tensor that the model reads, or comes from such tensors."""
     return not exact.function or (bool(exact.operands) and all(map(_is_supplied, exact.operands)))
 
 

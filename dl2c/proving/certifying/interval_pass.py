@@ -13,7 +13,7 @@ from dl2c.proving.bounding.activations import Activation, Curved, Relu
 from dl2c.proving.bounding.exact_values import Exact, Level, Recipes
 from dl2c.proving.bounding.linear_maps import Convolution
 from dl2c.proving.bounding.quantities import Affine, Enclosed, Quantity, SearchedElements
-from dl2c.proving.bounding.relaxation import Computation, Relaxation
+from dl2c.proving.bounding.relaxation import Computation, Relaxation, needed_by
 from dl2c.proving.bounding.rounding_errors import Arithmetic, shortening, unit
 from dl2c.proving.bounding.tensors import Bounded, bounded, difference
 from dl2c.proving.certifying.interval_layers import (
@@ -34,12 +34,12 @@ from dl2c_runtime.regions.ball import Ball
 from dl2c_runtime.regions.box import Box
 from dl2c_runtime.regions.region import Region
 
-_MOST_COEFFICIENTS = 2**18  # of one sample's rows, beyond which nothing is folded into a gap
+_MOST_COEFFICIENTS = 2**18  # a gap whose rows would hold more for one sample gets only an interval
 
 
 @dataclass(frozen=True)
 class _TrainingArithmetic(Arithmetic):
-    """It runs the model's own kind of products, so it loses what they do, as under TF32."""
+    """Adds the error of shortened products, as under TF32, since training's bounds use them too."""
 
     shortened: float = 0.0
 
@@ -60,7 +60,10 @@ class _Searched(SearchedElements):
 
 @dataclass
 class _Bound:
-    """How one gap is bounded: by `differences`, or by its interval and, if it `folds`, by rows."""
+    """How one gap is bounded: by `differences` if given, and else by its interval.
+
+    If it `folds`, a shallow linear bound through the last linear layers tightens the interval.
+    """
 
     sides: tuple[Bounded, Bounded]
     quantity: Quantity
@@ -69,7 +72,7 @@ class _Bound:
 
 
 class IntervalPass:
-    """It holds none of the tensors that the recording read."""
+    """Bounds a recording's gaps. Each call supplies the weights, so it keeps none of them."""
 
     def __init__(
         self, worst: WorstCase, env: Env, recording: Recording, constants: Sequence[Tensor]
@@ -128,9 +131,7 @@ class IntervalPass:
             roots.append(bound.quantity)
 
         def needs(x: Quantity) -> Sequence[Quantity]:
-            if x in layers and x not in folded:
-                return [layers[x].operand]
-            return [*x.operands, *(x.weights if isinstance(x, Affine) else ())]
+            return [layers[x].operand] if x in layers and x not in folded else needed_by(x)
 
         self._order: list[Quantity] = operands_first(roots, needs)
         self._layers = {x: layers[x] for x in self._order if x in layers}
@@ -154,7 +155,10 @@ class IntervalPass:
     def __call__(
         self, env: Env, constants: Sequence[Tensor], boxes: Mapping[str, Box]
     ) -> dict[str, Box]:
-        """Adds each gap's bound to the env. Returns the variables' boxes. Some are given."""
+        """Adds each gap's upper bound to the env, and returns the boxes of all the variables.
+
+        `boxes` has those of the variables whose region is a plain box.
+        """
         supplied, lanes = dict(zip(self._constants, constants, strict=True)), env.batch
         exacts = {}
         if self._reads_exacts:
@@ -214,6 +218,7 @@ class IntervalPass:
         return torch.minimum(upper, folded.value)
 
     def _own_floats(self, box: Box, dtype: torch.dtype) -> Box:
+        """Returns the box in the pass's own dtype, rounded outward."""
         own = self._arithmetic.dtype
         if box.lower.dtype is box.upper.dtype is own:
             return box
@@ -222,6 +227,7 @@ class IntervalPass:
     def _region(
         self, own: _Searched, at: Relaxation, env: Env, balls: dict[Quantity, Reach]
     ) -> Box:
+        """Returns the box of a variable that is no plain box, and adds its ball to `balls`."""
         assert own.outer
         parts = {
             name: (Box(*(end.double() for end in at[x.quantity])), x)
@@ -246,7 +252,7 @@ def _rows(values: Tensor, lanes: int) -> Tensor:
 
 
 def _of_each_lane(box: Box, lanes: int, size: int) -> Box:
-    """A value that all samples share has only one row."""
+    """Repeats the box of a value that all samples share, so that each lane has its own."""
     if box.lower.numel() == box.upper.numel() == lanes * size:
         return box
     return Box(*(end.expand(lanes, -1) for end in box))
@@ -265,14 +271,17 @@ def _linear_operands(x: Quantity) -> list[Quantity]:
 
 
 def _loses_by_intervals(path: Sequence[Quantity]) -> bool:
-    """Whether an element may reach the gap in several ways, which can cancel."""
+    """Returns whether an element may reach the gap in several ways, which can cancel."""
     uses = Counter(own for x in path for own in _linear_operands(x))
     sums = (x for x in path if isinstance(x, Affine) and x.addends[0].linear.fan_in > 1)
     return max(uses.values(), default=0) > 1 or len(list(sums)) > 1
 
 
 def _with_finite_slopes(curve: Curved, at: Relaxation) -> Box:
-    """A root has an infinite slope at 0, where an interval often ends."""
+    """Returns the curve's interval, with 0 for any gradient that is not finite.
+
+    A root has an infinite slope at 0, where an interval often ends.
+    """
     (operand,) = curve.operands
     box = at[operand]
     at.bounds[operand] = aliases = Box(*(end.view_as(end) for end in box))

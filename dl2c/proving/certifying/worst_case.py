@@ -33,8 +33,11 @@ _DIRECTED = {
 
 
 class WorstCase:
-    """The plan `ends` gives the plain boxes. Bounds on `traced` give the other regions, and an
-    upper bound on each of the `gaps`. From those, `loss` gives the loss, and where it is a proof.
+    """The plans that certified training runs, in the order `ends`, `traced` and `loss`.
+
+    `ends` computes the regions that are plain boxes. Bounds on `traced` give the other regions, and
+    an upper bound on each of the `gaps`. From those, `loss` computes the loss and flags the samples
+    that are proved.
     """
 
     def __init__(self, source: Source, name: str, options: Mapping[str, Any]) -> None:
@@ -74,6 +77,7 @@ def refusal(name: str, reason: object) -> ValueError:
 
 
 def sides_of(gap: Gap) -> Sequence[Node]:
+    """Returns the two sides of a gap's comparison, or its one bool tensor."""
     return gap.atom.args if gap.atom.op is ops.compare else [gap.atom]
 
 
@@ -90,7 +94,11 @@ def _is_source(node: Node) -> bool:
 
 
 class _Rewriter:
-    """Each method returns what is no truer than any point makes it or, if `is_best`, no falser."""
+    """Replaces the atoms that a model or a variable enters with bounds on them.
+
+    Each method returns a formula that is at most as true as the original is at any point of the
+    region. With `is_best` it is at least as true, which is what a negated part needs.
+    """
 
     def __init__(self, roots: Sequence[Node]) -> None:
         self._bounded = graph.dependents(roots, _is_source)
@@ -168,13 +176,14 @@ class _Rewriter:
         return self.formula(formula, is_best)
 
     def _end(self, node: Node, is_upper: bool) -> Node:
+        """Returns an upper or a lower bound on a term."""
         if node not in self._bounded:
             return node
         zero = ops.constant(0, node.dtype)
         return self._upper(node, zero) if is_upper else ops.neg(self._upper(zero, node))
 
     def _upper(self, a: Node, b: Node) -> Node:
-        """An upper bound on `a - b`."""
+        """Returns an upper bound on `a - b`."""
         for scores, picked, axis in ((a, b, -2), (b, a, -1)):
             if self._is_paired(scores, picked):
                 table = self._pairs(scores)
@@ -183,7 +192,7 @@ class _Rewriter:
         return self._local(Gap(self._atom(a, b), False))
 
     def _is_paired(self, scores: Node, picked: Node) -> bool:
-        """Whether one is a few scores, and the other is the one of them that a label picks."""
+        """Returns whether `scores` are few, and `picked` is the one that a fixed label picks."""
         if picked.op is not ops.take or picked.args[0] is not scores:
             return False
         label, count = picked.args[1], scores.shape[-1]
@@ -192,7 +201,10 @@ class _Rewriter:
         return is_label and is_few and not graph.dependents([label], _is_source)
 
     def _all_pairs(self, scores: Node) -> Node:
-        """Row k bounds each score minus score k. All samples share the weights that give it."""
+        """Returns a table whose row k bounds each score minus score k.
+
+        It does not depend on the label, so all samples share the weights that compute it.
+        """
         *lead, last = range(scores.rank)
         a, b = (ops.view(scores, axes=(*lead, *x)) for x in ((None, last), (last, None)))
         return self._local(Gap(self._atom(a, b), False))
