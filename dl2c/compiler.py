@@ -35,11 +35,11 @@ from dl2c.ir.rule import (
     Spec,
 )
 from dl2c.ir.verify import verify
+from dl2c.lint import lint
 from dl2c.logics import Logic
 from dl2c.passes.desugar import desugar
 from dl2c.passes.expand_linf import expand_linf
 from dl2c.passes.extract_domains import extract_domains
-from dl2c.passes.lint import lint
 from dl2c.passes.lower_augment import lower_augment
 from dl2c.passes.lower_logic import lower_logic, lower_query
 from dl2c.passes.nnf import nnf

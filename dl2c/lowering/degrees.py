@@ -7,8 +7,7 @@ from dl2c.ir.node import Node, located
 from dl2c.ir.types import BOOL, REAL, TRUTH, broadcast
 from dl2c.logics import BOOLEAN, SIGNED, Logic
 from dl2c.logics.record import holds
-from dl2c.passes.desugar import desugar
-from dl2c.passes.nnf import nnf
+from dl2c.lowering.normal_form import negation_normal_form, spelled_out
 
 Signed = tuple[Node, bool]  # a formula, and whether it is negated
 
@@ -39,7 +38,7 @@ class Degrees:
 
     def of_any(self, formula: Node) -> Node:
         """Evaluates a formula that was prepared for another logic."""
-        return self.of(nnf(desugar([formula], self._logic), self._logic)[0])
+        return self.of(negation_normal_form(spelled_out([formula], self._logic), self._logic)[0])
 
     def of(self, formula: Node) -> Node:
         pending = [(formula, False)]
@@ -82,7 +81,7 @@ class Degrees:
         formulas = graph.walk([then], lambda node: node.dtype is not TRUTH)
         if not any(map(self._is_plain, formulas)):
             return degree
-        denial = self.of(nnf([ops.not_(given)], self._logic)[0])
+        denial = self.of(negation_normal_form([ops.not_(given)], self._logic)[0])
         return ops.where(self._possibility.of(then), degree, denial)
 
     @cached_property

@@ -16,7 +16,7 @@ from dl2c.ir.node import Node, located
 from dl2c.ir.rule import CheckedRule, FixedVariable, Part, QueryRule, SearchedVariable, SearchHeader
 from dl2c.ir.types import BOOL, Type
 from dl2c.logics import Logic
-from dl2c.passes.nnf import nnf
+from dl2c.lowering.normal_form import negation_normal_form
 from dl2c.recursion import recursive
 from dl2c.regions import KINDS, match_ball, match_box, match_integers, match_levels, match_union
 from dl2c.regions.whole_numbers import as_reals
@@ -69,7 +69,8 @@ def extract_domains(rule: CheckedRule, logic: Logic) -> CheckedRule:
     replacements |= {node: fixed[node["key"]] for node in variables_left if node["key"] in fixed}
     rule = replace(rule, starts=()) if isinstance(rule, QueryRule) else rule
     rule = rule.transform(lambda roots: graph.substitute(roots, replacements))
-    return replace(rule, searches=tuple(searches)).transform(lambda roots: nnf(roots, logic))
+    rule = replace(rule, searches=tuple(searches))
+    return rule.transform(lambda roots: negation_normal_form(roots, logic))
 
 
 def _without_search_in_antecedent(part: Part) -> Part:
