@@ -22,10 +22,11 @@ def rescaled(shape: Sequence[int], exported: int, batch: int) -> list[int]:
     return [shape[0] // exported * batch, *shape[1:]] if has_batch else list(shape)
 
 
-def gives_the_same(free: Run, padded: Run, likes: Sequence[Tensor]) -> bool:
+def gives_the_same(free: Run, padded: Run, likes: Sequence[Tensor], largest: int = 0) -> bool:
     """Whether both agree on random samples, and no sample's result depends on the others.
 
-    `likes` have the shape of a sample, the type and the device of each input.
+    `likes` have the shape of a sample, the type and the device of each input. `free` is also tried
+    on a batch of `largest` samples, since a slice such as `x[:4]` changes no smaller one.
     """
     generator = torch.Generator().manual_seed(0)
 
@@ -34,12 +35,13 @@ def gives_the_same(free: Run, padded: Run, likes: Sequence[Tensor]) -> bool:
         return (values if like.is_floating_point() else values < 0.5).to(like)
 
     inputs = [drawn(like) for like in likes]
+    repeated = [row % _SAMPLES for row in range(max(largest, _SAMPLES))]
     try:
         with torch.no_grad():
             expected = padded(inputs)
             return all(
                 bool(truth.isfinite().all()) and is_close(found, truth[rows], _TOLERANCE)
-                for rows in (slice(None), slice(1), slice(-1, None))
+                for rows in (repeated, slice(1), slice(-1, None))
                 for found, truth in zip(free([x[rows] for x in inputs]), expected, strict=True)
             )
     except (RuntimeError, ValueError, LookupError, TypeError, AttributeError):

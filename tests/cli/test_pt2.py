@@ -88,6 +88,29 @@ def test_a_graph_keeps_the_meaning_that_it_has_at_its_own_batch_size(function, t
     torch.testing.assert_close(loaded(x[4:]), expected[4:])
 
 
+@pytest.mark.parametrize(
+    ("function", "exported"),
+    [
+        (lambda m, x: torch.where(x.max() > 1.5, x / 255, x), 1),
+        (lambda m, x: x / x.norm().clamp(min=8), 1),
+        (lambda m, x: x.exp().narrow(0, 0, len(x)), 4),
+    ],
+)
+def test_a_use_of_the_batch_that_small_random_samples_hide(function, exported, tmp_path):
+    model, x = Shaped(function), torch.arange(24.0).view(6, 4) / 3
+    loaded = pt2.load(saved(tmp_path / "m.pt2", model, torch.rand(exported, 4)))
+    torch.testing.assert_close(loaded(x), torch.cat([model(row[None]) for row in x]))
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_an_lstm_never_gets_a_state_of_another_batch_size(batch_first, tmp_path):
+    """torch does not check that, and corrupts the heap."""
+    model = Shaped(lambda m, x: m.lstm(x if batch_first else x.transpose(0, 1))[1][0][0])
+    model.lstm, x = nn.LSTM(8, 4, batch_first=batch_first), torch.rand(9, 12, 8)
+    loaded = pt2.load(saved(tmp_path / "m.pt2", model.eval(), x[:1]))
+    torch.testing.assert_close(loaded(x), model(x))
+
+
 @pytest.mark.parametrize("layer", [nn.Dropout(), nn.BatchNorm1d(4)])
 def test_training_mode_is_refused(layer, tmp_path):
     with pytest.raises(ValueError, match="training mode"):

@@ -99,12 +99,15 @@ class ExportedModel(nn.Module):
     def _runs_on_any_batch(self, tensors: Mapping[str, Any]) -> bool:
         """Whether a graph with a fixed batch size needs no padding."""
         shapes: Any = self._shapes.values()
-        if not self._batch or self._graph.has_branches or any(None in x for x in shapes):
+        if not self._batch or any(None in x for x in shapes):
             return False
         dtypes = (archive_enums()["as_scalar_type"][tensors[x]["dtype"]] for x in self._shapes)
         likes = [torch.empty(x[1:], dtype=dtype) for x, dtype in zip(shapes, dtypes, strict=True)]
         return fixed_batch.gives_the_same(
-            lambda x: tree_leaves(self._run(x)), lambda x: tree_leaves(self._padded(x)), likes
+            lambda x: tree_leaves(self._run(x, tensors)),
+            lambda x: tree_leaves(self._padded(x)),
+            likes,
+            largest=self._batch + 1,
         )
 
     def _padded(self, inputs: Sequence[Tensor]) -> Any:
@@ -114,13 +117,14 @@ class ExportedModel(nn.Module):
         pieces = padded.clamp(max=count - 1).split(batch)
         return tree_map(_joined(count), *(self._run([x[rows] for x in inputs]) for rows in pieces))
 
-    def _run(self, ordered: Sequence[Tensor]) -> Any:
+    def _run(self, ordered: Sequence[Tensor], described: Mapping[str, Any] | None = None) -> Any:
+        """Runs the graph once. With `described`, the run is a trial of another batch size."""
         inputs, count = dict(zip(self._shapes, ordered, strict=True)), len(ordered[0])
         stored = dict(self.named_parameters(remove_duplicate=False))
         stored |= self.named_buffers(remove_duplicate=False)  # type: ignore[arg-type]
         values = {name: stored[path] for name, path in self._paths.items()} | dict(inputs)
         exported = self._batch or count
-        resizing = Resizing(inputs, exported, count) if exported != count else None
+        resizing = Resizing(inputs, exported, count, described) if exported != count else None
         outputs = self._graph.run(values, ordered[0].device, resizing)
         pairs = zip(outputs, self._returned, strict=True)
         return _nested(self._structure, (value for value, is_returned in pairs if is_returned))

@@ -46,6 +46,15 @@ _SHAPE_ARGUMENTS: dict[Any, str] = {
     _EXPAND: "size",
     torch.ops.aten.reshape.default: "shape",
 }
+# Besides the pointwise ones, these take several tensors and check that their batch sizes agree.
+# Others may not: `lstm` writes past the end of a state that has the exported size.
+_CHECKING_BATCHES = (  # noqa: SIM905
+    "add add_ sub sub_ mul mul_ div div_ where masked_fill masked_fill_ prelu type_as expand_as "
+    "cat concat stack embedding index index_select gather linear addmm mm bmm baddbmm matmul "
+    "einsum scaled_dot_product_attention convolution conv1d conv2d conv3d conv_transpose1d "
+    "conv_transpose2d conv_transpose3d batch_norm _native_batch_norm_legit_no_training "
+    "group_norm native_group_norm instance_norm layer_norm native_layer_norm rms_norm"
+).split()
 _ENUMS = archive_enums()
 _LITERALS = ("as_int", "as_ints", "as_bool", "as_bools", "as_string", "as_strings", "as_int_lists")
 
@@ -67,6 +76,8 @@ class Resizing(NamedTuple):
     inputs: Collection[str]  # that have the batch axis
     exported: int
     batch: int
+    # For a trial, which checks each step: the archive's description of each value.
+    described: Mapping[str, Any] | None = None
 
 
 class ExportedGraph:
@@ -78,10 +89,6 @@ class ExportedGraph:
             for node in graph["nodes"]
             if "._assert_tensor_metadata." not in node["target"]  # it would pin the device
         ]
-
-    @property
-    def has_branches(self) -> bool:
-        return any(x.function is _branch for x in self._instructions)
 
     def run(
         self, given: Mapping[Any, Any], device: torch.device, resizing: Resizing | None = None
@@ -100,15 +107,21 @@ class ExportedGraph:
 
         for function, positional, named, results in self._instructions:
             keywords = {name: value_of(x) for name, x in named.items()}
+            operands, is_tried = [*positional, *named.values()], False
             if resizing:
-                key, (_, exported, batch) = _SHAPE_ARGUMENTS.get(function), resizing
+                key, (_, exported, batch, described) = _SHAPE_ARGUMENTS.get(function), resizing
                 is_spread = function is _EXPAND and keywords["size"][:1] == [exported]
-                if is_spread or _reads(batched, [*positional, *named.values()]):
+                if is_spread or _reads(batched, operands):
                     batched.update(results)
+                    is_tried = described is not None
                     if key:
                         keywords[key] = fixed_batch.rescaled(keywords[key], exported, batch)
+            if is_tried:
+                _check_takes_any_batch(function, operands)
             found = function(*value_of(positional), **keywords)
             values.update(zip(results, tree_leaves(found), strict=False))
+            if resizing and is_tried:
+                _check_follows_batch({x: values[x] for x in results if x}, resizing)
         return value_of(self._outputs)
 
 
@@ -117,6 +130,28 @@ def _reads(names: Collection[str | None], arguments: list[Any]) -> bool:
         _reads(names, x) if isinstance(x, list) else isinstance(x, _Name) and x in names
         for x in arguments
     )
+
+
+def _check_takes_any_batch(function: Any, operands: list[Any]) -> None:
+    """Raises ValueError unless the operator is safe to run on a batch size that may be wrong."""
+    if not is_dispatched(function):
+        raise ValueError("a nested graph or a size depends on the batch")
+    name = function.__name__.partition(".")[0]
+    is_checking = torch.Tag.pointwise in function.tags or name in _CHECKING_BATCHES
+    if not is_checking and sum(isinstance(x, _Name) for x in tree_leaves(operands)) > 1:
+        raise ValueError(f"{function} may not check the sizes of its operands")
+
+
+def _check_follows_batch(results: Mapping[str, torch.Tensor], resizing: Resizing) -> None:
+    """Raises ValueError unless each result grows in proportion to the batch.
+
+    One that does not, such as `x.max()`, mixes the samples, even where a trial shows no effect.
+    """
+    assert resizing.described is not None
+    for name, result in results.items():
+        count = math.prod(size["as_int"] for size in resizing.described[name]["sizes"])
+        if result.numel() * resizing.exported != count * resizing.batch:
+            raise ValueError(f"{name} has no entry for each sample")
 
 
 def tagged(union: Mapping[str, Any]) -> tuple[str, Any]:
