@@ -11,6 +11,7 @@ from functools import reduce
 
 from dl2c.diagnostics import Fault
 from dl2c.ir import graph, ops, sizes
+from dl2c.ir.equalities import solutions
 from dl2c.ir.negation import negations
 from dl2c.ir.node import Node, located
 from dl2c.ir.rule import CheckedRule, FixedVariable, Part, QueryRule, SearchedVariable, SearchHeader
@@ -42,6 +43,7 @@ class _Extracted:
 
 
 def extract_domains(rule: CheckedRule, logic: Logic) -> CheckedRule:
+    """Returns the rule with a `SearchHeader` in place of each outermost searched `forall`."""
     _check_universal(rule.body)
     rule = replace(rule, parts=tuple(_without_search_in_antecedent(part) for part in rule.parts))
     searches, replacements = [], dict[Node, Node]()
@@ -81,6 +83,7 @@ def _without_search_in_antecedent(part: Part) -> Part:
 
 
 def _check_universal(body: Node) -> None:
+    """Raises a fault for each use of a searched variable that a search cannot refute."""
     for node in graph.walk([body]):
         if node.op is ops.exists:
             raise Fault(
@@ -174,7 +177,7 @@ def _assume_limits(
             if own := match(found[node], formula):
                 found[node] = own.variable
                 del pending[assumption]
-                if own.is_whole and can_go:
+                if own.is_exact and can_go:
                     expressed[assumption] = node
                     header.loosened |= {assumption: own.check} if own.check else {}
     for assumption in given:
@@ -218,7 +221,10 @@ def _name(variable: Node) -> str:
 
 
 def _clause(quantifier: Node) -> _Clause:
-    """Searches that stand directly in the conclusion are merged in."""
+    """Splits a searched `forall` into its variables, assumptions and conclusions.
+
+    A search that stands directly in the conclusion is merged in.
+    """
     clause, pending, seen = _Clause([], [], []), [quantifier], set()
     while pending:
         node = pending.pop()
@@ -304,6 +310,7 @@ def _assume_box(assumption: Node, found: dict[Node, SearchedVariable]) -> list[N
 
 
 def _is_worth_a_loss(assumption: Node, is_implication: bool) -> bool:
+    """Whether a bound that negates the only conclusion should stay, for the loss to measure."""
     nodes = graph.walk([assumption])
     if any(node.op is ops.compare and node["relation"] == "=" for node in nodes):
         return False  # only a domain can make a search hit it
@@ -311,6 +318,7 @@ def _is_worth_a_loss(assumption: Node, is_implication: bool) -> bool:
 
 
 def _substitute_equalities(clause: _Clause, definitions: list[FixedVariable]) -> None:
+    """Replaces each variable that an equality fixes with its term, and adds it to `definitions`."""
     for variable in reversed(list(clause.variables)):
         parts = clause.given + clause.concluded
         for part, assumption in zip(parts, clause.given + negations(clause.concluded), strict=True):
@@ -339,7 +347,6 @@ def _defining_term(assumption: Node, variable: Node) -> Node | None:
         return None
     if 0 in assumption.attrs.get("over", ()):
         return None
-    for side, term in (atom.args, atom.args[::-1]):
-        if side is variable and variable not in graph.walk([term]):
-            return ops.broadcast_to(term, variable.shape, batched=True)
+    for _, term in solutions(atom.args, lambda side: side is variable):
+        return ops.broadcast_to(term, variable.shape, batched=True)
     return None

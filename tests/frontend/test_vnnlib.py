@@ -132,6 +132,16 @@ def test_clauses_are_alike_whatever_the_order_of_their_operands():
     assert few.count("%") == many.count("%")
 
 
+def test_a_bound_on_a_copy_narrows_its_original():
+    answer = ask(version_1(within("X_0", 0, 1) + "(assert (= X_0 X_1))" + within("X_1", 0.3, 0.3)))
+    assert answer.found and answer.values["X"].flatten().tolist() == pytest.approx([0.3, 0.3])
+
+
+def test_inputs_that_equalities_fix_need_no_bounds_for_a_proof():
+    tied = within("X_0", 0, 1) + "(assert (= X_1 (* 2 X_0)))(assert (>= Y_1 2.5))"
+    assert ask(version_1(tied)).proved
+
+
 def test_a_text_is_read_once_whatever_its_name():
     text = version_1(SQUARE)
     assert vnnlib.read_property(compiler.Source(text, "a.vnnlib")) is vnnlib.read_property(

@@ -3,11 +3,13 @@
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 
 from dl2c.frontend.vnnlib.decimals import Ends
 from dl2c.frontend.vnnlib.declared_tensors import element
 from dl2c.frontend.vnnlib.scalar_formulas import conjuncts, exact, joined
 from dl2c.ir import graph, ops
+from dl2c.ir.equalities import solutions
 from dl2c.ir.node import Node
 
 _SPARE_BOUNDS = 2**16  # that the table of a union may hold, whatever the size of its text
@@ -16,10 +18,13 @@ _MOST_UNIONS = 8  # that are tried
 
 Assertion = tuple[Node, int, int]  # with the offsets of its command
 ANYWHERE = Ends()
+_AT_ZERO = Ends((Decimal(0), 0), (Decimal(0), 0))
 
 
 @dataclass
 class InputRegion:
+    """Exact bounds on some input elements, and the other conditions that hold beside them."""
+
     box: dict[Node, Ends] = field(default_factory=dict)  # by element
     conditions: list[Node] = field(default_factory=list)
 
@@ -32,9 +37,10 @@ class InputRegion:
 
 
 class Regions:
-    """The property is: in the `outer` box, all the `conditions`, and in one region of the `union`.
+    """A property, sorted into an `outer` box, `conditions` and a `union` of regions.
 
-    The boxes of the union all bound the same elements, and the outer box bounds none of those.
+    A counterexample is in the box, meets all the conditions, and is in one region of the union. The
+    boxes of the union all bound the same elements, and the outer box bounds none of those.
     """
 
     def __init__(self, assertions: Sequence[Assertion]) -> None:
@@ -54,9 +60,11 @@ class Regions:
             else:
                 self.conditions.append((formula, start, end))
         self._settle(union)
+        # A fixed element is never read from the searched tensor, but a proof needs it bounded.
+        self.outer.box |= dict.fromkeys(self.fixed, _AT_ZERO)
 
     def _narrows(self, region: InputRegion, formula: Node) -> bool:
-        """If the formula bounds one input by a number, it goes into the region's box."""
+        """Adds the formula to the region's box if it bounds one input, and says whether it did."""
         if formula.op is not ops.compare or (relation := formula.attrs["relation"]) == "!=":
             return False
         is_upper = formula.args[1].op is exact
@@ -81,7 +89,7 @@ class Regions:
         self.conditions += [(formula, start, end) for formula in region.conditions]
 
     def _settle(self, union: Sequence[InputRegion]) -> None:
-        """A box that leaves an input out gets the outer bounds for it."""
+        """Stores the union's regions that are not empty, each narrowed by the outer bounds."""
         outer = {x: self.outer.box.pop(x, ANYWHERE) for x in _bounded(union)}
         for region in union:
             region.box = {x: ends & region.box.get(x, ANYWHERE) for x, ends in outer.items()}
@@ -93,7 +101,13 @@ class Regions:
 
 
 def _fixed_inputs(formulas: Sequence[Node]) -> dict[Node, Node]:
-    """A search cannot hit an equality, so an input that one fixes is computed from the rest."""
+    """Returns each input element that an equality fixes, with the term that gives its value.
+
+    `Point` joins these into one equality for each tensor, which the pass `extract-domains` then
+    substitutes. The pass cannot also choose the elements. It fixes only whole variables, so such an
+    element would stay unbounded and rule out a proof. It also sees only rounded tables of bounds,
+    whereas a bound on a copy must reach its original as an exact decimal.
+    """
     compared = [x for x in formulas if x.op is ops.compare]
     between = [x for x in compared if x.args[0].op is x.args[1].op is element]
     below = dict.fromkeys(x.args for x in between if x["relation"] == "<=")
@@ -101,15 +115,17 @@ def _fixed_inputs(formulas: Sequence[Node]) -> dict[Node, Node]:
     equalities += [sides for sides in below if sides[::-1] in below]
     fixed: dict[Node, Node] = {}
     needed: set[Node] = set()
+
+    def can_be_fixed(side: Node) -> bool:
+        # What a term reads stays free, so terms form no chains and stack into a few vectors.
+        return _is_free_input(side, fixed) and side not in needed
+
     for sides in equalities:
-        a, b = (_original(side, fixed) for side in sides)
-        for target, term in ((b, a), (a, b)):
-            if not _is_free_input(target, fixed) or target in needed:
-                continue
+        for target, term in solutions([_original(side, fixed) for side in sides], can_be_fixed):
             if target["tensor"].is_whole and not (term.op is element and term["tensor"].is_whole):
                 continue
             used = {x for x in graph.walk([term]) if x.op is element}
-            if used and target not in used and all(_is_free_input(x, fixed) for x in used):
+            if used and all(_is_free_input(x, fixed) for x in used):
                 fixed[target] = term
                 needed |= used
                 break
@@ -121,12 +137,12 @@ def _is_free_input(term: Node, fixed: Mapping[Node, Node]) -> bool:
 
 
 def _original(term: Node, fixed: Mapping[Node, Node]) -> Node:
-    """For an input that is a copy of another, that other one."""
+    """Returns the input that `term` is a copy of, or else `term` itself."""
     return fixed[term] if term in fixed and fixed[term].op is element else term
 
 
 def _can_cross(union: Sequence[InputRegion], regions: Sequence[InputRegion]) -> bool:
-    """An `or` whose boxes would take far more room than its text stays a plain condition."""
+    """Whether intersecting two unions gives a table that is not far larger than their text."""
     boxes = len(union) * len(regions)
     if len(union) > 1 and (boxes > _MOST_CROSSINGS or any(x.conditions for x in regions)):
         return False
@@ -138,6 +154,7 @@ def _can_cross(union: Sequence[InputRegion], regions: Sequence[InputRegion]) -> 
 
 
 def _crossed(union: Sequence[InputRegion], regions: Sequence[InputRegion]) -> list[InputRegion]:
+    """Returns the intersection of each region of the union with each of the other regions."""
     crossed = []
     for first, second in itertools.product(union, regions):
         crossed.append(InputRegion(dict(second.box), first.conditions + second.conditions))
@@ -151,7 +168,7 @@ def _bounded(regions: Iterable[InputRegion]) -> list[Node]:
 
 
 def _merged(regions: Iterable[InputRegion]) -> list[InputRegion]:
-    """Many files repeat one box in each disjunct."""
+    """Joins the regions that have the same box, as many files repeat one in each disjunct."""
     alike: dict[frozenset[tuple[Node, Ends]], list[Node]] = {}
     for region in regions:
         conditions = joined(ops.and_, region.conditions)
