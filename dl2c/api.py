@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from dl2c.diagnostics import Diagnostic, Source, SpecError, SpecWarning
-from dl2c.query_forms import STEM, Form, form_of
+from dl2c.query_forms import LITERAL_PREFIX, Form, form_of
 
 _PROPERTY_PATH = re.compile(r"[^\n;#]{1,4096}\.vnnlib(\.gz)?")
 
@@ -27,7 +27,7 @@ def compile(
     `logic` serves the constraints that have no `using`. Raises `SpecError` for a faulty spec,
     and gives a `SpecWarning` for a doubtful one.
     """
-    return _checked(_whole(text), backend=backend, logic=logic, dialect=dialect)
+    return _checked(_with_imports(text), backend=backend, logic=logic, dialect=dialect)
 
 
 def load(
@@ -59,20 +59,18 @@ def query(
         from dl2c import compiler
 
         text = compiler.read(Path(text))
-    source = text if isinstance(text, Source) else _whole(text)
+    source = text if isinstance(text, Source) else _with_imports(text)
     if isinstance(text, str) and (form := form_of(source.text, bindings or {})):
         try:
             return _answer_in_form(form, bindings or {}, dialect, options)
         except (SpecError, ValueError) as error:  # the text itself shows where its fault is
-            if not (isinstance(error, SpecError) or STEM in str(error)):
+            if not (isinstance(error, SpecError) or LITERAL_PREFIX in str(error)):
                 raise
     return _late_query(source, dialect).options(**options)(bindings or {})
 
 
 def load_onnx(path: str | os.PathLike[str]) -> Any:
-    """Returns an ONNX file, plain or gzipped, as an `nn.Module` that can be trained, on any batch
-    size.
-    """
+    """Returns an ONNX file, plain or gzipped, as a trainable `nn.Module` for any batch size."""
     from dl2c import onnx_models
 
     return onnx_models.load(Path(path))
@@ -80,7 +78,7 @@ def load_onnx(path: str | os.PathLike[str]) -> Any:
 
 def recompile(spec: str, **options: Any) -> dict[str, Any]:
     """Builds a stored module's objects anew. Stored modules call this, so it never changes."""
-    options = {"edition": 1, **options}  # the first was not recorded
+    options = {"edition": 1, **options}  # modules of the first edition do not record it
     if "extension" in options:  # a constraint wants what only `decode` or `project` needs
         package, name = options.pop("extension")
         return {
@@ -93,6 +91,7 @@ def recompile(spec: str, **options: Any) -> dict[str, Any]:
 def _answer_in_form(
     form: Form, bindings: Mapping[str, Any], dialect: str | None, options: Mapping[str, Any]
 ) -> Any:
+    """Runs a query whose literals are lifted, and puts them back in the texts of its failures."""
     shared, answer = _late_query(Source(form.text), dialect).options(**options), None
     try:
         answer = shared({**bindings, **form.bindings})
@@ -108,6 +107,7 @@ def _answer_in_form(
 
 @lru_cache(maxsize=64)
 def _late_query(source: Source, dialect: str | None) -> Any:
+    """Returns a query that compiles once a call's bindings give the types of its names."""
     from dl2c.frontend import EDITION
     from dl2c_runtime import LateQuery
 
@@ -124,13 +124,14 @@ def _source(text: str) -> Source:
     return Source(re.sub("\r\n?", "\n", text.removeprefix("\ufeff")))
 
 
-def _whole(text: str) -> Source:
+def _with_imports(text: str) -> Source:
     from dl2c import compiler
 
     return compiler.with_imports(_source(text))
 
 
 def _checked(source: Source, **settings: Any) -> ModuleType:
+    """Builds the module, and gives a `SpecWarning` for each doubt about the spec."""
     doubts: list[Diagnostic] = []
     module = _build(source, doubts, **settings)
     for doubt in doubts:
@@ -149,7 +150,7 @@ def _build(source: Source, doubts: list[Diagnostic] | None = None, **settings: A
 
 
 def imported(code: str) -> ModuleType:
-    """Runs the text of a generated module."""
+    """Runs the text of a generated module, and returns the module."""
     name = f"dl2c_spec_{hashlib.sha256(code.encode()).hexdigest()[:16]}"
     module = ModuleType(name)
     module.__file__ = f"<{name}>.py"

@@ -1,4 +1,4 @@
-"""The driver.
+"""The driver, which takes a spec through the frontend, each pass and the backend.
 
 spec text  --frontend-->  formulas as SSA  --passes-->  losses as SSA  --backend-->  Python
 """
@@ -55,10 +55,10 @@ class Settings:
     logic: str | None = None  # for the constraints that name none
     dialect: str | None = None
     bindings: Bindings | None = None  # for a query; with them, nothing else is compiled
-    overrides: bool = False  # `logic` serves every constraint
+    overrides: bool = False  # `logic` also replaces each constraint's own `using`
     edition: int = EDITION  # of the language; only stored specs are in an earlier one
     only: str | None = None  # the name of the one rule to compile
-    decodes: bool = False  # under `semantic`, as `decode` needs it
+    decodes: bool = False  # lowers for `decode`, which needs labels but no loss
 
     def __post_init__(self) -> None:
         if self.backend not in BACKENDS:
@@ -76,6 +76,7 @@ _TOO_DEEP = Diagnostic(
 
 
 def _on_graph(rewrite: Callable[[list[Node], Logic], list[Node]]) -> Pass:
+    """Makes a pass from a function that rewrites a list of roots."""
     return lambda rule, logic: rule.transform(lambda roots: rewrite(roots, logic))
 
 
@@ -166,6 +167,7 @@ def to_python(
 
 
 def module_text(spec: Spec, settings: Settings) -> str:
+    """Returns the Python module for a spec that `optimise` has lowered."""
     stored: dict[str, str | int | None] = {
         "backend": settings.backend,
         "logic": settings.logic,
@@ -183,10 +185,12 @@ def module_text(spec: Spec, settings: Settings) -> str:
 
 
 def query_outline(source: Source) -> Outline:
+    """Returns the shapes and bounds that a query's text shows before anything is bound."""
     return outline([] if vnnlib.is_vnnlib(source) else parse(source))
 
 
 def logic_of(rule: Rule, settings: Settings) -> Logic:
+    """Returns the logic in which the rule is lowered under these settings."""
     return _logic_of(rule, _logic_option(settings.logic), settings.overrides)
 
 

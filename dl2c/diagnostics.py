@@ -28,6 +28,8 @@ class Imported(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
+    """The text of a spec, with the names of the files that it came from."""
+
     text: str
     name: str = "<spec>"
     imported: tuple[Imported, ...] = ()
@@ -50,12 +52,15 @@ class Source:
 
 @dataclass(frozen=True)
 class Diagnostic:
+    """An error or a warning about one place in a spec."""
+
     message: str
     span: Span | None
     hint: str | None = None
     severity: Literal["error", "warning"] = "error"
 
     def render(self, source: Source) -> str:
+        """Returns the message as a user sees it, with the source line, a caret and the hint."""
         line, column, length = self.span or Span(1, 1)
         text = source.lines[line - 1]
         first = max(0, column - 1 - _SHOWN_COLUMNS // 2) if len(text) > _SHOWN_COLUMNS else 0
@@ -118,6 +123,7 @@ def printable(text: str) -> str:
 
 
 def _width(text: str) -> int:
+    """Returns the number of terminal columns that the text takes."""
     return sum(
         1 + (unicodedata.east_asian_width(c) in "WF") for c in text if not unicodedata.combining(c)
     )

@@ -6,7 +6,10 @@ from pathlib import Path
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
-    """Raises ValueError for a damaged archive, or for more than `limit` bytes of content."""
+    """Returns the file's content, unpacked if its name ends in `.gz`.
+
+    Raises ValueError for a damaged archive, or for more than `limit` bytes of content.
+    """
     if path.suffix.lower() != ".gz":
         with path.open("rb") as file:
             content = file.read(limit + 1)

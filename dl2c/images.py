@@ -1,4 +1,4 @@
-"""Images as tensors, and tensors as images."""
+"""Reads image files into tensors, and writes tensors as PNG files."""
 
 import io
 from collections.abc import Sequence
@@ -48,20 +48,23 @@ def _fits(layout: Tensor, shape: tuple[int, ...]) -> bool:
 
 
 def is_image(tensor: Tensor) -> bool:
+    """Whether the tensor has the shape of a grey or RGB image of at least 4 by 4 pixels."""
     pixels = _channels_last(tensor)
     return pixels.ndim == 3 and pixels.shape[2] in (1, 3) and min(pixels.shape[:2]) >= 4
 
 
 def in_8_bits(tensor: Tensor, white_level: float) -> Tensor:
+    """Returns the image as it would be after being saved as a PNG and read again."""
     return (_levels(tensor, white_level) * white_level / 255).to(tensor.dtype)
 
 
 def encode(tensor: Tensor, white_level: float) -> bytes:
+    """Returns the image as the bytes of a PNG file."""
     return _png(_levels(_channels_last(tensor), white_level))
 
 
 def compare(start: Tensor, answer: Tensor, white_level: float) -> bytes:
-    """Returns the start, the answer, and their difference stretched around mid-grey."""
+    """Returns a PNG of the start, the answer, and their difference stretched around mid-grey."""
     start, answer = _channels_last(start), _channels_last(answer)
     change = answer - start
     stretched = (change / change.abs().max().clamp(min=1e-30) + 1) / 2

@@ -1,4 +1,4 @@
-"""Warnings about rules that compile but cannot do what they seem to. It reads formulas in NNF."""
+"""Warns about rules that compile but cannot do what they seem to."""
 
 import math
 from collections.abc import Iterator
@@ -25,6 +25,8 @@ _RANGES = {
 
 
 def lint(rule: Rule, logic: Logic) -> Iterator[Diagnostic]:
+    """Yields the warnings about a rule whose domains the passes have extracted."""
+
     def warning(message: str, hint: str, node: Node | None = None) -> Diagnostic:
         return Diagnostic(message, (node and node.span) or rule.span, hint, "warning")
 
@@ -98,9 +100,7 @@ def _constant(root: Node) -> Any:
 
 
 def _verdicts(formula: Node) -> dict[Node, bool | None]:
-    """Returns, for each part, the truth that it has on all inputs without NaN, if that is plain to
-    see.
-    """
+    """Returns the truth that each part plainly has on all inputs without NaN, or else None."""
     verdicts: dict[Node, bool | None] = {}
     for node in graph.walk([formula]):
         parts = [verdicts[arg] for arg in node.args if arg in verdicts]
@@ -146,6 +146,7 @@ def _compare(node: Node) -> bool | None:
 
 
 def _range(node: Node) -> tuple[float, float]:
+    """Returns the least and the greatest value that the term's outermost op can give."""
     while node.op in (*ops.MOVES, ops.max_, ops.min_, ops.cast, ops.like):
         node = node.args[0]
     value = ops.value_of(node)
@@ -174,8 +175,9 @@ def _covers_everything(node: Node, is_or: bool) -> bool:
 
 
 def _sloped(formula: Node) -> set[Node]:
-    """Returns the nodes whose gradient reaches a model or, in a rule with no model, an input or a
-    param.
+    """Returns the nodes whose gradient reaches a model.
+
+    In a rule with no model, a gradient that reaches an input or a param counts.
     """
     nodes = graph.walk([formula])
     learned = {node for node in nodes if node.op in (ops.output, ops.pulled, ops.weight)}

@@ -35,6 +35,7 @@ def write_file(path: Path, content: bytes, mark: bytes) -> None:
 
 
 def check_not_input(output: Path, inputs: Iterable[Path]) -> None:
+    """Raises ValueError if writing `output` would replace one of the `inputs`."""
     for path in inputs:
         if output.is_file() and os.path.exists(path) and output.samefile(path):
             raise ValueError(f"the output would overwrite {path}, which this command reads")

@@ -19,6 +19,8 @@ from dl2c.ir.rule import Rule, Spec
 
 
 class PlanBuilder(RuleWriter):
+    """Writes and runs the code of single plans, as the backend would write it into a module."""
+
     def __init__(self, spec: Spec, rule: Rule, kernels: frozenset[str] = frozenset()) -> None:
         namer = Namer({*RESERVED_NAMES, *LOCAL_NAMES})
         super().__init__(Module(spec.source, namer, RESERVED_NAMES, kernels), spec, rule)

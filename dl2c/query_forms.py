@@ -9,7 +9,7 @@ import re
 from collections.abc import Container
 from typing import NamedTuple
 
-STEM = "literal__"  # of the params' names
+LITERAL_PREFIX = "literal__"  # starts the name of each lifted literal
 _LONGEST, _MOST_LIFTED = 4000, 24  # a long rule rolls up, which needs its numbers
 _TOKEN = re.compile(
     r"""#[^\n]*|"[^"\n]*"|'[^'\n]*'|[sS]\.[tT]\.|<->|->|[<>=!]=|\*\*"""
@@ -25,6 +25,8 @@ _UNSUITABLE = {"const", "forall", "exists", "∀", "∃", "import", "constraint"
 
 
 class Form(NamedTuple):
+    """A query's text with names in place of its literals, and the literals that they stand for."""
+
     text: str
     literals: dict[str, str]  # as they were written, by the name that stands for each
 
@@ -37,12 +39,15 @@ class Form(NamedTuple):
 
     def restored(self, part: str) -> str:
         """Returns a part of the form's text as the query wrote it."""
-        return re.sub(rf"{STEM}\d+", lambda name: self.literals[name[0]], part)
+        return re.sub(rf"{LITERAL_PREFIX}\d+", lambda name: self.literals[name[0]], part)
 
 
 def form_of(text: str, bound: Container[str]) -> Form | None:
-    """Returns None for a text that is to be compiled as it stands. `bound` has the names."""
-    if len(text) > _LONGEST or STEM in text:
+    """Returns the query with its literals lifted, or None if it must compile as it stands.
+
+    `bound` holds the names that the caller has bound.
+    """
+    if len(text) > _LONGEST or LITERAL_PREFIX in text:
         return None
     found = list(_TOKEN.finditer(text))
     tokens = [x for x in found if x[0][0] != "#"]
@@ -60,7 +65,9 @@ def form_of(text: str, bound: Container[str]) -> Form | None:
             is_class = text[start:end].isdigit() and _is_class(words, last, models)
             if _NUMBER.fullmatch(text, start, end) and (is_class or _is_bound(words, first, last)):
                 # A class that comes twice is one param, so the two uses still share their work.
-                name = names.setdefault(words[last] if is_class else last, f"{STEM}{len(names)}")
+                name = names.setdefault(
+                    words[last] if is_class else last, f"{LITERAL_PREFIX}{len(names)}"
+                )
                 literals[name] = text[start:end]
                 cuts.append((start, end, f" {name}"[not text[start - 1].isalnum() :]))
     if len(literals) > _MOST_LIFTED:
@@ -71,6 +78,7 @@ def form_of(text: str, bound: Container[str]) -> Form | None:
 
 
 def _is_class(words: list[str], place: int, models: Container[str]) -> bool:
+    """Whether the integer at `place` is compared with a `class`, or indexes a model's output."""
     before, after = words[place - 1], words[place + 1]
     if before == "[" and after == "]":
         is_share = words[place - 3] == "." and words[place - 2] in ("p", "logp")
@@ -91,6 +99,7 @@ def _callee(words: list[str], end: int) -> int:
 
 
 def _is_bound(words: list[str], first: int, last: int) -> bool:
+    """Whether the number from `first` to `last` is a bound or an offset that can be lifted."""
     before, after = words[first - 1], words[last + 1]
     # The compiler knows levels and categories by 0 and 1, and finds a logit near 1 in float64.
     if (size := float(words[last])) == 0 or abs(size - 1) < 1e-4:

@@ -1,4 +1,4 @@
-"""From a lowered rule to the text of a Python module."""
+"""Turns lowered rules into the text of a Python module."""
 
 from dl2c.backend.module_text import BACKENDS, RESERVED_NAMES, write_module
 

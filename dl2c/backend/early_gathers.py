@@ -26,9 +26,7 @@ class _Gathered(NamedTuple):
         return ops.reshape(taken, shape=(*head, *self.group, *tail))
 
     def own_axis(self, axis: int) -> int | None:
-        """Returns the axis of the source that an axis of the value is, unless it is in the
-        group.
-        """
+        """Returns the source's axis for an axis of the value, or None for a gathered one."""
         if axis < self.axis:
             return axis
         return axis - len(self.group) + 1 if axis >= self.axis + len(self.group) else None
@@ -55,6 +53,7 @@ def before_gathers(roots: Sequence[Node]) -> list[Node]:
 
 
 def _repeats(node: Node) -> bool:
+    """Whether the node is a gather that gives more elements than its source has."""
     if node.op is not ops.take:
         return False
     source, index = node.args
@@ -123,7 +122,7 @@ def _computed(node: Node, gathered: dict[Node, _Gathered]) -> _Gathered | None:
 
 
 def _masked(node: Node, gathered: dict[Node, _Gathered]) -> _Gathered | None:
-    """A number that replaces some entries of the table becomes one more element of the source."""
+    """Turns `where(flag, gathered, number)` into a gather from the source and that number."""
     known = gathered.get(node.args[1]) if node.op is ops.where else None
     if not known or node.args[1].type != node.type:
         return None

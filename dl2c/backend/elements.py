@@ -1,4 +1,4 @@
-"""How any kernel computes one element of a value, and the index arithmetic that this takes."""
+"""Computes single elements of values, and their indices, for both kinds of kernel."""
 
 from collections.abc import Mapping
 
@@ -16,7 +16,7 @@ class TooLong(Exception):
 
 
 class Elements:
-    """A subclass says how values are named, held and loaded."""
+    """The base of the kernel writers. A subclass says how values are named, held and loaded."""
 
     most_statements = 4_000
 
@@ -42,6 +42,7 @@ class Elements:
         raise NotImplementedError
 
     def count_statement(self) -> None:
+        """Counts one more statement, and raises `TooLong` past the limit."""
         self._statements += 1
         if self._statements > self.most_statements:
             raise TooLong
@@ -80,6 +81,7 @@ class Elements:
         raise NotImplementedError
 
     def affine(self, coordinate: Coordinate, scale: Size, offset: Size) -> Coordinate:
+        """Returns `coordinate * scale + offset`."""
         return self.affine_sum(coordinate, self.size(scale), self.size(offset))
 
     def affine_sum(self, a: Coordinate, scale: Coordinate, b: Coordinate) -> Coordinate:
@@ -120,4 +122,5 @@ def text_of(coordinate: Coordinate) -> str:
 
 
 def masks_of(*coordinates: Coordinate) -> frozenset[str]:
+    """Returns the masks that must all be true for these coordinates to be valid."""
     return frozenset().union(*(x.masks for x in coordinates if isinstance(x, Lane)))

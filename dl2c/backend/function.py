@@ -1,4 +1,4 @@
-"""A stage as a function: its parameters, its results, and the order of its statements."""
+"""Orders the nodes of a stage into the statements of a function."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,17 +9,19 @@ from dl2c.ir.node import Node, Op
 
 @dataclass(frozen=True)
 class Section:
-    """Nodes that are needed if any of these gradients is wanted; always, if none is listed."""
+    """Nodes that run only if a gradient in `wanted` is asked for, or always if it is empty."""
 
     wanted: tuple[int, ...]
     nodes: list[Node]
 
 
 def body(roots: Sequence[Node]) -> list[Node]:
+    """Returns the nodes that a stage computes or receives, operands first."""
     return graph.walk(roots, ops.is_given)
 
 
 def size_names(nodes: Sequence[Node]) -> list[str]:
+    """Returns the named sizes that these nodes need, in sorted order."""
     attributes = [node.attrs.get(name, 0) for node in nodes for name in ("start", "size")]
     return sorted(sizes.names([*attributes, *(size for node in nodes for size in node.shape)]))
 

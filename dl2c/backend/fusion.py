@@ -1,4 +1,4 @@
-"""Fusion: cuts a graph at its model calls. Everything between them becomes one stage."""
+"""Cuts a graph at its model calls, so that all that lies between two becomes one stage."""
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from dl2c.backend import function
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
+from dl2c.ir.output_keys import call_text
 from dl2c.ir.rule import (
     SLACK,
     SOFTNESS,
@@ -22,6 +23,8 @@ from dl2c.ir.types import ANY, BOOL, INT, Type
 
 @dataclass(frozen=True)
 class PlannedStage:
+    """Values that one fused function computes, each under its key in the env."""
+
     name: str
     results: Mapping[str, Node]
     # "loss": the first result has a gradient, for each sample, in the same pass as its value.
@@ -34,6 +37,8 @@ Step = PlannedStage | Node  # a node is a model call, a pullback, a weight, a me
 
 @dataclass(frozen=True)
 class SearchPlan:
+    """The steps of one search, split into what runs once and what runs at each point."""
+
     search: SearchHeader
     setup: list[Step]  # runs once: the domains, and all that no variable can change
     margin: list[Step]
@@ -41,8 +46,8 @@ class SearchPlan:
     # For each variable: its domain's keys, and the work of each step if it follows other variables.
     domains: list[tuple[SearchedVariable, dict[str, str], list[Step] | None]]
     ranked: list[Node]  # the outputs of a step whose elements are only compared with each other
-    open_key: str | None
-    is_divisible: bool  # among its samples
+    open_key: str | None  # of the flags for the samples that need a search
+    is_divisible: bool  # its samples can be searched apart
     reads: dict[str, Type]  # what each step needs from the setup and the bindings
 
 
@@ -56,6 +61,7 @@ class Planner:
         self._taken: set[str] = set()
 
     def key(self, node: Node, hint: str = "") -> str:
+        """Returns the key under which the env holds the node. `hint` names a new key."""
         if node.op in ops.BINDINGS and not hint:
             return node["key"]
         if node not in self.keys:
@@ -71,7 +77,10 @@ class Planner:
         return self._steps(PlannedStage("loss", results, "loss"))
 
     def verdicts(self, rule: ConstraintRule) -> list[Step]:
-        """Runs after the loss, on what it left. A rule with one plain part needs none."""
+        """Plans the verdict of each comma-separated rule, from what the loss has computed.
+
+        A constraint with one rule and no antecedent needs no steps for that.
+        """
         parts = rule.parts
         is_single = len(parts) == 1 and not parts[0].holds.rank
         if is_single and not any(map(ops.is_given, graph.walk([parts[0].fires]))):
@@ -86,9 +95,7 @@ class Planner:
         return self._steps(stage, done=set(graph.walk([rule.body, rule.satisfied or holds])))
 
     def answer(self, query: QueryRule) -> list[Step]:
-        """Plans a query's answer: each conjunct's verdict and shortfall, its variables, and its
-        results.
-        """
+        """Plans each conjunct's verdict and shortfall, and the values that a query returns."""
         parts = query.parts
         rows = {
             "#holds": [part.holds for part in parts],
@@ -107,10 +114,12 @@ class Planner:
         )
 
     def witnesses(self, rule: CheckedRule) -> list[Step]:
+        """Plans the values of the searched variables that equalities fix."""
         fixed = {f"{d.name}*": d.value for search in rule.searches for d in search.definitions}
         return self._steps(PlannedStage("witnesses", fixed, "none")) if fixed else []
 
     def search(self, search: SearchHeader) -> SearchPlan:
+        """Plans a search, and moves all that its variables cannot change into its setup."""
         parts = [node for variable in search.variables for node in variable.domain.values()]
         results = {"#margin": search.goal}
         if isinstance(self.rule, QueryRule) and self.rule.satisfied:
@@ -213,6 +222,10 @@ class Planner:
     def _steps(
         self, last: PlannedStage, upstream: str = "chain", done: Container[Node] = ()
     ) -> list[Step]:
+        """Returns `last`, after the model calls that it reads and the stages of their arguments.
+
+        `upstream` is the kind of gradient that those stages get. The nodes in `done` have run.
+        """
         upstream = "none" if last.gradient == "none" else upstream
         steps: list[Step] = []
         ready: set[Node] = set()
@@ -230,7 +243,7 @@ class Planner:
             elif node.op in (ops.call, ops.pullback, ops.counted):
                 operands = node.args
                 if node.op is ops.pullback:
-                    operands = tuple(x for x in node.args[2::2] if not is_ones(x))
+                    operands = tuple(x for x in node.args[2::2] if not ops.is_ones(x))
                 computed = [x for x in operands if not ops.is_given(x) and x not in ready]
                 ready.update(computed)
                 if computed:
@@ -258,18 +271,11 @@ class Planner:
             self.key(x).rstrip("*") if ops.is_given(x) else x.name or "..." for x in call.args
         ]
         layer = f".{node['layer']}" if node["layer"] is not None else ""
-        return f"{call['model']}({', '.join(arguments)[:60]}){layer}"
-
-
-def is_ones(node: Node) -> bool:
-    while node.op in ops.VIEWS:
-        node = node.args[0]
-    value = ops.value_of(node)
-    return value is not None and bool((value == 1).all())
+        return call_text(call, arguments) + layer
 
 
 def _with_differentiated_calls(roots: Sequence[Node], moving: set[Node]) -> set[Node]:
-    """A pullback needs the graph of its call, so that call is made again whenever it is."""
+    """Adds to `moving` each call that a moving pullback reads, since it needs a fresh graph."""
     while calls := {x.args[0] for x in moving if x.op is ops.pullback} - moving:
         moving = graph.dependents(roots, (moving | calls).__contains__)
     return moving

@@ -18,7 +18,10 @@ class Keyword(NamedTuple):
 
 
 def for_binding(declaration: Declaration, is_spared: bool, takes_output: bool) -> Keyword:
-    """An input `is_spared` if binding its models' outputs makes it needless."""
+    """Returns the keyword for a model, an input or a param.
+
+    An input `is_spared` if binding its models' outputs makes it needless.
+    """
     name, kind, default = declaration.name, declaration.kind, declaration.default
     if declaration.role == "model":
         return Keyword(
@@ -34,6 +37,7 @@ def for_binding(declaration: Declaration, is_spared: bool, takes_output: bool) -
 
 
 def stub(name: str, keywords: list[Keyword]) -> str:
+    """Returns the text of a function that has these keywords and no body."""
     spelled = [own for own in keywords if _is_python_name(own.name)]
     parameters = [
         f"{own.name}: {own.type}" + ("" if own.default is None else f" = {own.default}")

@@ -14,6 +14,8 @@ INDENT = "    "
 
 @dataclass(frozen=True)
 class Group:
+    """Parts between brackets, which `render` puts on one line if they fit."""
+
     opening: str
     parts: Sequence["Code"]
     closing: str
@@ -38,6 +40,7 @@ def prefixed(prefix: str, code: Code) -> Code:
 
 
 def call(function: str, *arguments: Code, **keywords: Code | None) -> Group:
+    """Returns the code of a call. A keyword whose code is None is left out."""
     named = [prefixed(f"{name}=", code) for name, code in keywords.items() if code is not None]
     return Group(f"{function}(", [*arguments, *named], ")")
 
@@ -70,5 +73,6 @@ def render(code: Code, depth: int = 0) -> str:
 
 
 def definition(name: str, parameters: list[str], body: list[str], result: str = "") -> str:
+    """Returns the text of a `def`, with `result` as its return annotation."""
     head = Group(f"def {name}(", parameters, f") -> {result}:" if result else "):")
     return "\n".join([render(head), *(INDENT + line for line in body)])

@@ -1,4 +1,4 @@
-"""The statements of a loop kernel as a tree, the passes that tidy it, and its Python text."""
+"""Holds the statements of a loop kernel as a tree, tidies it, and prints it as Python."""
 
 import ast
 import re
@@ -110,7 +110,7 @@ def reusable(body: list[Statement], kinds: Mapping[str, Hashable]) -> dict[str, 
 
 
 def lines(body: list[Statement]) -> list[str]:
-    """Returns the Python text. A value that one statement beside it reads is written there."""
+    """Returns the Python text, with each value that is read only once inlined where it fits."""
     uses = use_counts(body)
 
     def written(body: list[Statement], depth: int) -> list[str]:
@@ -161,6 +161,7 @@ def statements_in(body: list[Statement]) -> Iterator[Statement]:
 
 
 def use_counts(body: list[Statement]) -> Counter[str]:
+    """Returns how often each name is an operand in `body`."""
     return Counter(name for statement in statements_in(body) for name in statement.operands)
 
 
@@ -171,11 +172,13 @@ def _mentions(template: str) -> Counter[int]:
 
 @cache
 def _is_atom(template: str) -> bool:
+    """Whether the template is a call or a subscript, which needs no brackets as an operand."""
     expression = ast.parse(re.sub(r"{\d+}", "x", template), mode="eval").body
     return isinstance(expression, ast.Call | ast.Subscript)
 
 
 @cache
 def _stands_alone(template: str, slot: int) -> bool:
+    """Whether operand `slot` is a whole argument, index or right side, and needs no brackets."""
     before, _, after = template.partition(f"{{{slot}}}")
     return before.endswith(("(", "[", ", ", " = ")) and after[:1] in ")],"

@@ -12,7 +12,7 @@ from dl2c.backend.elements import masks_of, text_of
 from dl2c.backend.function import Section, with_stores
 from dl2c.backend.loop_ir import ELEMENT, SET_ELEMENT, Block, Let
 from dl2c.backend.names import Namer
-from dl2c.backend.scopes import ScopedElements, own_words
+from dl2c.backend.scopes import ScopedElements, in_simd_terms
 from dl2c.ir import ops, sizes
 from dl2c.ir.lanes import Coordinate, Lane, Position
 from dl2c.ir.node import Node
@@ -21,10 +21,12 @@ from dl2c.ir.types import INT, REAL, WIDE, DType
 from dl2c.recursion import recursive
 
 _SHORT_SUM = 32  # longer ones are added up in float64
-_FROM_DATA = frozenset({"data"})  # as a mask, it has the index kept within its buffer
+_FROM_DATA = frozenset({"data"})  # marks an index that must be clamped to its buffer
 
 
 class LoopWriter(ScopedElements):
+    """Writes the statements of one loop kernel."""
+
     most_statements = 16_000  # LLVM builds them far faster than Triton would
 
     def __init__(
@@ -34,7 +36,7 @@ class LoopWriter(ScopedElements):
         self._given, self._buffers = given, dict(given)
         self._variables: dict[Node, Lane] = {}  # values of one element
         self._lengths: dict[str, Size] = {}  # of each buffer that has a lane for each sample
-        self._kinds: dict[str, tuple[DType, Size]] = {}  # of those that hold no operand or result
+        self._kinds: dict[str, tuple[DType, Size]] = {}  # of each temporary buffer
         self._row_declarations: dict[str, str] = {}  # of each buffer, should its loops be turned
         self.may_turn_loops, self.has_turned_loops = True, False
         self.memory: Size = 0  # the elements that one sample needs in those buffers
@@ -42,7 +44,10 @@ class LoopWriter(ScopedElements):
     def statements(
         self, sections: Sequence[Section], results: Mapping[str, Node], flags: Sequence[str]
     ) -> list[str]:
-        """`results` are stored through their names. The last are gradients, one for each flag."""
+        """Returns the kernel's lines, which store each result through its name.
+
+        The last results are gradients, one for each flag.
+        """
         nodes = [node for section in sections for node in section.nodes]
         for node in nodes:
             if node in self._given:
@@ -89,15 +94,17 @@ class LoopWriter(ScopedElements):
 
     def literal(self, value: float, dtype: DType) -> Lane:
         text = f"simd.constant({self.number(value, dtype)}, {ops.TRITON_DTYPES[dtype]})"
-        return Lane(own_words(text))
+        return Lane(in_simd_terms(text))
 
     def operands(self, node: Node, position: Position) -> list[Lane]:
-        """A constant is a plain number if the operand beside it gives its dtype."""
+        """Returns the operands, with a constant as a plain number if another gives the dtype."""
         lanes, typed = super().operands(node, position), node.args[node.op is ops.where :]
         for index in node.op.inline if any(x.op is not ops.const for x in typed) else ():
             value = ops.value_of(node.args[index])
             if value is not None and value.ndim == 0 and value == value:
-                lanes[index] = Lane(own_words(self.number(value.item(), node.args[index].dtype)))
+                lanes[index] = Lane(
+                    in_simd_terms(self.number(value.item(), node.args[index].dtype))
+                )
         return lanes
 
     def tile(self, coordinate: Coordinate) -> Lane:
@@ -133,7 +140,7 @@ class LoopWriter(ScopedElements):
         self.store(SET_ELEMENT, Lane(buffer), self._place(buffer, node, position), value)
 
     def _declare(self, name: str, kind: str, node: Node) -> None:
-        dtype, count = own_words(ops.TRITON_DTYPES[node.dtype]), sizes.count(node.shape)
+        dtype, count = in_simd_terms(ops.TRITON_DTYPES[node.dtype]), sizes.count(node.shape)
         arguments = (
             f"{dtype}, {{0}}, {node.batched}" if kind == "buffer" else f"{name}, {dtype}, {{0}}"
         )
@@ -217,10 +224,12 @@ class LoopWriter(ScopedElements):
 
 
 def _widens(reduction: Node) -> bool:
+    """Whether it is a sum so long that it is added up in float64."""
     count = sizes.count(reduction.args[0].shape[axis] for axis in reduction["axes"])
     is_sum = reduction.op is ops.sum_ and reduction.dtype is REAL
     return is_sum and not sizes.at_most(count, _SHORT_SUM)
 
 
 def _marked(node: Node, lane: Lane) -> Lane:
+    """Marks an integer as coming from data, so that an index made of it is kept in range."""
     return Lane(lane.text, lane.masks | _FROM_DATA) if node.dtype is INT else lane

@@ -17,6 +17,7 @@ class Namer:
         self._counts: dict[str, int] = {}
 
     def fresh(self, hint: str) -> str:
+        """Returns an unused identifier that is as close to `hint` as Python allows."""
         plain = unicodedata.normalize("NFKD", hint).encode("ascii", "ignore").decode()
         stem = re.sub(r"[\W_]+", "_", plain).strip("_")[:48]
         stem = stem if stem.isidentifier() else f"v{stem}"
@@ -28,6 +29,7 @@ class Namer:
         return name
 
     def numbered(self, prefix: str) -> str:
+        """Returns the next unused name of the form `prefix1`, `prefix2` and so on."""
         while True:
             self._counts[prefix] = self._counts.get(prefix, 0) + 1
             if (name := f"{prefix}{self._counts[prefix]}") not in self.taken:
@@ -41,11 +43,13 @@ def literal(value: object, infinity: str = "torch.inf", nan: str = "torch.nan") 
 
 
 def string(text: str | None) -> str:
+    """Writes the text as a Python literal, in double quotes where it has none itself."""
     quoted = repr(text)
     return f'"{quoted[1:-1]}"' if text is not None and '"' not in text else quoted
 
 
 def source_comment(source: Source, node: Node) -> str | None:
+    """Returns a comment that quotes the node's line of the spec, if it has one."""
     if node.span is None:
         return None
     text = printable(source.lines[node.span.line - 1][:1000]).strip()

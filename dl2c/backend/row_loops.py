@@ -62,7 +62,7 @@ def _walked(loop: Block, buffers: Collection[str]) -> set[str]:
 
 
 def _along_rows(loop: Block, values: Collection[str], namer: Namer) -> Block:
-    """Each sample gets its own copy of the totals, and of the values that the loop reads."""
+    """Returns the loop inside a loop over samples, each with its own totals and values."""
     row, own = namer.numbered("row"), dict[str, str]()
     inner = {loop.index, *(x.name for x in loop.body if isinstance(x, Let))}
     updates = [x for x in loop.body if isinstance(x, Store) and x.template.startswith(_UPDATE)]

@@ -15,7 +15,7 @@ _CACHED = 2**13  # elements of a buffer that stays in the cache
 
 @dataclass
 class Nest:
-    """Loops over `shape`, with the `axes` that its reductions remove innermost."""
+    """A nest of loops over `shape`, in which the `axes` that it reduces are innermost."""
 
     shape: Shape
     axes: tuple[int, ...] = ()
@@ -102,6 +102,7 @@ def nests(nodes: Sequence[Node], kept: Collection[Node]) -> list[Nest]:
 
 
 def _grouped(wave: Sequence[Node]) -> list[Nest]:
+    """Sorts values that can be computed at the same time into nests, by their shapes."""
     singles: list[Nest] = []  # first, since any nest of the wave may read them
     by_shape: dict[object, list[Nest]] = {}
     for node in wave:
@@ -123,4 +124,5 @@ def _accumulates(node: Node) -> bool:
 
 
 def _iterated(node: Node) -> Shape:
+    """Returns the shape that the loops which compute this node run over."""
     return node.args[0].shape if _accumulates(node) else node.shape

@@ -15,7 +15,10 @@ Digits = list[tuple[Coordinate, Size]]  # of a flat index, each with its base
 
 
 class ScopedElements(Elements):
-    """It remembers how each flat index was made, so that a reshape seldom needs a division."""
+    """Puts each value in the outermost open block that can compute it.
+
+    It remembers how each flat index was made, so that a reshape seldom needs a division.
+    """
 
     def __init__(self, namer: Namer, size_names: Mapping[str, str]) -> None:
         super().__init__(namer, size_names)
@@ -34,6 +37,7 @@ class ScopedElements(Elements):
         return self._open[-1].body
 
     def recall(self, key: Hashable) -> Lane | None:
+        """Returns the value that was remembered under `key`, if its block is still open."""
         lane = self._known.get(key)
         is_usable = lane and self._homes.get(lane.text, self._floor) in self._open
         return lane if is_usable else None
@@ -50,24 +54,26 @@ class ScopedElements(Elements):
             homes = {self._floor, *map(self._homes.get, texts)}
             home = next(block for block in reversed(self._open) if block in homes)
             name = self.namer.fresh(hint) if hint else self.namer.numbered("v")
-            lane = self._define(Let(name, own_words(template), texts, bool(hint)), home)
+            lane = self._define(Let(name, in_simd_terms(template), texts, bool(hint)), home)
             self.remember((template, texts), lane)
         return Lane(lane.text, masks_of(*operands))
 
     def variable(self, hint: str, template: str, *operands: Coordinate) -> Lane:
-        """Defines a value in the innermost block, since it is, or reads, one that changes."""
+        """Defines a value that stays in the innermost block, because it reads a changing total."""
         texts = tuple(map(text_of, operands))
         let = Let(self.namer.numbered(hint), template, texts, is_named=hint != "v")
         return self._define(let, self._open[-1])
 
     def store(self, template: str, *operands: Coordinate) -> None:
         self.count_statement()
-        self.body.append(Store(own_words(template), tuple(map(text_of, operands))))
+        self.body.append(Store(in_simd_terms(template), tuple(map(text_of, operands))))
 
     def hoisted(self, text: str, hint: str) -> str:
         if text not in self._known:
             self._known[text] = Lane(self.namer.numbered(hint))
-            self.declarations.body.append(Let(self._known[text].text, own_words(text), (), True))
+            self.declarations.body.append(
+                Let(self._known[text].text, in_simd_terms(text), (), True)
+            )
         return self._known[text].text
 
     @contextmanager
@@ -81,6 +87,7 @@ class ScopedElements(Elements):
 
     @contextmanager
     def loops(self, shape: Shape) -> Iterator[Position]:
+        """Opens a loop for each axis that is longer than 1, and yields the position."""
         with self._closing():
             yield tuple(0 if n == 1 else self._open_loop(n, len(self._open)) for n in shape)
 
@@ -153,7 +160,10 @@ class ScopedElements(Elements):
 
     @contextmanager
     def _closing(self) -> Iterator[None]:
-        """A block joins its parent when it closes, and so follows the values that moved out."""
+        """Closes the blocks that were opened inside the `with`.
+
+        A block joins its parent only now, so that it follows the values that moved out of it.
+        """
         around = self._open[-1]
         yield
         while self._open[-1] is not around:
@@ -167,6 +177,6 @@ class ScopedElements(Elements):
         return Lane(let.name)
 
 
-def own_words(text: str) -> str:
-    """An op has one text for both kinds of kernel, in which it calls Triton's functions."""
+def in_simd_terms(text: str) -> str:
+    """Rewrites an op's Triton text to call the functions of a loop kernel."""
     return text.replace("tl.", "simd.").replace("tm.", "simd.")

@@ -26,6 +26,8 @@ _WARP = 32  # neighbouring elements that one load takes
 
 
 class SpreadWriter(KernelWriter):
+    """Writes a kernel in which many programs share one sample."""
+
     def __init__(
         self, namer: Namer, given: Mapping[Node, str], size_names: Mapping[str, str]
     ) -> None:
@@ -33,7 +35,7 @@ class SpreadWriter(KernelWriter):
         self._phase = 0  # of the nest that is being written, or was written last
         self._stored_in: dict[Node, int] = {}
         self._needs: dict[str, int] = {}  # phases, for each result
-        self.phases: list[int] = []  # that the outputs need, then that each gradient needs
+        self.phases: list[int] = []  # how many the outputs need, then each gradient
 
     def constants(self, names: list[str]) -> list[str]:
         batch, *rest = super().constants(names)
@@ -61,7 +63,7 @@ class SpreadWriter(KernelWriter):
 
     @contextmanager
     def _dealt(self, items: Size, width: int, waits: bool = False) -> Iterator[str]:
-        """A nest, whose block runs for each item that falls to this program."""
+        """Opens a loop over the items that fall to this program, guarded by its phase."""
         self._phase = self._phase + 1 if waits else 0
         item, stop = self.namer.numbered("item"), text_of(self.size(items))
         first, step = (
@@ -95,6 +97,7 @@ class SpreadWriter(KernelWriter):
         self._realised[node], self._stored_in[node] = Realised(address=address), self._phase
 
     def _reduction(self, node: Node) -> str:
+        """Writes a reduction, in two phases if it is long, and returns its address."""
         (x,), kept = node.args, sizes.count(node.shape)
         reduced = sizes.count(x.shape[axis] for axis in node["axes"])
         innermost = max((axis for axis, size in enumerate(x.shape) if size != 1), default=0)

@@ -56,12 +56,13 @@ class Module:
     namer: Namer
     reserved: frozenset[str]
     kernels: frozenset[str]  # which kinds: triton, simd
-    is_read: bool = True  # by people
+    is_read: bool = True  # people will read it, so its tables are laid out
     tables: dict[object, tuple[str, Code]] = field(default_factory=dict)
     records: dict[object, tuple[str, Code]] = field(default_factory=dict)
     functions: defaultdict[Chapter, list[str]] = field(default_factory=lambda: defaultdict(list))
 
     def table(self, node: Node) -> str:
+        """Returns the module-level name of a constant, and defines it on first use."""
         if node["value"] not in self.tables:
             name = self.namer.fresh((node.name or "table").upper())
             array = node["value"].array
@@ -79,6 +80,8 @@ class Module:
 
 
 class StageWriter:
+    """Writes the functions and kernels of one stage into a module."""
+
     def __init__(
         self, module: Module, name: str, stage: PlannedStage, key: Callable[[Node], str]
     ) -> None:
@@ -97,6 +100,7 @@ class StageWriter:
         self._only_moves = not computing and stage.gradient != "loss"
 
     def record(self, wants_kernel: bool) -> Code:
+        """Writes the stage's functions, and returns the code of its `rt.Stage`."""
         self._operands = [*self._inputs, *self._params]
         seeded = self._results[:1] if self._stage.gradient == "loss" else self._results
         self._seeded = [x for x in seeded if x.dtype is REAL and self._stage.gradient != "none"]
@@ -165,7 +169,7 @@ class StageWriter:
     def _scope(
         self, nodes: Sequence[Node], tables: Sequence[str]
     ) -> tuple[Namer, dict[Node, str], dict[str, str]]:
-        """Names for a function's parameters: by node, and by size."""
+        """Returns a namer for one function, and its parameters' names by node and by size."""
         namer = Namer({*self._module.reserved, *LOCAL_NAMES, *tables})
         by_key = {x["key"]: namer.fresh(x["key"]) for x in [*self._operands, *self._seeds]}
         by_node = {
@@ -209,6 +213,10 @@ class StageWriter:
         )
 
     def _kernels(self) -> dict[str, Code | None]:
+        """Writes each kind of kernel, and returns the record's fields for them.
+
+        If a kernel cannot be written, a field gives the reason instead.
+        """
         kinds = self._module.kernels
         if not kinds or self._only_moves:
             return {"no_kernel": items("the stage only rearranges elements")} if kinds else {}
@@ -304,10 +312,11 @@ class StageWriter:
 
 
 class _NoKernel(Exception):
-    """Its message tells the user why a stage runs as torch code."""
+    """A stage gets no kernel. The message tells the user why."""
 
 
 def _check_sizes(nodes: Sequence[Node], most_shared: int) -> None:
+    """Raises `_NoKernel` if the stage holds work at which torch is faster."""
     for node in nodes:
         if node.op is ops.matmul and not sizes.at_most(
             sizes.count(node.args[1].shape[-2:]), _SMALL
@@ -329,9 +338,7 @@ def _in_kernel_ops(roots: list[Node]) -> list[Node]:
 
 
 def _trips(writer: KernelWriter, size_names: Mapping[str, str]) -> Code:
-    """Returns a lambda from sizes to the trips of each outermost loop, and of the loop
-    inside it.
-    """
+    """Returns a lambda from sizes to the trips of each outer loop and of its inner loop."""
 
     def text(count: sizes.Size, step: int) -> str:
         if sizes.is_static(count):
@@ -345,8 +352,9 @@ def _trips(writer: KernelWriter, size_names: Mapping[str, str]) -> Code:
 
 
 def largest(counts: Sequence[sizes.Size]) -> list[sizes.Size]:
-    """Returns the counts that are the largest when each named size is short, or long, or alone is
-    long.
+    """Returns the few counts that may be the largest, whatever the named sizes are.
+
+    It tries all sizes short, all long, and each one long alone.
     """
     varying = sorted({n for n in counts if not sizes.is_static(n)}, key=sizes.typical)
     symbols = sorted({symbol for n in varying for symbol in n.free_symbols}, key=str)

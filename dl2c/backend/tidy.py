@@ -18,9 +18,7 @@ def _tidied(node: Node) -> Node:
 
 
 def _without_unit_axes(node: Node) -> Node | None:
-    """Drops the axes of size 1 from an elementwise op, which moves views to where they can
-    merge.
-    """
+    """Drops an elementwise op's axes of size 1, so that the views around it can merge."""
     units = [axis for axis, size in enumerate(node.shape) if size == 1]
     if not (node.op.triton and units):
         return None
@@ -38,10 +36,7 @@ def _without_unit_factor(node: Node) -> Node | None:
     if node.op is not ops.mul:
         return None
     factor, other = node.args
-    while factor.op in ops.VIEWS:
-        factor = factor.args[0]
-    value = ops.value_of(factor)
-    return other if value is not None and (value == 1).all() and other.type == node.type else None
+    return other if ops.is_ones(factor) and other.type == node.type else None
 
 
 def _merged_views(node: Node) -> Node | None:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from string import Formatter
 
 from dl2c.backend import names
-from dl2c.backend.function import Section
+from dl2c.backend.function import Section, with_stores
 from dl2c.backend.names import Namer
 from dl2c.diagnostics import Source
 from dl2c.ir import ops, sizes
@@ -30,7 +30,10 @@ def is_table(node: Node) -> bool:
 
 
 class _SizeNames(dict[str, str]):
-    """A key that starts with = is an expression, with each size's name in angle brackets."""
+    """Maps sizes to Python names, and defines a name for each new expression of sizes.
+
+    The key of an expression starts with `=`, and has each size's name in angle brackets.
+    """
 
     def __init__(self, size_names: Mapping[str, str], namer: Namer) -> None:
         super().__init__(size_names)
@@ -62,7 +65,10 @@ class TorchWriter:
     def statements(
         self, sections: Sequence[Section], results: Mapping[str, Node], flags: Sequence[str]
     ) -> list[str]:
-        """`results` are assigned to their names. The last ones are gradients, one for each flag."""
+        """Returns the function's lines, which assign each result to its name.
+
+        The last results are gradients, one for each flag.
+        """
         nodes = [node for section in sections for node in section.nodes if node not in self._text]
         templates = {node: _template(node) for node in nodes}
         uses: Counter[Node] = Counter([*results.values()] * 2)
@@ -75,16 +81,10 @@ class TorchWriter:
                 elif field:
                     self.fields.add(field)
 
-        targets = list(results)
-        values, gradients = (
-            targets[: len(targets) - len(flags)],
-            targets[len(targets) - len(flags) :],
-        )
+        gradients = list(results)[len(results) - len(flags) :]
         lines: list[str] = []
-        for section in sections:
-            own = values if not section.wanted else [gradients[i] for i in section.wanted[:1]]
-            own = own if len(section.wanted) <= 1 else []
-            block = self._block(section, templates, uses, {name: results[name] for name in own})
+        for section, condition, own in with_stores(sections, results, flags):
+            block = self._block(section, templates, uses, dict(own))
             others = (node for node in nodes if home[node] != section.wanted)
             kept = {*results.values(), *(arg for node in others for arg in node.args)}
             large = {
@@ -96,7 +96,7 @@ class TorchWriter:
             if not section.wanted:
                 lines += block + [f"{name}: Tensor | None = None" for name in gradients]
             elif block:
-                lines.append(f"if {' or '.join(flags[index] for index in section.wanted)}:")
+                lines.append(f"if {condition}:")
                 lines += [f"    {line}" for line in block]
         return self._sizes.definitions + lines
 
@@ -152,7 +152,10 @@ class TorchWriter:
 
 
 def _without_spare_brackets(expression: str) -> str:
-    """Expressions that differ only in their temporaries and integers are parsed once."""
+    """Removes needless brackets, by parsing the expression and printing it again.
+
+    Temporaries and integers are masked first, so that similar expressions share one parse.
+    """
     atoms = iter(_ATOM.findall(expression))
     return re.sub("Δ", lambda _: next(atoms), _unparsed(_ATOM.sub("Δ", expression)))
 

@@ -24,14 +24,14 @@ class TritonLines(Elements):
         return preamble + ["    " * depth + line for depth, own in self._blocks for line in own]
 
     def emit(self, *lines: str) -> list[str]:
-        """Returns the list of lines, which may be added to later."""
+        """Adds the lines, and returns them as a list to which the caller may append later."""
         self.count_statement()
         self._blocks.append((self._depth, list(lines)))
         return self._blocks[-1][1]
 
     @contextmanager
     def block(self, header: str) -> Iterator[list[str]]:
-        """Gives the lines of the header, which may be changed later."""
+        """Opens an indented block, and yields its header as a list that may be changed later."""
         lines = self.emit(header)
         start, self._depth, self.memo = len(self._blocks), self._depth + 1, self.memo.new_child()
         yield lines

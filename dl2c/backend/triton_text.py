@@ -28,6 +28,7 @@ Loop = tuple[Size, int]  # its elements, and how many of them one trip takes
 
 
 def is_native(op: Op) -> bool:
+    """Whether a kernel can compute the op without expanding it."""
     return bool(op.triton or op.read or op.combine) or op in (
         ops.scatter_add,
         ops.const,
@@ -37,6 +38,8 @@ def is_native(op: Op) -> bool:
 
 @dataclass
 class Realised:
+    """Where a value that has been computed is kept: in a register, in memory, or in both."""
+
     register: Lane | None = None
     flat: Coordinate = 0  # which element each lane of the register holds
     spill: list[str] = field(default_factory=list)  # where a store can still be added
@@ -44,7 +47,10 @@ class Realised:
 
 
 class KernelWriter(TritonLines):
-    """Every value is a tile of three axes: samples, kept elements and reduced elements."""
+    """Writes one Triton kernel.
+
+    Every value is a tile of three axes: samples, kept elements and reduced elements.
+    """
 
     def __init__(
         self, namer: Namer, given: Mapping[Node, str], size_names: Mapping[str, str]
@@ -145,6 +151,7 @@ class KernelWriter(TritonLines):
         return self.hoisted(self._row(start, node), "kept")
 
     def _recall(self, node: Node, flat: Coordinate) -> Lane:
+        """Reads a realised value, and spills it to memory if its register has another order."""
         kept = self._realised[node]
         if kept.register and text_of(flat) == text_of(kept.flat):
             return kept.register
@@ -162,10 +169,7 @@ class KernelWriter(TritonLines):
     def _nest(
         self, count: Size, width: int | None = None, waits: bool = False
     ) -> AbstractContextManager[Coordinate]:
-        """Returns an outermost loop.
-
-        If it `waits`, all that the last one stored is in memory first.
-        """
+        """Opens an outermost loop. If it `waits`, earlier stores reach memory before it starts."""
         if waits:
             self._barrier()
         return self._over(count, width or tile_width(count, TILE), 1)
@@ -194,6 +198,7 @@ class KernelWriter(TritonLines):
 
     @contextmanager
     def _counted(self, count: Size, step: int) -> Iterator[None]:
+        """Records the loop in `nests`, from which the runtime estimates the kernel's cost."""
         around, self._open = self._open, (*self._open, (count, step))
         written = len(self.nests)
         yield
@@ -288,6 +293,7 @@ def _all(masks: frozenset[str]) -> str:
 
 
 def tile_width(count: Size, most: int) -> int:
+    """Returns the least power of two that holds `count` elements, but at most `most`."""
     length = count if sizes.is_static(count) else _ASSUMED_LENGTH * 2
     return min(most, 1 << max(0, length - 1).bit_length())
 

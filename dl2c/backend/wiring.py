@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from dl2c.backend import function, keywords
-from dl2c.backend.fusion import PlannedStage, Planner, SearchPlan, Step, is_ones
+from dl2c.backend.fusion import PlannedStage, Planner, SearchPlan, Step
 from dl2c.backend.layout import Code, call, items
 from dl2c.backend.names import Namer
 from dl2c.backend.stage_text import Chapter, Module, StageWriter, of_sizes
@@ -24,6 +24,8 @@ from dl2c.ir.sizes import Shape
 
 
 class RuleWriter:
+    """Writes the stages of one rule into a module, and the record that runs them."""
+
     def __init__(self, module: Module, spec: Spec, rule: Rule) -> None:
         self._module, self._rule = module, rule
         self._planner = Planner(rule)
@@ -36,6 +38,7 @@ class RuleWriter:
                 self._readers[arg].append(node)
 
     def record(self, backend: str) -> Code:
+        """Returns the code of the rule's exported object."""
         if isinstance(self._rule, QueryRule):
             return self._query(self._rule, backend)
         if isinstance(self._rule, AugmentRule):
@@ -146,6 +149,7 @@ class RuleWriter:
         return replace(declaration, kind="int", default=_integers(declaration.default))
 
     def _used_declarations(self) -> list[Declaration]:
+        """Returns the declarations that the rule reads, or needs for one of its sizes."""
         declarations = self._declarations.values()
         names = {node.attrs.get("model") or node.attrs.get("key") for node in self._nodes}
         outputs = [node["shape"] for node in self._nodes if node.op is ops.output]
@@ -268,7 +272,7 @@ class RuleWriter:
     def _pullback(self, step: Node) -> Code:
         planner, (taped, *pairs) = self._planner, step.args
         seeds = [
-            (planner.key(result), None if is_ones(seed) else planner.argument_key(seed))
+            (planner.key(result), None if ops.is_ones(seed) else planner.argument_key(seed))
             for result, seed in zip(pairs[::2], pairs[1::2], strict=True)
         ]
 
@@ -387,8 +391,9 @@ def _limits(variable: SearchedVariable, keys: dict[str, str]) -> list[Code]:
 
 
 def _anchor(variable: SearchedVariable, condition: Node | None) -> Code | None:
-    """Returns the one input of the variable's type that its region is built from, or is measured
-    from.
+    """Returns the key of the input that the variable stays near, if there is just one.
+
+    That is an input of the variable's type, which its region or its condition reads.
     """
     differences = [x for x in graph.walk(filter(None, [condition])) if x.op is ops.sub]
     origins = [

@@ -1,4 +1,4 @@
-"""`dl2c audit`."""
+"""The command `dl2c audit`."""
 
 import inspect
 import json
@@ -150,6 +150,7 @@ def _process_group() -> Iterator[int | None]:
 
 
 def _chosen(module: Any, names: Sequence[str]) -> Any:
+    """Returns the constraints that `--rule` names, or the whole module if it names none."""
     for name in names:
         if name not in module.__all__:
             hint = nearest(name, module.__all__) or f"it has {', '.join(module.__all__)}"
@@ -193,6 +194,7 @@ def _key(text: str) -> str | int:
 def _missed(
     report: Any, satisfied: float | None, proved: float | None, accuracy: float | None
 ) -> Iterator[str]:
+    """Yields a message for each of the given minimums that the report falls short of."""
     if accuracy is not None and all(x.accuracy is None for x in report.constraints.values()):
         raise ValueError(
             "--min-accuracy needs a classifier that a rule calls on the data, and labels; "

@@ -42,6 +42,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 
 @contextmanager
 def reporting_errors() -> Iterator[None]:
+    """Turns any exception into a message on stderr and an exit status."""
     try:
         yield
     except SpecError as error:
@@ -65,6 +66,7 @@ def report(source: Source, diagnostics: Iterable[Diagnostic]) -> None:
 
 
 def say(message: str) -> None:
+    """Prints a message on stderr, with its severity, caret and hint in colour."""
     from rich.console import Console
     from rich.text import Text
 

@@ -1,4 +1,4 @@
-"""`dl2c compile` and `dl2c check`."""
+"""The commands `dl2c compile` and `dl2c check`."""
 
 import json
 import sys

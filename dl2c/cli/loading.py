@@ -26,13 +26,15 @@ _FORMS = (
 
 
 class Loader:
+    """Turns the sources that a command names into models, tensors and numbers."""
+
     def __init__(
         self,
         shapes: Mapping[str, tuple[int, ...]],
         white_level: Callable[[], float],
         trusts_pickles: bool = False,
     ) -> None:
-        """An image takes the layout of one of the `shapes`, which are by name.
+        """`shapes` has the declared shapes by name, and an image is laid out to fit one.
 
         `white_level` is called only if there is an image.
         """
@@ -41,6 +43,7 @@ class Loader:
         self._files: dict[Path, Any] = {}  # each is run once, whatever number of models it has
 
     def bindings(self, pairs: Sequence[str]) -> dict[str, Any]:
+        """Returns the value for each `NAME=SOURCE`."""
         bindings: dict[str, Any] = {}
         for pair in pairs:
             name, equals, source = pair.partition("=")

@@ -1,4 +1,4 @@
-"""`dl2c query`."""
+"""The command `dl2c query`."""
 
 import io
 import json
@@ -101,7 +101,7 @@ def query(
             if folder:
                 folder.check(_names({name: x.shape for name, x in answer.values.items()}))
                 files = dict(_arrays(answer))
-                if not is_property:  # whose inputs are seldom plain pixels
+                if not is_property:  # a property's inputs are seldom plain pixels
                     files |= _pictures(answer, white_level)
                 prefix = "" if answer.found else _CLOSEST
                 folder.write({prefix + name: content for name, content in files.items()})
@@ -125,7 +125,7 @@ def _is_image(shape: Sequence[int]) -> bool:
 
 
 def _names(shapes: Mapping[str, Sequence[int]]) -> Iterator[str]:
-    """Yields the files that a reader would take for these unknowns, found or not."""
+    """Yields the name of each file that a run may write for these unknowns."""
     for name, shape in shapes.items():
         for suffix in (".npy", ".png", ".compared.png") if _is_image(shape) else (".npy",):
             yield from (name + suffix, _CLOSEST + name + suffix)

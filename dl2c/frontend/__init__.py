@@ -1,4 +1,4 @@
-"""From spec text to typed SSA."""
+"""Turns the text of a spec into typed SSA."""
 
 from dl2c.frontend.bound_names import Bindings
 from dl2c.frontend.lower import lower_spec

@@ -1,4 +1,4 @@
-"""Arguments that are passed by name."""
+"""Recognises the arguments that are passed by name."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Operators on terms."""
+"""Lowers the arithmetic operators, and tracks the bounds of integers through them."""
 
 from dataclasses import replace
 
@@ -104,6 +104,7 @@ def matrix_product(a: Value, b: Value) -> Value:
 
 
 def _integer(value: Value, bounds: _Bounds | None, offset: Size | None = None) -> Value:
+    """Returns an integer with its bounds recorded, or as a constant if they meet."""
     if value.dtype is not INT or not bounds:
         return value
     low, high = map(sizes.normal, bounds)

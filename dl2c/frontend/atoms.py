@@ -1,4 +1,4 @@
-"""The smallest formulas: comparisons, classes, and terms that are used as formulas."""
+"""Lowers the smallest formulas: comparisons, classes, and terms that are used as formulas."""
 
 from dataclasses import replace
 
@@ -35,6 +35,7 @@ _SPELLINGS = {"==": "=", "≤": "<=", "≥": ">=", "≠": "!="}
 
 
 def _normal(relation: str, a: Value, b: Value) -> tuple[str, Value, Value]:
+    """Returns the comparison in its plain spelling, with `>` and `>=` turned round."""
     relation = _SPELLINGS.get(relation, relation)
     if a.categories and b.categories and a.categories != b.categories:
         listed = " and ".join(f"{{{', '.join(x.categories[:8])}}}" for x in (a, b))
@@ -74,6 +75,7 @@ def compare_each(context: Context, relation: str, a: Value, b: Value) -> TensorF
 
 
 def as_formula(context: Context, value: Value) -> TensorFormula:
+    """Reads a `bool` or a probability as one formula for each element."""
     op, value = (ops.holds, value) if value.dtype is BOOL else (ops.likely, as_probability(value))
     return atom(value.shape, lambda layout: op(laid_out(context, value, layout)), value)
 

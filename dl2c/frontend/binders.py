@@ -95,6 +95,7 @@ def _typed(
 
 
 def _like(context: Context, name: Token, tree: Tree, excepted: Any) -> quantifiers.Searched:
+    """Returns the variable of `z like x except ...`, with the formulas that restrict it."""
     base = unmasked(expressions.term(context, tree), "copied by `like`")
     as_number(base)  # which refuses `any`
     kind = str(base.dtype) if base.dtype is not REAL or base.kind != "prob" else "prob"
@@ -123,6 +124,10 @@ def quantified(
     guard: Tree | None,
     body: Tree,
 ) -> Node:
+    """Lowers a `forall` or an `exists`, whose variables may be finite, searched or both.
+
+    `formula` lowers the guard and the body. The other arguments are the parts of the parse tree.
+    """
     universal, outer = word.type == "FORALL", context
     variables: list[Node] = []
     limits: list[Value] = []
@@ -199,6 +204,7 @@ def _shortlisted(
     body: Tree,
     count: int,
 ) -> Node:
+    """Lowers `forall top k`, once for the loss and once for the verdict."""
     antecedent, *mask = _guarded(context, formula, limits, guard, body.children[0])
     inner, versions = context.axes[len(outer.axes) :], []
     for chosen, select, flag in shortlist.choices(
@@ -215,6 +221,7 @@ def _shortlisted(
 def _finite_variables(
     context: Context, binder: Any
 ) -> tuple[Context, dict[str, Value], list[Value]]:
+    """Returns the context with a new axis, the binder's variables, and their guards."""
     (head, domain), names = binder.children, names_of(binder)
     is_row = not isinstance(head, Token)
     context, value, guards = _finite_variable(context, None if is_row else names[0], domain)

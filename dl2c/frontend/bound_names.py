@@ -1,4 +1,4 @@
-"""Types for the names that a query uses without declaring them."""
+"""Gives types to the names that a query uses without declaring them."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -16,7 +16,10 @@ Arguments = tuple[tuple[str, Shape], ...]  # the dtype and shape of each argumen
 
 
 class Bindings(Protocol):
-    """What the caller bound, as `dl2c_runtime.Probe` describes it. It raises ValueError."""
+    """What the caller bound, as the runtime's `Probe` describes it.
+
+    Its methods raise ValueError for a binding that cannot be used.
+    """
 
     def names(self) -> Collection[str]: ...
 

@@ -35,6 +35,7 @@ def _unary(function: Callable[[Node], Node], kind: str = "real") -> Builtin:
 
 
 def chosen_axes(x: Value, axis: Value | None) -> list[int] | None:
+    """Returns the axes that an `axis` argument names, or None for all of them."""
     if axis is None:
         return None
     unmasked(x, "reduced along one axis")
@@ -109,6 +110,7 @@ _exp, _log = _unary(ops.exp), _unary(logarithms.log)
 
 
 def probabilities(x: Value) -> Value:
+    """Lowers `x.p`, which is a softmax, a sigmoid or an exponential, as the kind of `x` says."""
     if x.kind in ("logits", "multilabel"):
         is_choice = x.kind == "logits" and x.shape[-1:] not in ((), (1,))
         return _softmax(x) if is_choice else _unary(ops.sigmoid, "prob")(x)
@@ -134,19 +136,19 @@ def _expectation(p: Value, terms: Value, axis: Value | None) -> Value:
     return _sum(apply(weighted, *promote(as_real(p), terms)), axis)
 
 
-def _distributions(function: str, *values: Value) -> None:
+def _check_probabilities(function: str, *values: Value) -> None:
     for value in values:
         if value.kind in ("logits", "logprob", "multilabel"):
             raise Fault(f"`{function}` takes probabilities, not {value.kind}", "add `.p`")
 
 
 def _kl(p: Value, q: Value, axis: Value | None = None) -> Value:
-    _distributions("kl", p, q)
+    _check_probabilities("kl", p, q)
     return _expectation(p, arithmetic.subtract(_log(p), _log(q)), axis)
 
 
 def _cross_entropy(p: Value, q: Value, axis: Value | None = None) -> Value:
-    _distributions("cross_entropy", p, q)
+    _check_probabilities("cross_entropy", p, q)
     return arithmetic.negate(_expectation(p, _log(q), axis))
 
 
@@ -252,7 +254,7 @@ def _reshape(x: Value, *shape: Value) -> Value:
     return x.moved(ops.reshape(x.node, shape=(*(axis.size for axis in x.axes), *wanted)))
 
 
-def _whole(op: Op) -> Builtin:
+def _rounding(op: Op) -> Builtin:
     return lambda x: apply(op, x) if x.dtype is REAL else as_number(x)
 
 
@@ -346,8 +348,8 @@ LATER_BUILTINS: dict[str, Builtin] = {
     "cos": _unary(ops.cos),
     "tan": _unary(ops.tan),
     "atan2": lambda y, x: apply(ops.atan2, *promote(as_real(y), as_real(x))),
-    "floor": _whole(ops.floor),
-    "round": _whole(ops.round_),
+    "floor": _rounding(ops.floor),
+    "round": _rounding(ops.round_),
     "sign": _sign,
     "where": _where,
     "one_hot": _one_hot,

@@ -1,4 +1,4 @@
-"""The names of categories and labels in a formula, which may be words or strings."""
+"""Resolves the names of categories and labels in a formula, which may be words or strings."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -45,13 +45,12 @@ def alone(context: Context, name: str) -> Value | None:
 
 
 def of_field(categories: tuple[str, ...]) -> dict[str, Value]:
+    """Returns the value of each category of a field, by its name."""
     return {name: _category(categories, name) for name in categories}
 
 
 def _word(context: Context, tree: Any) -> str | None:
-    """Returns the text of a string or a word, unless a quantifier or a definition binds
-    that word.
-    """
+    """Returns the text of a string or a word, unless the word names a variable."""
     names = context.names
     while tree.data == "name" and isinstance(argument := names.get(tree.children[0]), Argument):
         tree, names = argument.tree, argument.names

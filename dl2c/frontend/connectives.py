@@ -58,7 +58,7 @@ def formula(context: Context, tree: Tree) -> Node:
     with visiting(context, tree):
         if inlined := inline(context, tree, formula, is_formula=True):
             return inlined
-        tree, reader = plain(context, tree), context.statement.reader
+        tree, reader = with_infix_xor(context, tree), context.statement.reader
         if tree.data in _CONNECTIVES:
             return _connected(context, tree)
         if tree.data == "comparison":
@@ -83,7 +83,7 @@ def elementwise(context: Context, tree: Tree) -> TensorFormula:
     with visiting(context, tree):
         if inlined := inline(context, tree, elementwise, is_formula=True):
             return inlined
-        tree = plain(context, tree)
+        tree = with_infix_xor(context, tree)
         if tree.data in _CONNECTIVES:
             inner = context if tree.data == "formula" else replace(context, conditional=True)
             parts = [self_contained(context, x) for x in each(inner, elementwise, tree.children)]
@@ -112,7 +112,7 @@ def logic_term(context: Context, tree: Tree) -> Value:
     return apply(lambda flag, _: flag, flags, stand_in((), defined)) if defined else flags
 
 
-def plain(context: Context, tree: Tree) -> Tree:
+def with_infix_xor(context: Context, tree: Tree) -> Tree:
     """Returns `xor(a, b)` as `a xor b`, and any other tree as it is."""
     if called_builtin(context, tree) != "xor":
         return tree
@@ -177,6 +177,7 @@ def _whole_call(context: Context, tree: Tree) -> TensorFormula:
 
 
 def _reduction_arguments(context: Context, call: Tree) -> tuple[TensorFormula, list[int] | None]:
+    """Returns the formula and the axes in a call of `all`, `any` or `count`."""
     name, (given, axis) = called_builtin(context, call), arguments.without_axis(call.children[1:])
     if len(given) == 2 and not axis and given[1].data in ("number", "negative"):
         axis = given.pop()

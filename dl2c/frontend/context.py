@@ -1,4 +1,4 @@
-"""What lowering knows at one point of a constraint."""
+"""Holds what the frontend knows at one point of a statement."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,6 +19,8 @@ from dl2c.ir.types import INT, REAL
 
 @dataclass(frozen=True, eq=False)
 class ModelSymbol:
+    """A model, with the shapes of the layers, weights and results that it declares."""
+
     declaration: Declaration
     parts: Mapping[str, Mapping[str, Shape]]  # by layer, weight or attention, then by name
     bindings: Any = None  # in a query, the `Bindings` that give undeclared shapes
@@ -28,6 +30,8 @@ class ModelSymbol:
 
 @dataclass(frozen=True, eq=False)
 class Definition:
+    """A `def`, or a constraint whose name is used as a formula."""
+
     name: str
     parameters: tuple[str, ...]
     body: Tree
@@ -58,7 +62,7 @@ class NeedsIntegers(Exception):
 
 @dataclass
 class Statement:
-    """State for lowering one statement."""
+    """What the frontend looks up and collects while it lowers one statement."""
 
     lookup: Callable[[str], Symbol | None]
     known_names: Callable[[], set[str]]
@@ -84,6 +88,8 @@ class Statement:
 
 @dataclass(frozen=True)
 class Context:
+    """The names and quantifier axes that are in scope at one node of the parse tree."""
+
     statement: Statement
     names: Mapping[str, Symbol] = field(default_factory=dict)
     axes: tuple[Axis, ...] = ()
@@ -106,6 +112,7 @@ class Context:
 
 
 def as_integer(value: Value, use: str) -> Value:
+    """Returns the value as an integer. If it is none, the fault calls it `use`."""
     value = value.integer or value
     if value.dtype is REAL:
         prefer_integers(value)
@@ -120,6 +127,7 @@ def prefer_integers(value: Value) -> None:
 
 
 def as_size(value: Value, use: str) -> Size:
+    """Returns an integer that is known from the sizes alone. A fault calls it `use`."""
     if value.size is None:
         raise Fault(
             f"{use} must be an integer made of numbers, constants and sizes",
@@ -129,6 +137,7 @@ def as_size(value: Value, use: str) -> Size:
 
 
 def as_axis(value: Value, rank: int) -> int:
+    """Returns the axis that a constant names, counted from 0."""
     axis = as_size(value, "an axis")
     if not sizes.is_static(axis) or not -rank <= axis < rank:
         raise Fault(

@@ -1,4 +1,4 @@
-"""`count`, whose value is exact and whose slope is that of a smooth count."""
+"""Lowers `count`, whose value is exact and whose gradient is that of a smooth count."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The names that a spec declares. Each is resolved on first use, so their order is free."""
+"""Resolves the names that a spec declares, each on first use, so their order is free."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,6 +30,8 @@ _KINDS = {
 
 
 class Declarations:
+    """The spec's top-level names. `bindings` holds those that a caller binds."""
+
     def __init__(
         self, statements: Sequence[Tree], diagnostics: list[Diagnostic], reader: Reader
     ) -> None:
@@ -59,6 +61,7 @@ class Declarations:
         } - set(self._sites)
 
     def context(self, integer_params: frozenset[str] = frozenset()) -> Context:
+        """Returns a fresh context for lowering one statement."""
         return Context(
             Statement(
                 self.lookup,
@@ -76,6 +79,7 @@ class Declarations:
         return {*self._sites, *self.sizes}
 
     def resolve_all(self) -> list[Symbol]:
+        """Resolves every name, so that unused declarations get their faults reported too."""
         for name in self._sites:
             self._resolve(name)
         self.bindings = {name: self.bindings[name] for name in self._sites if name in self.bindings}
@@ -240,6 +244,7 @@ class Declarations:
 
 
 def _choices(statements: Sequence[Any]) -> dict[str, list[Value]]:
+    """Returns the values that each label or category may stand for, by its text."""
     choices: dict[str, list[Value]] = {}
     for statement in statements:
         if statement.data == "labels":

@@ -38,6 +38,7 @@ _FOREIGN_KEYWORDS = ("min", "max", "low", "high", "keepdim", "keepdims", "ord", 
 
 @recursive
 def term(context: Context, tree: Tree) -> Value:
+    """Lowers `tree` as a term."""
     with visiting(context, tree):
         value = inline(context, tree, term, is_formula=False) or _lower(context, tree)
         value = value.read() if isinstance(value, models.Inner) else value
@@ -66,6 +67,7 @@ def shape(context: Context, tree: Tree) -> Shape:
 
 
 def named(context: Context, name: str) -> Value:
+    """Returns the value that a name stands for, or raises a fault with a hint."""
     symbol = context.lookup(name)
     if isinstance(symbol, Value):
         return symbol
@@ -104,7 +106,10 @@ def _string(context: Context, token: str) -> Value:
 
 
 def compared(context: Context, trees: Sequence[Tree], field: Value | None = None) -> list[Value]:
-    """Terms that are compared with each other, or with `field`. A field names its categories."""
+    """Lowers terms that are compared with each other, or with `field`.
+
+    If one of them is a field, a word among the others may name one of its categories.
+    """
     lowered: dict[int, Value] = {}
     if context.statement.choices:
         others = [tree for tree in trees if not categories.may_be_one(context, tree)]
@@ -252,12 +257,14 @@ def _attribute(context: Context, tree: Any) -> Value | models.Inner:
 
 
 def _is_from_a_row(logit: Node) -> bool:
+    """Whether a scalar logit was picked out of several."""
     while logit.op in (*ops.MOVES, ops.max_, ops.min_):
         logit = logit.args[0]
     return sizes.count(logit["shape"] if logit.op is ops.output else logit.shape) != 1
 
 
 def _inner(context: Context, owner: Tree, what: str, name: str) -> models.Inner:
+    """Lowers `owner.layer("name")`, `owner.attention("name")` or `owner.weight("name")`."""
     symbol = named_symbol(context, owner)
     if what == "weight":
         if not isinstance(symbol, ModelSymbol):

@@ -48,8 +48,9 @@ def read(row: Value, field: FieldType) -> Value:
 def possible(
     context: Context, row: Value, free: Sequence[FieldType], base: Value | None
 ) -> list[Node]:
-    """Returns the formulas that make `row` a possible row, whose other fields are those of
-    `base`.
+    """Returns the formulas that keep the `free` fields of `row` to their possible values.
+
+    With `base`, the other fields must equal those of `base`.
     """
     assert row.record
     each = [field for field in row.record.fields for _ in field.places]

@@ -18,7 +18,7 @@ from dl2c.ir.types import BOOL
 
 
 def formula_as_term(context: Context, tree: Tree) -> Value:
-    tree = connectives.plain(context, tree)
+    tree = connectives.with_infix_xor(context, tree)
     if tree.data == "call":
         return connectives.logic_term(context, tree)
     return _FORMULAS[tree.data](context, *tree.children)

@@ -1,4 +1,4 @@
-"""The built-in function `grad`."""
+"""Lowers the built-in function `grad`."""
 
 import math
 from dataclasses import replace
@@ -24,6 +24,7 @@ MAX_BINDINGS = 128  # of the quantifiers that the term varies with; each takes a
 
 
 def grad(term: Value, variable: Value) -> Value:
+    """Returns the gradient of a scalar term with respect to a variable, or to a part of one."""
     term, source = as_real(unmasked(term, "differentiated")), before_moves(variable.node)
     _check(term, variable, source)
     axes, counts = joint_axes([term, variable]), [axis.size for axis in term.axes]

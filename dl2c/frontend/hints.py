@@ -83,7 +83,7 @@ def for_attribute(name: str, functions: Collection[str]) -> str | None:
 
 
 def misspelt(word: str, known: Collection[str]) -> str | None:
-    """Suggests a known word only where the two differ by a slip of the hand."""
+    """Suggests a known word, but only one that differs by a typing error."""
     plain = word[:80].lower().replace("_", "")
     for other in sorted(known):
         own = other.lower().replace("_", "")

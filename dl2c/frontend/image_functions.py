@@ -44,6 +44,7 @@ def zoom(x: Value, factor: Value) -> Value:
 
 
 def _warped(name: str, inverse: Callable[..., Inverse], x: Value, *amounts: Value) -> Value:
+    """Resamples the image. `inverse` maps the amounts to where each pixel comes from."""
     x = as_real(unmasked(x, f"given to `{name}`"))
     if x.rank < 2 or (x.rank == 3 and x.shape[2] in (1, 3, 4) and x.shape[0] not in (1, 2, 3, 4)):
         raise Fault(

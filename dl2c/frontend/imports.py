@@ -17,10 +17,7 @@ MAX_FILES = 100
 
 
 def read(path: Path) -> Source:
-    """Returns the text of a spec with its imports, or of a VNN-LIB property.
-
-    Either may be gzipped.
-    """
+    """Returns the text of a spec with its imports, or of a VNN-LIB property, gzipped or not."""
     return with_imports(_read_alone(path), path)
 
 
@@ -66,7 +63,7 @@ class _Joiner:
                 self.add(imported, [*chain, path])
 
     def _opened(self, path: Path, chain: list[Path]) -> Source | None:
-        """Returns None for a file that has been joined already."""
+        """Returns the text of an imported file, or None if it has been joined already."""
         for place, earlier in enumerate(chain):
             if path.samefile(earlier):
                 circle = " imports ".join(str(x) for x in (*chain[place:], path))

@@ -1,4 +1,4 @@
-"""NumPy indexing, for terms that also vary along quantifier axes."""
+"""Lowers NumPy's indexing, for terms that also vary along quantifier axes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -58,10 +58,12 @@ class _Layout:
 
 
 def consumed_axes(items: Sequence[Item]) -> int:
+    """Returns how many axes of a term these subscripts name."""
     return sum(x.rank if _is_mask(x) else int(isinstance(x, Value | Slice)) for x in items)
 
 
 def index(context: Context, x: Value, items: Sequence[Item]) -> Value:
+    """Lowers `x[items]`. An index out of range makes the result undefined."""
     x = unmasked(x, "indexed again")
     layout = _Layout(x.node, [*x.axes, *range(x.rank)])
     kept: list[Any] = []  # labels of the result's own axes
@@ -232,6 +234,8 @@ def _from_start(end: Size, length: Size) -> Size:
 
 
 def _window(length: Size, start: Value | None, stop: Value | None) -> Value:
+    """Returns the mask of the places from `start` up to `stop`, along an axis of this length."""
+
     def wrapped(end: Node, size: Node) -> Node:
         return ops.where(ops.lt(end, 0), ops.add(end, size), end)
 
@@ -242,7 +246,10 @@ def _window(length: Size, start: Value | None, stop: Value | None) -> Value:
 
 
 def _select(context: Context, layout: _Layout, axis: int, item: Value) -> bool:
-    """Indexes without a gather, if the index is a constant or a quantifier's variable."""
+    """Indexes without a gather, and says whether it could.
+
+    It can if the index is a constant or a quantifier's variable, and is in range.
+    """
     length, position = layout.size(axis), item.size
     if item.offset is not None and item.axes[0] not in layout.labels:
         assert item.bounds

@@ -22,6 +22,7 @@ Result = TypeVar("Result", Value, Node, TensorFormula)
 
 
 def named_symbol(context: Context, tree: Tree) -> Symbol | None:
+    """Returns what `tree` stands for, if it is a name that is in scope."""
     return context.lookup(tree.children[0]) if tree.data == "name" else None  # type: ignore[arg-type]
 
 
@@ -35,9 +36,7 @@ def called_builtin(context: Context, tree: Tree) -> str | None:
 def inline(
     context: Context, tree: Tree, lower: Callable[[Context, Tree], Result], is_formula: bool
 ) -> Result | None:
-    """Returns the body that `tree` stands for, if it uses a definition or a definition's
-    argument.
-    """
+    """Lowers a use of a definition or of its argument. Returns None for any other tree."""
     callee, *arguments = tree.children if tree.data == "call" else [tree]
     symbol = named_symbol(context, callee) or _constraint(context, tree)
     if isinstance(symbol, Argument) and tree.data == "name":
@@ -74,6 +73,7 @@ def inline(
 
 
 def _constraint(context: Context, tree: Any) -> Definition | None:
+    """Returns the constraint that `tree` names, unless a constant or a label has that name."""
     name, statement = tree.children[0] if tree.data == "name" else None, context.statement
     is_taken = name in CONSTANTS or name in statement.choices
     return None if is_taken else statement.constraints.get(str(name or ""))

@@ -105,6 +105,7 @@ def _rule(
     new_context: Callable[[frozenset[str]], Context],
     statement: Any,
 ) -> Rule:
+    """Lowers one statement, and starts again whenever a param turns out to be an integer."""
     body = statement.children[{"find": 1, "eval": 0}.get(statement.data, 2)]
     is_query = statement.data in ("find", "eval")
     integers: frozenset[str] = frozenset()

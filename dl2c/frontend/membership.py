@@ -1,4 +1,8 @@
-"""What `t in ...` means: an interval, a range of integers, or a set."""
+"""Lowers `t in ...`, where the right side is an interval, a range of integers or a set.
+
+Each kind of collection has three methods. `formula` says that every element is in it, `elements`
+gives a formula for each element, and `mask` gives a Boolean term.
+"""
 
 from dataclasses import dataclass, replace
 from functools import reduce

@@ -1,4 +1,4 @@
-"""Model calls, and the layers and weights that a spec reads."""
+"""Lowers model calls, and the layers and weights that a spec reads."""
 
 import re
 from collections.abc import Sequence
@@ -78,6 +78,7 @@ def _with_batch_axis(x: Value) -> Value:
 
 
 def _probed(model: ModelSymbol, what: str, part: str | None, call: Node | None) -> Shape:
+    """Asks a query's bindings for the shape of an undeclared result, layer or weight."""
     lead = len(call["lead"]) if call else 0
     arguments = tuple((str(x.dtype), x.shape[lead:]) for x in call.args) if call else ()
     keywords = call.attrs.get("keywords", ()) if call else ()
@@ -99,6 +100,7 @@ class Inner:
     by_attribute: bool = False  # written `.name`, which might also mean a field of the result
 
     def read(self, rank: int | None = None) -> Value:
+        """Returns the layer or weight. With no declared shape and no `rank`, it is flattened."""
         owner = self.model.declaration.name
         declared = self.model.parts[self.what].get(self.name)
         if declared is None and self.model.bindings:

@@ -1,4 +1,4 @@
-"""Text to parse trees, with syntax errors in the user's terms."""
+"""Parses the text of a spec, and explains syntax errors in the user's terms."""
 
 import re
 from functools import cache, lru_cache
@@ -110,6 +110,7 @@ def _check_brackets(source: Source) -> None:
 
 
 def parse_logic(text: str) -> LogicChoice:
+    """Parses a logic that is given as an option, such as `dl2(xi = 0.5)`."""
     try:
         return logic_choice(_parser().parse(text, start="logic"), in_spec=False)
     except UnexpectedInput:
@@ -133,6 +134,7 @@ def unquoted(token: str) -> str:
 
 
 def _explain(error: UnexpectedInput, text: str) -> tuple[Diagnostic, int]:
+    """Returns the diagnostic for a syntax error, and the offset at which it lies."""
     position = error.pos_in_stream or 0
     token = error.token if isinstance(error, UnexpectedToken) else None
     accepted = set(error.interactive_parser.accepts()) if error.interactive_parser else set()
@@ -160,6 +162,7 @@ def _explain(error: UnexpectedInput, text: str) -> tuple[Diagnostic, int]:
 
 
 def _describe(accepted: set[str]) -> str:
+    """Returns a hint that says what could have come next, given the parser's terminals."""
     if "NUMBER" in accepted:
         return "expected a term or a formula"
     if "_LIKE" in accepted:

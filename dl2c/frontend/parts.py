@@ -1,4 +1,4 @@
-"""The comma-separated rules of a constraint, and when each one's antecedent holds."""
+"""Finds the comma-separated rules of a constraint, and when each one's antecedent holds."""
 
 from collections.abc import Mapping
 
@@ -28,9 +28,7 @@ def split(body: Node, text: str, listed: Mapping[Node, list[str]]) -> tuple[Part
 
 
 def _antecedents(body: Node) -> dict[Node, Node]:
-    """Returns, for each formula that has antecedents, the formula that says that one of
-    them holds.
-    """
+    """Maps each formula that has antecedents to the formula "one of them holds"."""
     fires: dict[Node, Node] = {}
     for node in graph.walk([body], lambda node: node.dtype is not TRUTH):
         if node.op is ops.implies:

@@ -1,4 +1,4 @@
-"""What the variables of a quantifier stand for."""
+"""Makes the values that the variables of a quantifier stand for."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -20,9 +20,7 @@ _SEARCHED_KINDS = ("real", "int", "bool", "prob")
 
 
 def over_range(context: Context, arguments: list[Value]) -> tuple[Value, list[Value]]:
-    """Returns the variable of `i in range(...)`, and guards for ends that depend on outer
-    variables.
-    """
+    """Returns the variable of `i in range(...)`, and a guard for each end that varies."""
     if not 1 <= len(arguments) <= 3:
         raise Fault("`range` takes a stop, or a start, a stop and an optional step")
     start, stop = (of_size(0), *arguments) if len(arguments) == 1 else arguments[:2]
@@ -68,6 +66,7 @@ class Searched(NamedTuple):
 def searched(
     context: Context, name: str, shape: Shape, kind: str = "real", record: RecordType | None = None
 ) -> Searched:
+    """Makes a searched variable, under a name that is unique in its statement."""
     if context.axes:
         raise Fault(
             f"`{name}` is searched, so it cannot stand under a finite quantifier",
@@ -96,6 +95,7 @@ def searched(
 
 
 def _counter(context: Context, start: Size, stop: Size, step: int) -> Value:
+    """Returns the integers of a range, along a new quantifier axis."""
     if len(context.axes) >= MAX_AXES:
         raise Fault(f"finite quantifiers can nest only {MAX_AXES} variables deep")
     axis = Axis(sizes.steps_between(start, stop, step), len(context.axes))

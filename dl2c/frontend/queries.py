@@ -1,4 +1,4 @@
-"""`find` and `eval`. To find a point is to refute "no point satisfies the formula"."""
+"""Lowers `find` and `eval`. To find a point is to refute "no point satisfies the formula"."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -61,8 +61,9 @@ def lower_query(context: Context, statement: Any) -> tuple[Node, list[Node], Que
 
 
 def _without_existentials(context: Context, body: Node) -> tuple[Node, list[Node]]:
-    """Returns the formula without `exists z` and `not forall z`, and then their variables, which
-    are unknowns of the query too.
+    """Strips `exists z` and `not forall z`. Returns the rest, and their variables.
+
+    Those variables become unknowns of the query.
     """
     nodes = graph.walk([body])
     signs = defaultdict[Node, set[bool]](set, {body: {True}})  # asserted, denied, or both
@@ -112,6 +113,7 @@ class Outline(NamedTuple):
 
 
 def outline(statements: list[Any]) -> Outline:
+    """Reads the outline of a query from its parse trees."""
     found = [statement for statement in statements if statement.data == "find"]
     used = {use.children[0] for statement in found for use in statement.find_data("name")}
     found += [x for x in statements if x.data == "constraint" and x.children[0] in used]

@@ -1,4 +1,4 @@
-"""The names that a query sees: those of the spec, then those that the caller bound."""
+"""Looks up the names that a query sees: those of the spec, then those that the caller bound."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""Texts that can be read in two ways. They are refused, with a spelling for each reading."""
+"""Refuses texts that can be read in two ways, and offers a spelling for each reading."""
 
 import re
 from collections.abc import Sequence
@@ -38,11 +38,12 @@ class Reader:
     _elements: dict[Node, frozenset[ImpliedElements]] = field(default_factory=dict)
 
     def text(self, tree: Tree) -> str:
+        """Returns the tree's source text on one line, without comments."""
         written = self.source.text[tree.meta.start_pos : tree.meta.end_pos]
         return " ".join(_COMMENT.sub(r"\1", written).split())[:_LONGEST_TEXT]
 
     def refuse(self, message: str, hint: str, tree: Tree | None = None) -> None:
-        """Returns only for a stored spec of the first edition, which keeps its reading."""
+        """Raises a fault, unless the spec was stored in the first edition, which allowed this."""
         if self.edition > 1:
             raise Fault(message, hint, span_of(tree) if tree else None)
 
@@ -52,19 +53,19 @@ class Reader:
             self.warnings.append(warning)
 
     def note_atom(self, node: Node, shape: Shape, are_labels: bool) -> Node:
+        """Records that an atom is about every element of `shape`, and returns the atom."""
         if sizes.count(shape) != 1:
             self._elements[node] = frozenset([ImpliedElements(shape, are_labels)])
         return node
 
     def note_connective(self, node: Node, parts: Sequence[Node]) -> Node:
+        """Records that a connective is about the elements that its parts are, and returns it."""
         if elements := frozenset().union(*(self._elements.get(part, ()) for part in parts)):
             self._elements[node] = elements
         return node
 
     def check_connective(self, word: str, parts: Sequence[Node], tree: Tree) -> None:
-        """Refuses `->`, `or`, `<->` and `xor` between formulas that are each about every element,
-        since that has two readings.
-        """
+        """Refuses `->`, `or`, `<->` and `xor` between two formulas about whole tensors."""
         hint = (
             f"write `all(A {word} B)` to go element by element, "
             f"or `all(A) {word} all(B)` for the tensors as wholes"

@@ -1,4 +1,4 @@
-"""`forall top k`: the loss keeps the k bindings whose antecedent is truest."""
+"""Lowers `forall top k`, whose loss keeps the k bindings with the truest antecedent."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,8 +22,9 @@ Choice = tuple[Context, Callable[[Value], Value], Value]
 def choices(
     context: Context, inner: Sequence[Axis], antecedent: Node, guard: Node | None, k: int
 ) -> tuple[Choice, Choice]:
-    """Returns the k best bindings, for the loss; and all whose antecedent holds, for the
-    verdict.
+    """Returns the bindings for the loss, and those for the verdict.
+
+    The loss takes the k truest, and the verdict takes all whose antecedent holds.
     """
     shape = tuple(axis.size for axis in context.axes)
     count = sizes.count(axis.size for axis in inner)

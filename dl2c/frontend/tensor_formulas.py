@@ -39,9 +39,7 @@ class TensorFormula:
 
 
 def atom(shape: Shape, build: Callable[[Layout], Node], *sides: Value) -> TensorFormula:
-    """Returns a formula whose nodes all point at the place in the spec that is being
-    lowered now.
-    """
+    """Returns a formula whose nodes, though built later, point at the current place in the spec."""
     span = current_span()
 
     @recursive
@@ -70,7 +68,10 @@ def joined(connective: Callable[..., Node], parts: Sequence[TensorFormula]) -> T
 
 
 def self_contained(context: Context, formula: TensorFormula) -> TensorFormula:
-    """Makes a bad index this formula's own affair, so that a connective around it may excuse it."""
+    """Makes the formula unknown where an index is out of range.
+
+    A connective around it, such as a guard, can then excuse the index.
+    """
     defined = joint_defined(formula.sides)
     if not defined:
         return formula
@@ -107,7 +108,7 @@ def closed(context: Context, formula: TensorFormula) -> Node:
 
 
 def stand_in(shape: Shape, defined: Value | None) -> Value:
-    """Returns a side for a formula that has this shape, where none of its terms has."""
+    """Returns a placeholder among a formula's `sides`, which carries a shape and `defined`."""
     return Value(ops.broadcast_to(ops.size(size=0), shape), defined=defined)
 
 

@@ -26,6 +26,8 @@ class Axis:
 
 @dataclass(frozen=True, eq=False)
 class Value:
+    """A term, with all that the frontend knows about it besides its node."""
+
     node: Node
     axes: tuple[Axis, ...] = ()
     kind: str = "real"  # or logits, logprob, prob, multilabel
@@ -34,7 +36,7 @@ class Value:
     bounds: tuple[Size, Size] | None = None  # least and greatest, for integers
     offset: Size | None = None  # set when this is its one axis's position plus this much
     scores: "Value | None" = None  # set on `class(scores)`
-    integer: "Value | None" = None  # set on a `count` that is real so as to have a slope
+    integer: "Value | None" = None  # its integer value, if it is real only to have a gradient
     call: Node | None = None  # set on a model's result, for reading its layers
     nonzero: tuple["Value", ...] = ()  # set on a mask that is bound with its indices
     weak: bool = False  # made of literals and params alone
@@ -92,6 +94,7 @@ def literal(value: Any, dtype: DType, name: str | None = None) -> Value:
 
 
 def of_node(node: Node) -> Value:
+    """Returns a constant node as a value, with its bounds if it holds integers."""
     array = ops.value_of(node)
     known = array is not None and array.size and node.dtype is INT
     return Value(node, bounds=(int(array.min()), int(array.max())) if known else None, weak=True)  # type: ignore[union-attr]
@@ -102,11 +105,13 @@ def of_size(size: Size) -> Value:
 
 
 def joint_axes(values: Iterable[Value]) -> tuple[Axis, ...]:
+    """Returns the quantifier axes that any of the values varies along, outermost first."""
     axes = {axis for value in values for axis in value.axes}
     return tuple(sorted(axes, key=lambda axis: axis.depth))
 
 
 def joint_defined(values: Iterable[Value], *more: Value) -> Value | None:
+    """Returns the flag for where all the values are defined, or None if they always are."""
     flags = list(dict.fromkeys([value.defined for value in values if value.defined] + list(more)))
     return reduce(lambda a, b: apply(ops.both, a, b), flags) if flags else None
 
@@ -130,10 +135,12 @@ def reduction(op: Op, value: Value, axes: Iterable[int] | None = None) -> Value:
 
 
 def everywhere(flag: Value) -> Value:
+    """Returns the flag that is true if all elements of `flag` are."""
     return reduction(ops.every, flag)
 
 
 def joint_mask(values: Sequence[Value]) -> Value | None:
+    """Returns the mask that the values share, if any. Different masks are a fault."""
     masked = [value for value in values if value.mask]
     if not masked:
         return None
@@ -156,6 +163,7 @@ def joint_mask(values: Sequence[Value]) -> Value | None:
 
 
 def unmasked(value: Value, use: str) -> Value:
+    """Returns the value, or raises a fault that says that a masked term cannot be `use`."""
     if value.mask:
         raise Fault(
             f"the size of a masked term depends on the data, so it cannot be {use}",
@@ -165,6 +173,7 @@ def unmasked(value: Value, use: str) -> Value:
 
 
 def fill_masked(value: Value, fill: float) -> Value:
+    """Returns the whole tensor, with `fill` in place of the elements that its mask leaves out."""
     if not value.mask:
         return value
     whole = replace(value, mask=None)
@@ -172,6 +181,7 @@ def fill_masked(value: Value, fill: float) -> Value:
 
 
 def as_number(value: Value) -> Value:
+    """Turns a `bool` into an integer, and refuses a value that only a model can read."""
     if value.dtype is ANY:
         source = before_moves(value.node)
         if name := source.attrs.get("model"):
@@ -193,7 +203,10 @@ def as_real(value: Value) -> Value:
 
 
 def promote(*values: Value) -> list[Value]:
-    """Numbers of one dtype. A table of literals or a param takes the precision that it meets."""
+    """Returns the values as numbers of one dtype.
+
+    A table of literals or a param takes the precision of the value that it meets.
+    """
     if all(value.dtype is not REAL for value in values):
         return [as_number(value) for value in values]
     strong = next((value for value in values if value.dtype is REAL and not value.weak), None)
@@ -223,4 +236,5 @@ def before_moves(node: Node) -> Node:
 
 
 def describe(value: Value) -> str:
+    """Returns the value's type as a message shows it, such as `real[3]`."""
     return f"{value.dtype}{sizes.show(value.shape) if value.shape else ''}"

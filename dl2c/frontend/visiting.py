@@ -1,4 +1,4 @@
-"""Walking a tree: where each fault is, going on past it, and the limits of size."""
+"""Walks parse trees. It locates each fault, goes on past it, and enforces the limits of size."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -24,6 +24,7 @@ class TooLarge(Fault):
 
 @contextmanager
 def visiting(context: Context, tree: Tree) -> Iterator[None]:
+    """Points the nodes and faults of the block at `tree`, and counts it against the limits."""
     statement, span = context.statement, span_of(tree)
     statement.depth += 1
     statement.steps += 1

@@ -1,4 +1,4 @@
-"""Reverse mode, from IR to IR. Each op's own rule is in the op table."""
+"""Differentiates IR into IR, in reverse mode. Each op's own rule is in the op table."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
@@ -15,6 +15,8 @@ Cotangents: TypeAlias = Iterable[tuple[Node, Node | None]]  # each beside the no
 
 
 class ChainRule(Protocol):
+    """Says how cotangents pass back through nodes."""
+
     def passes(self, node: Node) -> bool:
         """Whether a cotangent can flow through `node`."""
 
@@ -23,6 +25,8 @@ class ChainRule(Protocol):
 
 
 class _WithinStage:
+    """The chain rule of a stage, which uses each op's own derivative and stops at models."""
+
     def passes(self, node: Node) -> bool:
         return bool(node.op.derivative) and node.dtype.is_float
 
@@ -39,10 +43,7 @@ _WITHIN_STAGE = _WithinStage()
 def gradients(
     seeds: Mapping[Node, Node], inputs: Sequence[Node], rule: ChainRule = _WITHIN_STAGE
 ) -> list[Node | None]:
-    """Returns the cotangent of each input, given that of each output.
-
-    None means that it is zero.
-    """
+    """Returns the cotangent of each input, or None if it is zero, given each output's seed."""
     sources = set(inputs)
     nodes = graph.walk(seeds, sources.__contains__)
     active = set(sources)
@@ -66,9 +67,7 @@ def gradients(
 
 
 def _with_pads_joined(parts: list[Node]) -> list[Node]:
-    """Joins the gradients of many small slices into one scatter, to avoid a padded copy for
-    each.
-    """
+    """Joins the gradients of many small slices into one scatter, so that none is padded."""
     if len(parts) < _MANY_PADS:
         return parts
     pads: dict[int, list[Node]] = {}
@@ -86,7 +85,7 @@ def _with_pads_joined(parts: list[Node]) -> list[Node]:
 
 
 def summed_to(cotangent: Node, operand: Node) -> Node:
-    """Undoes broadcasting."""
+    """Sums a cotangent over the axes along which its operand was broadcast."""
     cotangent = ops.to_rank(cotangent, max(cotangent.rank, operand.rank))
     extra = cotangent.rank - operand.rank
     spread = tuple(

@@ -1,4 +1,4 @@
-"""What an op's Triton rules may ask of the kernel that is being written."""
+"""Says what an op's kernel rules may ask of the kernel that is being written."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
@@ -20,6 +20,8 @@ Position: TypeAlias = tuple[Coordinate, ...]
 
 
 class Lanes(Protocol[_Node]):
+    """The kernel writer, as an op's `read` rule sees it."""
+
     def read(self, node: _Node, position: Position) -> Lane:
         """Returns the elements of `node` at `position`."""
 
@@ -42,7 +44,7 @@ ReadRule: TypeAlias = Callable[[Lanes[_Node], _Node, Position], Lane]
 
 
 class Combine(NamedTuple):
-    """A reduction in Triton."""
+    """How a kernel computes a reduction."""
 
     neutral: float
     pair: str  # joins two tiles

@@ -11,6 +11,7 @@ _FAVOURITE = -0.5  # at most one class has a greater log-probability
 
 
 def log(p: Node) -> Node:
+    """Returns log(p), from the operand of p's softmax, sigmoid or exponential if it has one."""
     return _exact_log(p) or ops.log(p)
 
 
@@ -47,7 +48,11 @@ def log_of_others(logp: Node, table: Node) -> Node:
 
 
 def by_rows(function: Callable[[Node], Node], x: Node) -> Node:
-    """Applies a function along the last axis before rows are moved, so that uses can share it."""
+    """Applies a function along the last axis of `x`.
+
+    If `x` only moves the rows of another tensor, the function is applied to that tensor, so that
+    several uses can share the result.
+    """
     source, last = x.args[0] if x.op in ops.MOVES else x, x.rank - 1
     if x.op is ops.view and x["axes"][-1] == source.rank - 1:
         return ops.view(by_rows(function, source), **x.attrs)

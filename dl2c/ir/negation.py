@@ -32,6 +32,7 @@ def pushed_inward(
 
 
 def negations(formulas: list[Node]) -> list[Node]:
+    """Returns the negation of each formula, in negation normal form."""
     _, negative = _both_signs(formulas, (), ())
     return [negative[formula] for formula in formulas]
 
@@ -46,6 +47,7 @@ def opposite(comparison: Node) -> Node:
 def _both_signs(
     roots: list[Node], kept: Container[Node], negatable: Container[Node]
 ) -> tuple[dict[Node, Node], dict[Node, Node]]:
+    """Returns the normal form of every node, and that of every formula's negation."""
     positive: dict[Node, Node] = {}
     negative: dict[Node, Node] = {}
     for node in graph.walk(roots):

@@ -67,9 +67,11 @@ class Node:
         return f"<{self.op.name}: {self.type}>"
 
     def named(self, name: str) -> Node:
+        """Returns the node under this name, unless it is a leaf or has a name already."""
         return replace(self, name=name) if self.args and not self.name else self
 
     def with_args(self, args: Sequence[Node]) -> Node:
+        """Returns the same op on other operands, or this node if they have not changed."""
         if tuple(args) == self.args:
             return self
         node = self.op(*args, **self.attrs)

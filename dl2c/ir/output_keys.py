@@ -1,4 +1,4 @@
-"""The keys under which `decode` and `project` return the outputs of models."""
+"""Names model calls by their text, as `decode`, `project` and a dict of bound outputs do."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ def output_keys(roots: Sequence[Node], source: Source) -> dict[Node, str]:
     counts, seen = Counter(call["model"] for call in calls), Counter[str]()
     texts = {}
     for call in calls:
-        text = call["model"] if counts[call["model"]] == 1 else _call_text(call, source)
+        text = call["model"] if counts[call["model"]] == 1 else _as_written(call, source)
         seen[text] += 1  # a definition can make several calls of one text
         texts[call] = text if seen[text] == 1 else f"{text}#{seen[text]}"
     return {
@@ -29,13 +29,19 @@ def output_keys(roots: Sequence[Node], source: Source) -> dict[Node, str]:
     }
 
 
-def _call_text(call: Node, source: Source) -> str:
-    """Inputs go by their own names, even where the call stands in a definition."""
+def _as_written(call: Node, source: Source) -> str:
+    """Returns the call's text. Inputs go by their own names, even inside a definition."""
     names = [x["key"] if x.op in (ops.input_, ops.param) else None for x in call.args]
     if None in names and call.span:
         line, column, length = call.span
         return source.lines[line - 1][column - 1 : column - 1 + length]
-    keywords = call.attrs.get("keywords", ())
-    prefixes = [""] * (len(names) - len(keywords)) + [f"{keyword}=" for keyword in keywords]
-    listed = ", ".join(f"{a}{b or '...'}" for a, b in zip(prefixes, names, strict=True))
+    return call_text(call, [name or "..." for name in names])
+
+
+def call_text(call: Node, arguments: Sequence[str]) -> str:
+    """Writes a call with these texts as its arguments, as in `N(a, mask=m)`."""
+    # VNN-LIB lists marks that are no names among the keywords, for arguments that are left out.
+    named = [f"{x}=" * x.isidentifier() for x in call.attrs.get("keywords", ())]
+    prefixes = [""] * (len(arguments) - len(named)) + named
+    listed = ", ".join(a + b for a, b in zip(prefixes, arguments, strict=True))
     return f"{call['model']}({listed})"

@@ -34,7 +34,7 @@ class Patterns:
             self.patterns[node] = known.setdefault(self._key(node), len(known))
 
     def runs(self, nodes: Sequence[Node]) -> list[list[int]]:
-        """Returns the positions of the nodes, by pattern."""
+        """Returns the positions of the nodes, with one list for each pattern."""
         return positions_by_key([self.patterns[node] for node in nodes])
 
     def applied(
@@ -79,7 +79,7 @@ class Patterns:
 
 
 def positions_by_key(keys: Iterable[Hashable]) -> list[list[int]]:
-    """Returns a list of positions for each distinct key, in the order of their first."""
+    """Returns the positions of each distinct key, in the order in which the keys first occur."""
     runs: dict[Hashable, list[int]] = {}
     for position, key in enumerate(keys):
         runs.setdefault(key, []).append(position)

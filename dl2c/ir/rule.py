@@ -28,7 +28,7 @@ class Declaration:
 
     name: str
     role: str  # model, input or param
-    kind: str  # real, prob, logits, logprob, int, bool or any
+    kind: str  # real, prob, logits, logprob, multilabel, int, bool or any
     type: Type
     span: Span
     default: Any = None
@@ -37,7 +37,7 @@ class Declaration:
 
 @dataclass(frozen=True)
 class Limit(_Holder):
-    """One restriction within a variable's box. Its `kind` names a file in `regions/`."""
+    """A restriction inside a variable's box. `kind` names a file in the runtime's `regions/`."""
 
     kind: str
     names: tuple[str, ...]
@@ -69,8 +69,9 @@ class SearchedVariable(_Holder):
         return {name: node for name, node in parts.items() if node}
 
     def destinations(self, nodes: Sequence[Node]) -> list[tuple[str, int, int]]:
-        """Returns the calls that get it unchanged: each model, the position, and its count of
-        arguments.
+        """Returns the calls that get this variable unchanged.
+
+        Each is the model's name, the argument's position, and the number of arguments.
         """
 
         def is_in(node: Node) -> bool:
@@ -120,6 +121,8 @@ class SearchHeader(_Holder):
 
 @dataclass(frozen=True)
 class LogicChoice:
+    """A logic's name and options, as `using` or a setting gives them."""
+
     name: str
     options: tuple[tuple[str, str | float], ...] = ()
     span: Span | None = None
@@ -163,7 +166,7 @@ class Rule(_Holder):
     span: Span
     body: Node  # a formula, until it is lowered
     integer_params: frozenset[str] = frozenset()
-    least_sizes: tuple[tuple[Size, int], ...] = ()  # what constant indices need
+    least_sizes: tuple[tuple[Size, int], ...] = ()  # the least sizes that constant indices need
     index_inputs: tuple[IndexUse, ...] = ()
 
     @property
@@ -202,17 +205,21 @@ class QueryRule(CheckedRule):
     unknowns: tuple[Node, ...]
     starts: tuple[Node, ...] = ()  # equalities, until extraction moves them to their variables
     returned: tuple[Node, ...]
-    declared: tuple[Declaration, ...] = ()  # by its bindings, over those of the spec
+    declared: tuple[Declaration, ...] = ()  # from its bindings; these replace the spec's own
 
 
 @dataclass(frozen=True, kw_only=True)
 class AugmentRule(Rule):
+    """An `augment` of the spec. Lowering turns its body into an addend for each layer."""
+
     strength: Node | None  # until lowering gives it edits
     edits: tuple[LayerAddend, ...] = ()
 
 
 @dataclass(frozen=True)
 class Spec:
+    """A whole spec: its text, what a caller binds, and its rules."""
+
     source: Source
     declarations: Mapping[str, Declaration] = field(default_factory=dict)
     rules: tuple[Rule, ...] = ()

@@ -33,10 +33,12 @@ def is_static(size: Size) -> bool:
 
 
 def is_clipped(size: Size) -> bool:
+    """Whether the size has a `min` or a `max` in it, as the length of a slice may."""
     return not is_static(size) and size.has(_sympy().Max, _sympy().Min)
 
 
 def count(shape: Iterable[Size]) -> Size:
+    """Returns the number of elements in a shape."""
     return normal(math.prod(shape))
 
 
@@ -86,6 +88,7 @@ def estimate(size: Size) -> int:
 
 
 def names(sizes: Iterable[Size]) -> set[str]:
+    """Returns the named sizes that occur in any of these."""
     return {free.name for size in sizes if not is_static(size) for free in size.free_symbols}
 
 

@@ -30,7 +30,7 @@ class SlicedPart(NamedTuple):
 
 
 class Stacker(Patterns):
-    """Knows the nodes under `roots`. Those with equal `patterns` can be stacked."""
+    """Stacks nodes under `roots` that have equal `patterns`."""
 
     def __init__(self, roots: Sequence[Node]) -> None:
         self.numbers = graph.numbering(roots)
@@ -70,6 +70,7 @@ class Stacker(Patterns):
         return self.numbers[node]
 
     def _selection(self, node: Node) -> SlicedPart | None:
+        """Returns the part of a tensor that a chain of slices and views takes, if it is one."""
         inner = self.selections.get(node.args[0]) if node.args else None
         if node.op is ops.view and inner:
             axes = tuple(None if axis is None else inner.axes[axis] for axis in node["axes"])

@@ -29,7 +29,10 @@ def total_derivative(seed: Node, term: Node, source: Node) -> Node | None:
 
 
 class _ThroughModels:
-    """Passes cotangents back. Those of one step's results wait, so that one pass takes them all."""
+    """The chain rule of `grad`, which also passes through model calls.
+
+    It holds back the cotangents of a step's results, so that one backward pass takes them all.
+    """
 
     def __init__(self) -> None:
         self._waiting: dict[Node, list[Node]] = {}
@@ -55,9 +58,9 @@ class _ThroughModels:
 
 
 def _pulled_back(step: Node, pairs: Sequence[Node]) -> Cotangents:
-    """Passes gradients back through a `pullback`.
+    """Returns the cotangents of a step's operands, given its results and their cotangents.
 
-    A step's results depend on the call's arguments, and on each seed on the way to them.
+    The results depend on the call's arguments, and on the seed of each earlier backward pass.
     """
     if not pairs:
         return []

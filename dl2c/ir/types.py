@@ -25,6 +25,8 @@ BOOL, INT, REAL, WIDE, TRUTH, ANY = DType
 
 
 class Type(NamedTuple):
+    """A dtype, the shape of one sample, and whether there is a batch axis in front of it."""
+
     dtype: DType
     shape: Shape = ()
     batched: bool = False
@@ -35,7 +37,7 @@ class Type(NamedTuple):
 
 
 def broadcast(*shapes: Shape) -> Shape:
-    """NumPy's rule. A size that changes between calls matches only itself and 1."""
+    """Broadcasts shapes by NumPy's rule. A named size matches only itself and 1."""
     rank = max(map(len, shapes), default=0)
     result = [1] * rank
     for shape in shapes:

@@ -11,6 +11,7 @@ class InvalidIR(Exception):
 
 
 def verify(rule: Rule) -> None:
+    """Raises `InvalidIR` for a wrong type, an unbound variable or a body of the wrong kind."""
     nodes = walk(rule.roots)
     searches = rule.searches if isinstance(rule, CheckedRule) else ()
     bound = {variable.node for search in searches for variable in search.variables}

@@ -1,4 +1,8 @@
-"""Plain truth. In negation normal form, reading unknown as false gives Kleene's "true"."""
+"""Boolean logic, which gives the verdicts.
+
+It reads unknown as false. In negation normal form, a formula is then true exactly where it is true
+in Kleene's three-valued logic.
+"""
 
 import math
 

@@ -21,6 +21,7 @@ _SHORT_PRODUCT = 4
 
 
 def dl2(xi: float = 1.0, or_: str = "product") -> Logic:
+    """Returns the DL2 logic. `xi` is the loss of a false flag, or of a tie under `<` or `!=`."""
     xi = positive_option("xi", xi)
     is_min = choice_option("or", or_, "product", "min") == "min"
     return Logic(
@@ -38,6 +39,7 @@ def dl2(xi: float = 1.0, or_: str = "product") -> Logic:
 
 
 def hinge(relation: str, a: Node, b: Node, xi: float = 1.0) -> Node:
+    """Returns 0 where the comparison holds, and elsewhere by how much it fails."""
     gap = ops.abs_(ops.sub(a, b)) if relation == "=" else ops.sub(a, b)
     size = ops.constant(math.nan, REAL) if relation == "!=" else ops.limit(gap, TINY, HUGE)
     if relation in ("<", "!="):
@@ -54,6 +56,7 @@ def _is_true(loss: Node) -> Node:
 
 
 def _false_beats_unknown(total: Node, of_known: Node) -> Node:
+    """Returns the sum of the known parts if one is false, and else `total`, which may be NaN."""
     value = ops.where(ops.lt(0, of_known), of_known, total)
     return ops.slopes(value, total, ops.constant(True, BOOL))
 
@@ -113,7 +116,10 @@ def _log(loss: Node) -> Node:
 
 
 def _with_tails(log_product: Node, like: Node) -> tuple[Node, Node]:
-    """Returns the product, and its derivative with respect to its logarithm."""
+    """Returns a product from its logarithm, and its derivative by that logarithm.
+
+    Beyond 1e8 and below 1e-8 it follows the logarithm, so it neither overflows nor vanishes.
+    """
     inner = ops.limit(log_product, -_TAIL, _TAIL)
     beyond = ops.add(ops.abs_(ops.sub(log_product, inner)), 1)
     shrink = ops.where(ops.lt(log_product, 0), ops.mul(beyond, beyond), 1)

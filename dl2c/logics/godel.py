@@ -10,9 +10,9 @@ from dl2c.logics.record import Axes, Logic, choice_option, fold, guarded
 
 
 def godel(implies: str = "godel") -> Logic:
-    """Returns Gödel logic.
+    """Returns Gödel logic, in which a -> b is 1 if a <= b, and else b.
 
-    a -> b is 1 if a <= b, else b; or min(1, b / a) with `implies = product`.
+    With `implies = product`, it is min(1, b / a).
     """
     logic = t_norms.t_norm(
         conjunction=fold(ops.maximum),

@@ -1,4 +1,4 @@
-"""What a search climbs: positive where the formula is false, negative where it is true.
+"""The margin that a search raises: positive where the formula is false, negative where it is true.
 
 Unlike a loss, it has a slope on both sides of the boundary. Unknown is 0, so a point at which
 a term is NaN ranks below every counterexample and above every point that satisfies the formula.
@@ -29,8 +29,9 @@ def _compare(relation: str, a: Node, b: Node) -> Node:
 
 
 def _compare_probabilities(relation: str, a: Node, b: Node) -> Node:
-    """Compares logits until the comparison is violated, since a probability is flat near 0
-    and 1.
+    """Returns the margin of a comparison, in logits while it holds between probabilities.
+
+    A probability is flat near 0 and 1, so it would give a search no gradient.
     """
     gap, odds = _compare(relation, a, b), [logarithms.logit(a), logarithms.logit(b)]
     if "<" not in relation or not any(odds):
@@ -66,6 +67,7 @@ def _exists(body: Node, guard: Node | None, axes: Axes) -> Node:
 
 
 def _conjunction(parts: Sequence[Node]) -> Node:
+    """Returns the greatest margin, with the gradient of a soft maximum."""
     worst = reduce(ops.maximum, parts)
     pulls = [_pull(part, worst) for part in parts]
     total = reduce(ops.add, pulls)
@@ -86,7 +88,7 @@ def _forall(body: Node, guard: Node | None, axes: Axes) -> Node:
 
 
 def _pull(part: Node, worst: Node) -> Node:
-    """Joins the parts of `and` so that the value is the worst, and the gradient a soft maximum's.
+    """Returns a conjunct's weight in the gradient of `and`, which is 1 for the worst.
 
     The nearest boundary is often not the one that can be reached, so near rivals pull too.
     """
@@ -110,6 +112,7 @@ MARGIN = Logic(
 
 
 def _compare_with_slack(relation: str, a: Node, b: Node) -> Node:
+    """Returns the gap of an inequality, shifted by the slack that the runtime sets."""
     if "<" not in relation:
         return _compare(relation, a, b)
     slack = ops.local(key=SLACK, type=Type(REAL, (), True))
@@ -120,8 +123,8 @@ def _hard_forall(body: Node, guard: Node | None, axes: Axes) -> Node:
     return _bounded(ops.max_(guarded(body, guard, -HUGE), axes=axes), body, axes)
 
 
-# For queries. A line search needs the true slope, and aiming inside each inequality keeps it from
-# creeping along a boundary. So its sign is no verdict.
+# The margin of a query. Its `and` is a plain maximum, since a line search needs the true slope.
+# It aims inside each inequality, so as not to creep along a boundary, and its sign is no verdict.
 AIM = replace(
     MARGIN, compare=_compare_with_slack, conjunction=fold(ops.maximum), forall=_hard_forall
 )

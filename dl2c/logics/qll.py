@@ -33,6 +33,7 @@ def _compare(relation: str, a: Node, b: Node) -> Node:
 
 
 def _join(parts: Sequence[Node], p: float) -> Node:
+    """Returns the soft maximum of the parts, or their soft minimum if `p` is negative."""
     scaled = [ops.mul(part, p) for part in parts]
     peak = ops.detach(ops.finite(reduce(ops.maximum, scaled)))
     total = reduce(ops.add, [ops.exp(ops.sub(part, peak)) for part in scaled])

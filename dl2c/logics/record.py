@@ -1,4 +1,4 @@
-"""What a logic must say, and helpers that logics share."""
+"""The record that describes a logic, and the helpers that logics share."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -49,6 +49,7 @@ def fold(op: Op) -> Join:
 
 
 def guarded(body: Node, guard: Node | None, neutral: float) -> Node:
+    """Returns the body, with `neutral` for the bindings that the guard leaves out."""
     return ops.where(guard, body, neutral) if guard else body
 
 

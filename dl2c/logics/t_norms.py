@@ -1,4 +1,4 @@
-"""What the t-norm logics share. A degree here is a surprise, -log(truth).
+"""What the t-norm logics share. A degree here is -log(truth), which the code calls a surprise.
 
 It is 0 for truth 1 and infinite for truth 0, and it keeps its precision near both.
 """
@@ -26,6 +26,7 @@ def t_norm(
     loss: Callable[[Node], Node],
     implies: Callable[[Node, Node], Node],
 ) -> Logic:
+    """Returns the logic that has these connectives, and the atoms that all t-norms share."""
     return Logic(
         compare=compare,
         compare_integers=compare,
@@ -87,6 +88,7 @@ def quotient(given: Node, then: Node) -> Node:
 
 
 def probabilistic_sum(parts: Sequence[Node]) -> Node:
+    """Returns the degree of a disjunction whose truth is a + b - ab."""
     none = reduce(ops.add, [complement(part) for part in parts])
     return _either(parts, reduce(ops.minimum, parts), none, lambda own: reduce(ops.add, own))
 

@@ -1,4 +1,4 @@
-"""Evaluates formulas in a logic. The passes that lower rules share it."""
+"""Evaluates formulas in a logic. The number that a logic gives a formula is its degree."""
 
 from functools import cached_property
 
@@ -31,16 +31,19 @@ def lower_nested(roots: list[Node], logic: Logic) -> list[Node]:
 
 
 class Degrees:
+    """Builds the degrees of formulas in one logic, and shares the work on common parts."""
+
     def __init__(self, logic: Logic) -> None:
         self._logic = logic
         self._known: dict[Signed, Node] = {}
         self._is_soft: dict[Node, bool] = {}
 
     def of_any(self, formula: Node) -> Node:
-        """Evaluates a formula that was prepared for another logic."""
+        """Returns the degree of a formula that is not yet in this logic's normal form."""
         return self.of(negation_normal_form(spelled_out([formula], self._logic), self._logic)[0])
 
     def of(self, formula: Node) -> Node:
+        """Returns the degree of a formula that is in this logic's normal form."""
         pending = [(formula, False)]
         while pending:
             node, negated = signed = pending[-1]
@@ -74,8 +77,9 @@ class Degrees:
         return [(arg, negated != (node.op is ops.not_)) for arg in node.args if arg.dtype is TRUTH]
 
     def _or_denial(self, implication: Node, degree: Node) -> Node:
-        """Treats `a -> false` as `not a`, since a t-norm's own value has no gradient there, and may
-        be infinite.
+        """Returns `degree`, but that of `not a` where the implication is plainly `a -> false`.
+
+        A t-norm's own value has no gradient there, and may be infinite.
         """
         given, then = implication.args
         formulas = graph.walk([then], lambda node: node.dtype is not TRUTH)
@@ -108,6 +112,7 @@ class Degrees:
         return self._is_soft[root]
 
     def _combine(self, node: Node, negated: bool, parts: list[Node]) -> Node:
+        """Returns the degree of a node, given the degrees of its `_parts`."""
         logic = self._logic
         if node.op in ops.REARRANGEMENTS:
             return ops.rearranged(node, parts)
@@ -154,7 +159,7 @@ class Degrees:
 
 
 class _Possibility(Degrees):
-    """False where a formula's plain atoms make it false, whatever its other atoms are."""
+    """Gives flags that are false where a formula's plain atoms alone make it false."""
 
     def _combine(self, node: Node, negated: bool, parts: list[Node]) -> Node:
         if node.op in (ops.compare, ops.is_class, ops.likely) and not self._is_plain(node):

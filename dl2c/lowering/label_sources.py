@@ -38,9 +38,7 @@ class Sources:
         self._equal: dict[Hashable, Node] = {}
 
     def kind(self, node: Node) -> str:
-        """Returns the declared kind of an input or of a model's result, and `real` for anything
-        else.
-        """
+        """Returns the declared kind of an input or a model's result, and otherwise `real`."""
         if node.op is ops.input_:
             return self._kinds[node["key"]]
         if ops.is_result(node):
@@ -68,6 +66,7 @@ class Sources:
         return ops.view(column, axes=tuple(range(column.rank - 1)))
 
     def coins(self, probabilities: Node) -> Node:
+        """Returns the flag that each of these probabilities is tossed for."""
         return self._traced(probabilities, "prob", "coin", leaf=ops.tossed)
 
     def include(self, formula: Node) -> None:
@@ -82,10 +81,7 @@ class Sources:
             self._scales[tensor] = {"draw": "scores"} if is_row else {"coin": scale}
 
     def scored(self, place: Callable[[Node], int]) -> tuple[ops.Scored, ...]:
-        """Describes the tensors of scores that the formula reads.
-
-        `place` makes a node an operand.
-        """
+        """Describes each tensor of scores. `place` makes a node an operand, and numbers it."""
         found = []
         for tensor, scales in self._scales.items():
             x = tensor if tensor in self._trained else ops.detach(tensor)
@@ -158,7 +154,7 @@ class Sources:
 
     @recursive
     def _lifted(self, node: Node) -> Node:
-        """Returns `v[t] / 2` as `(v / 2)[t]`, so that every t reads the same tensor."""
+        """Rewrites `v[t] / 2` as `(v / 2)[t]`, so that every t reads the same tensor."""
         varying = [x for x in node.args if x.rank or x.batched]
         if not is_elementwise(node) or len(varying) != 1:
             return node

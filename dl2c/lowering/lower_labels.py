@@ -40,6 +40,8 @@ def labelled(formula: Node, kinds: Mapping[str, str]) -> set[Node]:
 
 
 class _Splitter:
+    """Translates a formula into the label formula, and collects the operands that it reads."""
+
     def __init__(self, formula: Node, kinds: Mapping[str, str], decodes: bool) -> None:
         self.sources, self._decodes = Sources(kinds, self.translated), decodes
         self.operands: dict[Node, int] = {}
@@ -62,6 +64,7 @@ class _Splitter:
                 self._scores.update(node.args[:1] if node.op is ops.argmax else ())
 
     def place(self, node: Node) -> int:
+        """Makes the node an operand of the count, and returns its position among them."""
         return self.operands.setdefault(node, len(self.operands))
 
     def translated(self, node: Node) -> Node:
@@ -71,8 +74,9 @@ class _Splitter:
         return self._translations[node]
 
     def spoilt(self, root: Node) -> Node | None:
-        """Returns the formula that says that a fixed atom is unknown, and that nothing fixed
-        excuses it.
+        """Returns the formula "a fixed atom is unknown, and nothing fixed excuses it".
+
+        Returns None if no fixed atom can be unknown.
         """
         found: dict[Node, Node] = {}
         for node in graph.walk([root], lambda x: x.dtype is not TRUTH or x not in self.labelled):
@@ -107,8 +111,9 @@ class _Splitter:
         return bool(self._threshold(node))
 
     def _threshold(self, node: Node) -> tuple[Node, bool] | None:
-        """If the node compares a probability with one half, returns the probability and whether it
-        must be the greater.
+        """Recognises a comparison of a probability with one half.
+
+        Returns the probability, and whether it must be the greater side.
         """
         relation = node["relation"] if node.op is ops.compare else _ORDERS.get(node.op, "")
         if "<" not in relation:
@@ -184,6 +189,7 @@ class _Splitter:
         return ops.compare(label, wanted, relation="!=" if negated else "=")
 
     def _fixed(self, node: Node) -> Node:
+        """Returns a node that no label changes as an operand of the label formula."""
         if node.dtype is TRUTH:
             return ops.holds(self._fixed(ops.crisp(node)))
         return ops.operand(place=self.place(node), type=node.type)
@@ -193,7 +199,7 @@ class _Splitter:
         return flag.op is ops.eq and flag.args[0] is flag.args[1] and flag.args[0] in self._scores
 
     def _in_full(self, node: Node) -> Node:
-        """Of `forall top`, the bindings whose antecedent holds, which `decode` adds as it goes."""
+        """Translates a `forall top` over all the bindings whose antecedent holds, for `decode`."""
         if not self._decodes:
             raise Fault(
                 "`forall top` leaves bindings out, but `semantic` counts the whole formula",

@@ -16,6 +16,8 @@ from dl2c.onnx_models.program import Program
 
 @dataclass(frozen=True)
 class GraphInput:
+    """An input of the graph, as the file declares it."""
+
     name: str
     dtype: torch.dtype
     shape: tuple[int | None, ...] | None  # a size is None where the file leaves it open
@@ -44,7 +46,7 @@ class GraphInput:
         return replace(self, shape=self.shape and (1, *self.shape[1:]))
 
     def fitted(self, x: Tensor, group: int) -> Tensor:
-        """Returns one entry for each run of the graph."""
+        """Returns the batch cut into runs of `group` samples, each in the declared shape."""
         if self.shape is None:
             return x[:, None]
         sizes = self._sizes(self.shape, x.shape[1:], group)

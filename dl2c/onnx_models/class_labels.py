@@ -18,9 +18,7 @@ _NAME_LISTS = {
 
 
 def number_the_names(onnx: Any, model: Any) -> None:
-    """Replaces each class or category with its position in the file's list, and disables
-    `ZipMap`.
-    """
+    """Replaces each class or category with its position in its list, and drops `ZipMap`."""
     graph, text, integer = model.graph, onnx.TensorProto.STRING, onnx.TensorProto.INT64
     nodes = [node for node in graph.node if node.domain == _ML]
     if not nodes:

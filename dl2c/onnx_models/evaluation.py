@@ -42,6 +42,8 @@ class Memo:
 
 @dataclass(frozen=True)
 class Scope:
+    """The values of one run of a program, by name."""
+
     values: MutableMapping[str, Any]  # each is a tensor, a tuple of tensors or a `Constant`
     memo: Memo
     device: torch.device
@@ -65,6 +67,7 @@ class Scope:
         return value.on(self.device, self.precision) if isinstance(value, Constant) else value
 
     def numbers(self, value: Any) -> Any:
+        """Returns a value as Python numbers. Under `vmap`, only a constant can give them."""
         if isinstance(value, Constant):
             return value.numbers
         if self.is_mapped:
@@ -87,6 +90,7 @@ class Scope:
         return self._computed(step, inputs)
 
     def _stand_in(self, value: Tensor | Constant) -> Constant:
+        """Returns a constant of the value's shape and type, for a step that reads no elements."""
         if isinstance(value, Constant):
             return value
         shape, dtype = tuple(map(int, value.shape)), value.dtype

@@ -28,11 +28,13 @@ class LabelAndScores(NamedTuple):
 
 
 class OnnxModel(nn.Module):
-    """Takes and gives tensors with a batch axis. Several outputs come as a tuple.
+    """An ONNX graph as a torch module, which takes and gives tensors with a batch axis.
 
-    Its parameters have the names of the file's weights, and its submodules those of the values
-    that the nodes give. An input that has an initializer is left out of a call, unless the call
-    lists every input of the graph. There, None keeps the initializer.
+    Several outputs come as a tuple. Its parameters have the names of the file's weights, and its
+    submodules those of the values that the nodes give.
+
+    An input that has an initializer is left out of a call, unless the call lists every input of the
+    graph. There, None keeps the initializer.
     """
 
     def __init__(self, model: Any, literals: Collection[str] = ()) -> None:
@@ -46,7 +48,7 @@ class OnnxModel(nn.Module):
         self._reference: Reference | None = None
         self._memo = Memo()
         self._is_classical = any(x.operator.startswith("ai.onnx.ml.") for x in program.steps)
-        # A call such as `.double()` gives the two one type, which then holds for every float.
+        # A call such as `.double()` gives these two buffers one type, which all floats then take.
         self._single: Tensor
         self._double: Tensor
         self.register_buffer("_single", torch.empty(0, dtype=torch.float32), persistent=False)
@@ -124,6 +126,7 @@ class OnnxModel(nn.Module):
         return self._single.dtype if self._single.dtype == self._double.dtype else None
 
     def _present(self, dtype: torch.dtype) -> torch.dtype:
+        """Returns the type that stands for `dtype`, after any call such as `.double()`."""
         return (self._precision() or dtype) if dtype.is_floating_point else dtype
 
     def _values(
@@ -166,6 +169,7 @@ class OnnxModel(nn.Module):
     def _batched(
         self, inputs: Mapping[str, Tensor], names: Sequence[str], shapes: Mapping[str, Constant]
     ) -> list[Tensor]:
+        """Runs the graph once for each entry of the inputs, under `vmap` where it can."""
         held = {**self._program.constants, **shapes, **self._weight_values()}
         batches, precision = list(inputs.values()), self._precision()
 
@@ -198,6 +202,7 @@ class OnnxModel(nn.Module):
         return {name: getattr(*place) for name, place in self._weights.items()}
 
     def _hold(self, name: str, value: Tensor) -> tuple[nn.Module, str]:
+        """Registers a weight as a parameter, and returns its owner and its name there."""
         *path, last = name.split(".")
         owner = self._submodule(path)
         while not last or hasattr(owner, last):
@@ -216,7 +221,7 @@ class OnnxModel(nn.Module):
         return owner
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        """A state from a release that trained other constants too holds their trained values."""
+        """Also loads the constants that an earlier release trained as weights."""
         trained = {
             name: Constant(state_dict.pop(prefix + name).detach().to(constant.host, copy=True))
             for name, constant in self._program.constants.items()
@@ -227,7 +232,7 @@ class OnnxModel(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle from the release that kept `_steps` is read again from its graph."""
+        """Restores a pickle. One from the release that kept `_steps` is rebuilt from its graph."""
         super().__setstate__(state)
         if "_steps" not in state:
             return

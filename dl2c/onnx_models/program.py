@@ -22,9 +22,11 @@ _LINEAR_MODELS = ("ai.onnx.ml.LinearClassifier", "ai.onnx.ml.LinearRegressor")
 
 @dataclass(frozen=True, eq=False)
 class Step:
+    """One node of the graph, with its attributes in the form that its function takes."""
+
     operator: str
     inputs: tuple[str, ...]  # empty where an optional one is left out
-    as_numbers: tuple[bool, ...]
+    as_numbers: tuple[bool, ...]  # for each input: it is passed as Python numbers, not a tensor
     attributes: Mapping[str, Any]
     outputs: tuple[str, ...]
     context: tuple[str, ...]  # the parameters that take something from the present evaluation
@@ -37,6 +39,8 @@ class Step:
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """A graph, a branch or the body of a loop."""
+
     inputs: tuple[str, ...]
     constants: Mapping[str, Constant]
     steps: tuple[Step, ...]
@@ -76,6 +80,7 @@ def weight_attributes(node: Any) -> dict[str, Any]:
 
 
 def program_of(model: Any) -> Program:
+    """Returns the model's program. Raises ValueError for an operator that is not supported."""
     used = {operator_of(node) for graph in graphs_in(model.graph) for node in graph.node}
     if unknown := sorted(used - set(OPERATORS)):
         raise ValueError(
@@ -146,7 +151,7 @@ def _step(node: Any, opset: int, read: set[str], known: set[str], has_levels: bo
 
 
 def _is_default(node: Any, attribute: Any, opset: int) -> bool:
-    """Exporters spell out attributes that change nothing, even those that newer opsets add."""
+    """Whether the attribute has its default value, as exporters often spell those out."""
     definitions = require("onnx", "onnx").defs
     if node.domain not in _STANDARD_DOMAINS or not definitions.has(node.op_type, opset):
         return False

@@ -50,6 +50,7 @@ def load(path: Path) -> OnnxModel:
 
 
 def _gather_constants(onnx: Any, graph: Any) -> None:
+    """Replaces each `Constant` node with an initializer."""
     for position in reversed(range(len(graph.node))):
         node = graph.node[position]
         if node.op_type == "Constant" and len(node.attribute) == len(node.output) == 1:

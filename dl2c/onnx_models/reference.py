@@ -16,6 +16,8 @@ _IR_VERSIONS = range(4, 11)
 
 
 class Reference:
+    """Runs a model with onnxruntime, with one session for each choice of inputs and outputs."""
+
     def __init__(self, skeleton: bytes, constants: Mapping[str, Tensor]) -> None:
         """`skeleton` is the model without the contents of its initializers."""
         self._skeleton, self._constants = skeleton, constants

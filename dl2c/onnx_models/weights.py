@@ -97,7 +97,7 @@ def _sources(names: Sequence[str], sources: dict[str, set[str]]) -> set[str]:
 
 
 def _is_learned(value: Tensor, is_bias: bool) -> bool:
-    """Says whether a constant that is added or multiplied is learned.
+    """Whether a constant that is added or multiplied seems to be learned.
 
     A single scale is not, nor a mask, nor the sines and cosines that encode positions.
     """
@@ -111,7 +111,7 @@ def _is_learned(value: Tensor, is_bias: bool) -> bool:
 
 
 def _recorded(model: Any, names: Collection[str], literals: Collection[str]) -> dict[str, bool]:
-    """Says whether each constant is a weight, for those that the exporter left a sign on."""
+    """Returns whether each constant is a weight, for those that the exporter has marked."""
     if model.producer_name == "skl2onnx":
         kept = {x.name for x in model.graph.initializer}
         return {x: False for x in names if x in kept and not x.startswith(("coef", "intercept"))}

@@ -27,6 +27,8 @@ _NEURONS = (
 
 @dataclass(frozen=True)
 class _Premises:
+    """What stands around a conclusion: the quantifiers' axes, antecedents and guards."""
+
     shape: Shape = ()
     given: tuple[Node, ...] = ()
     guards: tuple[Node, ...] = ()
@@ -52,6 +54,7 @@ def lower_augment(rule: AugmentRule, logic: Logic) -> AugmentRule:
 
 
 def _conclusions(formula: Node, premises: _Premises) -> Iterator[tuple[Node, _Premises]]:
+    """Yields each literal that the formula concludes, with its premises."""
     pending = [(formula, premises)]
     while pending:
         node, premises = pending.pop()
@@ -70,6 +73,8 @@ def _conclusions(formula: Node, premises: _Premises) -> Iterator[tuple[Node, _Pr
 
 
 def _distance(premises: _Premises, degrees: Degrees) -> Node:
+    """Returns d(Z), the truth of all the premises together."""
+
     def spread(x: Node) -> Node:
         return ops.restore_axes(x, range(x.rank, len(premises.shape)))
 
@@ -110,6 +115,7 @@ def _single_logit(scores: Node) -> Node:
 
 @recursive
 def _before_activation(p: Node) -> Node | None:
+    """Returns the logits that these probabilities come from, if there are any."""
     if p.op in (ops.softmax, ops.sigmoid):
         return p.args[0]
     inner = _before_activation(p.args[0]) if p.op in ops.MOVES else None

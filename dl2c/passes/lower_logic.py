@@ -40,9 +40,10 @@ def lower_logic(rule: ConstraintRule, logic: Logic) -> ConstraintRule:
 
 
 def lower_query(rule: QueryRule, logic: Logic) -> QueryRule:
-    """Lowers a query.
+    """Replaces a query's formulas with numbers.
 
-    The body says that no point is an answer. `satisfied` becomes "this point may be one".
+    Its body becomes the margin that the search raises. `satisfied` becomes the flag that says that
+    a point may be an answer.
     """
     (search,) = (_prepared(search, rule.body) for search in rule.searches)
     rule = replace(rule, searches=(replace(search, open=None),)).transform(
@@ -65,6 +66,7 @@ def lower_query(rule: QueryRule, logic: Logic) -> QueryRule:
 
 
 def _with_margins(search: SearchHeader) -> SearchHeader:
+    """Returns the search with its goal and its condition lowered to margins."""
     goal = _past_rounding(_past_clamps(with_slopes(search.goal)))
     search, margin = replace(search, ranked=_ranked(goal)), Degrees(MARGIN).of_any(goal)
     if not search.condition:
@@ -105,6 +107,7 @@ def _per_sample(node: Node) -> Node:
 
 
 def _loss(formula: Node, logic: Logic) -> Node:
+    """Returns the formula's loss, as a sum over its outermost conjuncts if the logic asks so."""
     degrees = Degrees(logic)
     if not logic.sums_outermost:
         return logic.loss(degrees.of(formula))
@@ -132,7 +135,10 @@ def _loss(formula: Node, logic: Logic) -> Node:
 
 
 def _prepared(search: SearchHeader, body: Node) -> SearchHeader:
-    """A part that no searched variable can change counts in the margin only as true or false."""
+    """Readies a search for lowering, and finds the samples that need no search.
+
+    A part of the goal that no searched variable can change then counts only as true or false.
+    """
     roots = [body, *(node for variable in search.variables for node in variable.domain.values())]
     moving = graph.dependents(
         [*roots, search.goal], lambda node: node.op in (ops.variable, ops.local)

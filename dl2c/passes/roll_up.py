@@ -27,6 +27,7 @@ _SHORT_CONNECTIVE = 4
 
 
 def roll_up_comparisons(rule: Rule, logic: Logic) -> Rule:
+    """Rolls up long runs of comparisons of single elements, which may then be read as bounds."""
     if logic.counts or not _has_long_connective(rule, _LEAST_COMPARISONS):
         return rule
     searched = graph.dependents(rule.roots, lambda node: node.op is ops.variable)
@@ -45,6 +46,7 @@ def roll_up_comparisons(rule: Rule, logic: Logic) -> Rule:
 
 
 def roll_up_formulas(rule: Rule, logic: Logic) -> Rule:
+    """Rolls up long connectives of any formulas, and long sums."""
     if not isinstance(rule, CheckedRule) or logic.counts:
         return rule
     rule = _with_rolled(rule, _rolled_sum(), (ops.add, ops.sub))
@@ -92,7 +94,7 @@ class _Tables:
         return positions_by_key(self._place(node)[0] for node in formulas)
 
     def runs_of_comparisons(self, formulas: Sequence[Node]) -> list[list[int]]:
-        """Groups formulas into runs, but only many comparisons of elements form one."""
+        """Groups as `runs` does, but keeps only the long runs of comparisons of elements."""
         found: list[list[int]] = []
         for run in self.runs(formulas):
             members = [formulas[position] for position in run]
@@ -169,7 +171,7 @@ def _is_connective(node: Node) -> bool:
 def _width(connective: Node) -> int:
     """Returns the width of a connective's table.
 
-    Long connectives share a table with others that are up to twice as long.
+    A long one is rounded up to a power of two, so that connectives of similar length share one.
     """
     length = len(connective.args)
     return length if length <= _SHORT_CONNECTIVE else 1 << (length - 1).bit_length()
@@ -222,6 +224,7 @@ def _rolled_sum() -> Callable[[Node], Node | None]:
 
 
 def _joined(connective: Node, tables: _Tables, runs: Sequence[Sequence[int]]) -> Node | None:
+    """Returns the connective with a quantifier over each run, or None if no run has two."""
     if all(len(run) == 1 for run in runs):
         return None
 

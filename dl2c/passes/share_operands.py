@@ -64,6 +64,7 @@ def _shared(sets: Sequence[Operands]) -> dict[Operands, list[int]]:
 
 
 def _beginnings(batch: Sequence[Operands]) -> list[list[int]]:
+    """Returns the operands of each set in an order that puts the shared ones first."""
     import sympy  # only here, since importing it takes as long as compiling a small spec
 
     symbols = {number: sympy.Symbol(f"n{number}") for number in sorted(set().union(*batch))}

@@ -25,9 +25,11 @@ _MOST_ENDS, _MOST_SPARSE_ENDS = 2**24, 2**14  # in a table; if each row bounds o
 
 
 class BoxTable(NamedTuple):
+    """A union of boxes, with a row of bounds for each alternative."""
+
     lowers: Node  # with the axes alternative and element
     uppers: Node
-    is_whole: bool  # no alternative says more than its box does
+    is_exact: bool  # no alternative says more than its box does
     comparisons: list[Comparison]
 
 
@@ -46,12 +48,12 @@ def table_of(variable: SearchedVariable, formula: Node, outer: Shape) -> BoxTabl
     ]
     if len(options) > _MOST_WRITTEN or _is_larger(len(options), variable, _MOST_ENDS):
         return None
-    boxes, is_whole, comparisons = [], True, []
+    boxes, is_exact, comparisons = [], True, []
     for option in options:
         own, moving = SearchedVariable(variable.name, variable.node), moving_with(variable, option)
         for part in option.args if option.op is ops.and_ else [option]:
             narrower = match_box.restricted(own, part, outer)
-            own, is_whole = narrower or own, is_whole and bool(narrower)
+            own, is_exact = narrower or own, is_exact and bool(narrower)
             comparisons += comparisons_of(part, moving, outer) or [] if narrower else []
         if not (own.lower or own.upper):
             return None
@@ -65,7 +67,7 @@ def table_of(variable: SearchedVariable, formula: Node, outer: Shape) -> BoxTabl
         column([x.lower for x in boxes], -math.inf),
         column([x.upper for x in boxes], math.inf),
     )
-    return BoxTable(lowers, uppers, is_whole, comparisons)
+    return BoxTable(lowers, uppers, is_exact, comparisons)
 
 
 def _quantified(variable: SearchedVariable, formula: Node, outer: Shape) -> BoxTable | None:
@@ -74,12 +76,12 @@ def _quantified(variable: SearchedVariable, formula: Node, outer: Shape) -> BoxT
     moving, size = moving_with(variable, formula), sizes.count(variable.node.shape)
     if not moving.isdisjoint(guard) or not sizes.at_most(1, count):
         return None
-    lows, highs, used, is_whole = list[Node](), list[Node](), [], True
+    lows, highs, used, is_exact = list[Node](), list[Node](), [], True
     for part in body.args if body.op is ops.and_ else [body]:
         comparisons = comparisons_of(part, moving, (*outer, count)) or []
         places = [places_of(comparison.term, variable) for comparison in comparisons]
         if not places or not all(places):
-            is_whole = False
+            is_exact = False
             continue
         for comparison, own in zip(comparisons, filter(None, places), strict=True):
             shape = comparison.shape
@@ -111,10 +113,11 @@ def _quantified(variable: SearchedVariable, formula: Node, outer: Shape) -> BoxT
             (ops.minimum, highs, math.inf),
         )
     )
-    return BoxTable(lowers, uppers, is_whole, used)
+    return BoxTable(lowers, uppers, is_exact, used)
 
 
 def _is_larger(count: sizes.Size, variable: SearchedVariable, most: int) -> bool:
+    """Whether a table of `count` boxes on the variable has more than `most` elements."""
     known = [size for size in (count, *variable.node.shape) if sizes.is_static(size)]
     return math.prod(known) > most
 

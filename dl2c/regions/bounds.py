@@ -20,9 +20,11 @@ _ROUNDING = (ops.add, ops.sub, ops.mul, ops.div)
 
 @dataclass(frozen=True)
 class Interval:
+    """Bounds on each element of a term. A missing end is unbounded."""
+
     low: Node | None = None
     high: Node | None = None
-    # If it holds no float, its nearest float stands in. Never set for `<`.
+    # Both ends belong to it. If no float lies between them, the nearest one then stands in.
     closed: bool = False
 
     def map(self, upper: Callable[[Node], Node]) -> "Interval":
@@ -31,11 +33,15 @@ class Interval:
         return replace(self, low=low, high=self.high and upper(self.high))
 
     def mirrored(self) -> "Interval":
+        """Returns the interval of the negated term."""
         low, high = (end and _negative(end) for end in (self.high, self.low))
         return replace(self, low=low, high=high)
 
     def narrowed(self, inner: "Interval", nearest: Callable[[Node], Node]) -> "Interval":
-        """Returns `inner`, unless rounding inward is all that made it empty."""
+        """Returns `inner`, which is this interval rounded inward.
+
+        Where only the rounding has made it empty, the point that `nearest` gives stands in.
+        """
         if not (self.closed and self.low and self.high and inner.low and inner.high):
             return inner
         lost = ops.both(ops.lt(inner.high, inner.low), ops.le(self.low, self.high))
@@ -45,7 +51,7 @@ class Interval:
 
 
 def stated(low: Node | None, high: Node | None, strict: bool) -> Interval:
-    """Returns the floats between two terms of the spec."""
+    """Returns the interval between two terms of the spec, with its ends rounded inward."""
     given = Interval(low and _opaque(low), high and _opaque(high), closed=not strict)
     inner = Interval(low and _toward(low, up=True), high and _toward(high, up=False), not strict)
     if strict:
@@ -104,6 +110,7 @@ def _undo(node: Node, path: int, interval: Interval) -> Interval | None:
 
 
 def _unmove(node: Node, x: Node, high: Node) -> Node:
+    """Carries an upper bound on a view or a gather back to the elements of its operand `x`."""
     if node.op in (ops.view, ops.reshape) and high.rank == 0:
         return high
     high = ops.broadcast_to(high, node.shape)
@@ -119,7 +126,10 @@ def _unmove(node: Node, x: Node, high: Node) -> Node:
 
 
 def _unmask(interval: Interval, mask: Node, fill: Node) -> Interval:
-    """Elements outside the mask are free, if the value that replaces them is in the interval."""
+    """Carries an interval back through `where(mask, x, fill)`.
+
+    Elements outside the mask are free, if `fill` is in the interval.
+    """
 
     def upper(high: Node, fill: Node) -> Node:
         unused = ops.where(ops.le(fill, high), ops.constant(math.inf, REAL), -math.inf)
@@ -130,6 +140,7 @@ def _unmask(interval: Interval, mask: Node, fill: Node) -> Interval:
 
 
 def _unscale(interval: Interval, factor: Node, divide: bool) -> Interval:
+    """Returns the interval divided by `factor`, or else multiplied by it, rounded inward."""
     low, high = (
         end or _opaque(ops.constant(default, REAL))
         for end, default in ((interval.low, -math.inf), (interval.high, math.inf))
@@ -167,6 +178,7 @@ def _negative(x: Node) -> Node:
 
 
 def _opaque(x: Node) -> Node:
+    """Hides a constant from folding, so that arithmetic on it runs in the call's precision."""
     return ops.rounded(x) if x.op is ops.const else x
 
 

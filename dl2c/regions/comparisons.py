@@ -16,15 +16,18 @@ _MOST_COMPARISONS = 1000
 
 
 class Match(NamedTuple):
+    """What a kind of region makes of one assumption."""
+
     variable: SearchedVariable  # with its narrower region
     # Whether the region says all that the assumption does. If not, the assumption stays as it is.
-    is_whole: bool = True
+    is_exact: bool = True
     check: Node | None = None  # what a point must pass, if that is not the assumption itself
 
 
 def limited(
     variable: SearchedVariable, kind: str, settings: dict[str, int] | None = None, **parts: Node
 ) -> SearchedVariable:
+    """Returns the variable with one more restriction, of this kind and with these parts."""
     limit = Limit(kind, tuple(parts), tuple(parts.values()), tuple((settings or {}).items()))
     return replace(variable, limits=(*variable.limits, limit))
 
@@ -35,7 +38,7 @@ def has_limit(variable: SearchedVariable, *kinds: str) -> bool:
 
 @dataclass(frozen=True)
 class Comparison:
-    """It says that `low <= term <= high` at every index of `shape` that the guards admit."""
+    """The claim that `low <= term <= high` at every index of `shape` that the guards admit."""
 
     term: Node
     low: Node | None
@@ -54,6 +57,7 @@ class Comparison:
         return self.low is self.high
 
     def interval(self) -> Interval:
+        """Returns the bounds on the term, which are infinite where a guard excludes an index."""
         shape = self.shape
 
         def guard(high: Node) -> Node:
@@ -74,14 +78,16 @@ def spread(flag: Node, shape: Shape) -> Node:
 
 
 def moving_with(variable: SearchedVariable, assumption: Node) -> set[Node]:
+    """Returns the nodes of the assumption that depend on the variable."""
     return graph.dependents([assumption], lambda node: node is variable.node)
 
 
 def comparisons_of(
     assumption: Node, moving: set[Node], outer: Shape = ()
 ) -> list[Comparison] | None:
-    """Returns the comparisons with a moving side and a fixed one, if the assumption is just their
-    `and`.
+    """Returns the comparisons that the assumption is the `and` of, or None if it is not that.
+
+    Each must have one side that is in `moving`, and one that is not.
     """
     found: list[Comparison] = []
     pending = [(assumption, Comparison(assumption, None, None, False, outer))]
@@ -132,9 +138,7 @@ def _rejoined(comparisons: list[Comparison]) -> list[Comparison]:
 
 
 def under_all(assumption: Node) -> tuple[Node, Shape, list[Node]]:
-    """Returns what stands under the outermost finite `forall`s, with their axes and their
-    guards.
-    """
+    """Returns what stands under the outermost finite `forall`s, their axes and their guards."""
     shape, guards = tuple[sizes.Size, ...](), list[Node]()
     while assumption.op is ops.all_:
         shape, guards = shape + assumption["over"], guards + list(assumption.args[1:])
@@ -143,8 +147,9 @@ def under_all(assumption: Node) -> tuple[Node, Shape, list[Node]]:
 
 
 def places_of(term: Node, variable: SearchedVariable) -> Node | None:
-    """Returns where each element of the term is in the flattened variable, if it only picks
-    elements.
+    """Returns the flat place in the variable of each element that the term picks from it.
+
+    Returns None if the term does more than pick elements.
     """
     source = term
     while source.op in ops.MOVES and not any(x.batched for x in source.args[1:]):
@@ -163,10 +168,7 @@ def without_views(term: Node) -> Node:
 
 
 def without_new_axes(term: Node) -> Node:
-    """Returns the term without the axes of size 1 that a quantifier adds.
-
-    Its elements keep their order.
-    """
+    """Returns the term without the axes of size 1 that a quantifier adds."""
     kept = [axis for axis in term["axes"] if axis is not None] if term.op is ops.view else None
     return term.args[0] if kept is not None and kept == sorted(kept) else term
 

@@ -29,9 +29,7 @@ def match(variable: SearchedVariable, assumption: Node) -> Match | None:
 
 
 def measured(variable: SearchedVariable, assumption: Node) -> tuple[int, Node, Node] | None:
-    """Returns the norm, the term that it is taken of, and the radius, if the assumption bounds a
-    norm.
-    """
+    """Reads an upper bound on a norm. Returns the norm's order, its operand and the radius."""
     comparison = only_comparison(variable, assumption)
     if not comparison or comparison.low or sizes.count(comparison.shape) != 1:
         return None

@@ -12,7 +12,7 @@ from dl2c.regions.match_ball import measured
 
 
 class _Offsets(NamedTuple):
-    """A term whose elements are `(z[places] - centres) / units`, or 0 where a unit is."""
+    """A term whose elements are `(z[places] - centres) / units`, or 0 where the unit is 0."""
 
     places: Node
     centres: Node

@@ -22,7 +22,7 @@ def match(variable: SearchedVariable, assumption: Node) -> Match | None:
     if shape[: len(outer)] != outer or sizes.count(shape[len(outer) :]) != 1:
         return None
     return Match(
-        limited(variable, "levels", lowers=table.lowers, uppers=table.uppers), table.is_whole
+        limited(variable, "levels", lowers=table.lowers, uppers=table.uppers), table.is_exact
     )
 
 

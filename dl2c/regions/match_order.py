@@ -27,11 +27,11 @@ def match(variable: SearchedVariable, assumption: Node) -> Match | None:
     for old in (limit for limit in variable.limits if limit.kind == "order"):
         edges = {name: ops.concat(old[name], new, axis=0) for name, new in edges.items()}
         variable = replace(variable, limits=tuple(x for x in variable.limits if x is not old))
-    return Match(limited(variable, "order", None, **edges), is_whole=not gap)
+    return Match(limited(variable, "order", None, **edges), is_exact=not gap)
 
 
 def _sides(low: Node, high: Node) -> tuple[Node, Node, float]:
-    """Reads `low <= high` as `a + gap <= b`, and gives the least such gap that is a number."""
+    """Reads `low <= high` as `a + gap <= b`. Returns a, b and the least element of the gap."""
 
     def least(node: Node, sign: int) -> float | None:
         value = ops.value_of(node)

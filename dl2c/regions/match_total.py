@@ -35,7 +35,7 @@ def match(variable: SearchedVariable, assumption: Node) -> Match | None:
         )
         # On reals, how far inside the bound a point lies is part of the loss, so it stays.
         return Match(
-            limited(variable, "total", places=places, least=least, most=most), is_whole=False
+            limited(variable, "total", places=places, least=least, most=most), is_exact=False
         )
     totals = flat(total, shape)
     narrower = limited(variable, "total", places=places, least=totals, most=totals)

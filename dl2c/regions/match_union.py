@@ -13,5 +13,5 @@ def match(variable: SearchedVariable, assumption: Node) -> Match | None:
     if not table:
         return None
     return Match(
-        limited(variable, "union", lowers=table.lowers, uppers=table.uppers), table.is_whole
+        limited(variable, "union", lowers=table.lowers, uppers=table.uppers), table.is_exact
     )

@@ -1,4 +1,4 @@
-"""Reads integer arithmetic on searched variables as that of reals, with bounds and slopes."""
+"""Rewrites integer arithmetic on searched variables in reals, for bounds and for gradients."""
 
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
@@ -13,7 +13,7 @@ _ARITHMETIC = (
 def as_reals(formula: Node) -> Node:
     """Rewrites integer arithmetic in reals, for matching a region.
 
-    Beyond 2^24 it may differ from the formula, which is checked too.
+    Beyond 2^24 the result may differ from the formula, so the formula stays as a check.
     """
     return _rewritten(formula, keeps_values=False)
 

@@ -159,3 +159,12 @@ def test_any_name_works_or_is_refused_clearly(name):
 def test_a_carriage_return_ends_a_comment():
     c = dl2c.compile("input x: real\rconstraint c: x < 9 # one\r, x <= 1").c
     assert c(x=tensor(3)).loss == 2
+
+
+def test_a_bound_output_goes_under_the_whole_text_of_its_call():
+    long = "x" * 70
+    rule = dl2c.compile(
+        f"model N -> real  input {long}: real  constraint c: N(a={long}) <= N(b={long})"
+    ).c
+    outputs = {f"N(b={long})": torch.tensor([1.0]), f"N(a={long})": torch.tensor([4.0])}
+    assert rule(N=outputs).loss.tolist() == [3]

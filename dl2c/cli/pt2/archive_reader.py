@@ -20,6 +20,7 @@ _STORED = ("parameter", "buffer", "tensor_constant")
 
 
 def load(path: Path) -> nn.Module:
+    """Returns the archive's model. Raises ValueError if it is damaged or holds a pickle."""
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(x.file_size for x in archive.infolist()) > path.stat().st_size + _MOST_INFLATION:
@@ -78,7 +79,7 @@ class ExportedModel(nn.Module):
         self._returned = ["user_output" in x for x in module["signature"]["output_specs"]]
         _, self._structure = json.loads(module["module_call_graph"][0]["signature"]["out_spec"])
         first = next(iter(self._shapes.values()), [])
-        self._batch = first[0] if first else None  # that it was exported with, if that is fixed
+        self._batch = first[0] if first else None  # the exported batch size, if it is fixed
         self._is_free = self._runs_on_any_batch(module["graph"]["tensor_values"])
 
     def forward(self, *positional: Tensor, **named: Tensor) -> Any:
@@ -111,6 +112,7 @@ class ExportedModel(nn.Module):
         )
 
     def _padded(self, inputs: Sequence[Tensor]) -> Any:
+        """Runs the graph on pieces of the exported size, and fills the last one with repeats."""
         assert self._batch
         batch, count = self._batch, len(inputs[0])
         padded = torch.arange(-(-count // batch) * batch, device=inputs[0].device)
@@ -143,6 +145,8 @@ class ExportedModel(nn.Module):
 
 
 def _joined(count: int) -> Any:
+    """Returns a function that joins the results of the pieces, and drops their padding."""
+
     def join(*parts: Any) -> Any:
         has_batch_axis = isinstance(parts[0], Tensor) and parts[0].ndim
         return torch.cat(parts)[:count] if has_batch_axis else None

@@ -73,7 +73,7 @@ class _Instruction(NamedTuple):
 class Resizing(NamedTuple):
     """Asks for a run on another batch size than the one that the graph fixes."""
 
-    inputs: Collection[str]  # that have the batch axis
+    inputs: Collection[str]  # the names of the values that have a batch axis
     exported: int
     batch: int
     # For a trial, which checks each step: the archive's description of each value.
@@ -81,6 +81,8 @@ class Resizing(NamedTuple):
 
 
 class ExportedGraph:
+    """The nodes of an exported graph, each checked and resolved to a function."""
+
     def __init__(self, graph: Mapping[str, Any]) -> None:
         self._inputs = [name for item in graph["inputs"] for name in names_in(item)]
         self._outputs = [_argument(item) for item in graph["outputs"]]
@@ -161,6 +163,7 @@ def tagged(union: Mapping[str, Any]) -> tuple[str, Any]:
 
 
 def names_in(item: Mapping[str, Any]) -> list[str | None]:
+    """Returns the name of each value in an argument, with None for each literal."""
     return [x if isinstance(x, _Name) else None for x in tree_leaves(_argument(item))]
 
 

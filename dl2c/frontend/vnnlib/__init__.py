@@ -1,4 +1,4 @@
-"""From VNN-LIB 1.0 or 2.0 to the same SSA as a spec.
+"""Turns a property in VNN-LIB 1.0 or 2.0 into the same SSA as a spec.
 
 text  --syntax-->  lists  --reader-->  scalar IR  --regions-->  boxes and the rest  --lower-->  SSA
 """

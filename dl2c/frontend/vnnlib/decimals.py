@@ -21,6 +21,8 @@ _LEAST_NORMAL = 2.0**-126
 
 
 class Ends(NamedTuple):
+    """The exact ends of an interval. `&` intersects two intervals."""
+
     low: End = Decimal("-inf"), 0
     high: End = Decimal("inf"), 0
 
@@ -40,7 +42,7 @@ class Floats(NamedTuple):
     name: str
 
     def node(self, like: Node | None = None) -> Node:
-        """Those for the precision of `like`, or else of the call, which holds them exactly."""
+        """Returns the numbers for the precision of `like`, or by default for that of the call."""
         singles, doubles = (ops.constant(x, REAL, self.name) for x in (self.singles, self.doubles))
         if np.array_equal(self.singles, self.doubles):
             return doubles
@@ -49,7 +51,10 @@ class Floats(NamedTuple):
 
 
 def bounds(ends: Sequence[Ends], shape: tuple[int, ...]) -> tuple[Floats, Floats]:
-    """The floats between the ends. If a closed interval holds none, the nearest one stands in."""
+    """Returns the lower and the upper ends as floats, rounded inward.
+
+    If a closed interval holds no float, both its ends become the nearest one.
+    """
     low = np.array([_double(*own.low, inward=1) for own in ends])
     high = np.array([_double(*own.high, inward=-1) for own in ends])
     is_closed = np.array([not (own.low[1] or own.high[1]) for own in ends])
@@ -72,6 +77,7 @@ def constants(numbers: Sequence[Number], shape: tuple[int, ...], direction: int)
 
 
 def _double(number: Number, side: int, inward: int) -> float:
+    """Returns an end as a float64, rounded up if `inward` is 1 and down if it is -1."""
     nearest = float(number)
     if side and not nearest:  # next to 0 comes a denormal, which some machines read as 0
         return inward * _LEAST_NORMAL
@@ -81,7 +87,7 @@ def _double(number: Number, side: int, inward: int) -> float:
 
 
 def _single(doubles: np.ndarray, direction: int) -> np.ndarray:
-    """The doubles as float32 values, rounded up for 1, down for -1, and to the nearest for 0."""
+    """Returns the doubles rounded to float32: up for 1, down for -1, to the nearest for 0."""
     with np.errstate(all="ignore"):
         nearest = doubles.astype(np.float32)
         further = np.nextafter(nearest, np.float32(direction * math.inf))

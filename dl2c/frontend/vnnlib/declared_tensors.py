@@ -32,11 +32,13 @@ element = Op("element", lambda **_: _SCALAR)
 
 @dataclass(eq=False)
 class Tensor:
+    """An input, a hidden layer or an output that a property declares."""
+
     name: str
     role: str  # input, hidden or output
     kind: str  # its element type, as written
     shape: Index
-    start: int
+    start: int  # the offset of its declaration in the text
     onnx_name: str | None = None
     is_initialized: bool = False  # the model has its own value for this input
 
@@ -58,6 +60,7 @@ class Tensor:
         return math.prod(self.shape)
 
     def place(self, index: Index) -> int:
+        """Returns where the element at `index` lies in the flattened tensor."""
         place = 0
         for size, position in zip(self.shape, index, strict=True):
             place = place * size + position
@@ -81,7 +84,7 @@ class DeclaredTensors:
         self.elements: dict[str, Node] = {}  # by each way in which they are written
 
     def declare_constant(self, form: Bracketed) -> None:
-        """Version 1.0 declares each element, so a shape is one more than the largest indices."""
+        """Reads a `declare-const` of version 1.0, and grows its tensor to hold that element."""
         self._use_version(1, form)
         word = form[1] if len(form) > 1 and type(form[1]) is str else ""
         if not word or form[2:] != ([[], "Real"] if form[0] == "declare-fun" else ["Real"]):

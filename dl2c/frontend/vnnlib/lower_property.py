@@ -21,7 +21,10 @@ _MOST_UNION_ENDS = 2**14
 def lower_property(
     source: Source, bindings: Bindings | None = None, only: str | None = None
 ) -> Spec:
-    """With `bindings`, only the query is lowered. With `only`, just the rule of that name is."""
+    """Returns the property's constraint and its query.
+
+    With `bindings`, only the query is lowered. With `only`, just the rule of that name is.
+    """
     read = read_property(source)
     span = span_at(source.text, next(iter(read.names.tensors.values())).start)
     try:
@@ -40,7 +43,7 @@ def lower_property(
 
 
 def _model_names(read: Property, bindings: Bindings | None) -> dict[str, str]:
-    """A query with one model finds it as `N` too, whatever the file calls it."""
+    """Returns the name under which each model is bound. A lone one may be bound as `N`."""
     models = {network.model: network.model for network in read.names.networks.values()}
     if bindings and len(models) == 1:
         (own,) = models
@@ -89,7 +92,10 @@ def _query(point: Point, span: Span) -> Rule:
 
 
 def _one_box(point: Point, boxes: int) -> tuple[Node, list[Node]]:
-    """A variable that chooses a box, for a union that is too large or too wide to be a region."""
+    """Returns a variable that chooses a box, and the formulas that keep the point in that box.
+
+    This serves a union that is too large to be a region, or that spans several inputs.
+    """
     choice = ops.variable(key="_box*", type=Type(REAL, (1,), True))
     row = ops.cast(ops.minimum(choice, boxes - 1), dtype=INT)
     in_range = between(choice, *(ops.constant(end, REAL) for end in (0, boxes)))
@@ -97,7 +103,7 @@ def _one_box(point: Point, boxes: int) -> tuple[Node, list[Node]]:
 
 
 def _constraint(point: Point, span: Span) -> Rule:
-    """It searches one point in each box of a union, and the loss counts them all."""
+    """Returns the constraint. It searches one point in each box, and its loss counts them all."""
     lead = point.lead
     domain = [*point.definitions, *(part.holds for part in point.outer_bounds())]
     unsafe = [whole(part.holds, len(lead)) for part in point.conditions()]

@@ -57,13 +57,17 @@ class Point:
         return " ".join(re.sub(";.*", "", written).split())[:_LONGEST_LABEL]
 
     def outer_bounds(self, as_checks: bool = False) -> Iterator[Part]:
-        """A check compares in each input's own precision, which a region cannot depend on."""
+        """Yields, for each input, the formula that keeps it within its bounds.
+
+        With `as_checks`, it compares in the input's own precision. A region cannot do that, since
+        its bounds must not depend on its variable.
+        """
         for tensor, (chosen, *ends) in self._outer_tables.items():
             inside = between(chosen, *(end.node(chosen if as_checks else None) for end in ends))
             yield Part((f"the bounds on {tensor.name}",), inside, inside)
 
     def conditions(self) -> Iterator[Part]:
-        """One vector for each run of assertions that are alike."""
+        """Yields the other assertions, with one vector of formulas for each group of alike ones."""
         assertions = self.regions.conditions
         formulas = [formula for formula, _, _ in assertions]
         for run in self._alike.runs(formulas):
@@ -76,7 +80,7 @@ class Point:
         return [table.tensor for table in self._tables.union_bounds]
 
     def in_boxes(self, rows: Node | None = None, as_checks: bool = False) -> Iterator[Node]:
-        """For the union's boxes at `rows`, or for all, whether each element is within bounds."""
+        """Yields whether each element is within the bounds of the boxes at `rows`, or of all."""
         for chosen, *tables in self._union_tables:
             ends = (table.node(chosen if as_checks else None) for table in tables)
             low, high = (ops.take(end, rows, axis=0) if rows else end for end in ends)
@@ -84,7 +88,7 @@ class Point:
             yield ops.compare(chosen, high, relation="<=")
 
     def in_conditions(self, rows: Node) -> list[Node]:
-        """For each of the union's regions at `rows`, whether its own conditions hold, if any."""
+        """Returns whether the own conditions of the regions at `rows` hold, if any has some."""
         if not (formulas := self._tables.union_conditions):
             return []
         runs, cases = self._alike.runs(formulas), []
@@ -116,6 +120,10 @@ class Point:
         return ops.reshape(self.variables[-1], shape=(*self.lead, tensor.size))
 
     def _completed(self, tensor: Tensor, elements: Sequence[Node]) -> Node:
+        """Returns the input with the elements that equalities fix computed from the others.
+
+        It also adds the equality by which `extract-domains` gives the input's name that value.
+        """
         terms = [self.regions.fixed[element] for element in elements]
         runs, axis = self._alike.runs(terms), len(self.lead)
         computed = [
@@ -137,7 +145,7 @@ class Point:
         return value
 
     def _call(self, network: Network, model: str) -> None:
-        """A leading axis of 1 is the batch axis that the model was exported with."""
+        """Calls the network's model, and stores the nodes of its hidden layers and outputs."""
         inputs = network.with_role("input")
         given = {}
         for x in filter(self.values.__contains__, inputs):
@@ -170,11 +178,12 @@ class Point:
 
 
 def _has_batch_axis(tensor: Tensor) -> bool:
+    """Whether the tensor starts with an axis of 1, which is the batch axis of the export."""
     return len(tensor.shape) > 1 and tensor.shape[0] == 1
 
 
 def whole(formula: Node, kept: int = 0) -> Node:
-    """It holds for every element, but for the first `kept` axes."""
+    """Returns the formula that it holds for every element, along all but the first `kept` axes."""
     return ops.all_(formula, over=formula.shape[kept:]) if formula.rank > kept else formula
 
 

@@ -34,7 +34,7 @@ class PropertyTables:
 
 
 class _ScalarPatterns(Patterns):
-    """All numbers are alike, and so are the elements of one tensor."""
+    """Patterns in which all numbers are alike, and so are the elements of one tensor."""
 
     def _key(self, node: Node) -> Hashable:
         if node.op is element:

@@ -27,10 +27,11 @@ class Property:
 
 
 class _Unreadable(Exception):
-    """Its arguments are the faults of a text."""
+    """A text has faults, which are this exception's arguments."""
 
 
 def read_property(source: Source) -> Property:
+    """Reads a property into exact bounds and conditions. Raises `SpecError` for its faults."""
     try:
         return _read(source.text)
     except _Unreadable as error:

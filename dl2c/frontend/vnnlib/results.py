@@ -1,4 +1,4 @@
-"""The result file of VNN-COMP, the competition of neural network verifiers."""
+"""Writes the result file of VNN-COMP, the competition of neural network verifiers."""
 
 from collections.abc import Sequence
 from decimal import Decimal

@@ -53,7 +53,7 @@ class AssertionReader:
         self._has_negation = False
 
     def conjuncts(self) -> tuple[Node, ...]:
-        """Returns them in negation normal form, in which bounds on inputs can be recognised."""
+        """Returns the assertion's conjuncts, in negation normal form so that bounds show."""
         formula = self._formula(self._command, 1)
         if self._has_negation:
             (formula,) = pushed_inward([formula])

@@ -42,6 +42,7 @@ def _trimmed(x: Node) -> Node:
 
 
 def joint_type(dtype: DType, args: Sequence[Node]) -> Type:
+    """Returns the type that these operands broadcast to, with this dtype."""
     return Type(dtype, broadcast(*(x.shape for x in args)), any(x.batched for x in args))
 
 
@@ -89,12 +90,14 @@ def _fold(function: Callable[..., Any], args: Sequence[Node], dtype: DType) -> N
 
 
 def scale(g: Node, slope: Node) -> Node:
+    """Returns the cotangent `g` times a local slope, kept finite."""
     known = value_of(slope)
     harmless = known is not None and bool((np.abs(known) <= 1).all())
     return mul(g, slope) if harmless else finite(mul(g, slope))
 
 
 def _share(g: Node, wins: Node, ties: Node) -> Node:
+    """Returns an operand's cotangent in a maximum or a minimum, which a tie splits in half."""
     return where(wins, g, where(ties, mul(g, 0.5), 0))
 
 
@@ -128,7 +131,7 @@ mod: Op = _elementwise(
     lambda g, y, a, b: [g, scale(g, div(sub(y, a), b))],
     inline=(1,),
 )
-# Of integers that are not negative.
+# Floor division, for integers that are not negative.
 quotient = _elementwise("quotient", "{0} // {1}", "{0} // {1}", np.floor_divide, inline=(1,))
 power: Op = _elementwise(
     "power",

@@ -23,6 +23,7 @@ MAX_CONSTANT = 2_000_000  # as many as a spec has room to write out
 
 
 def put(items: Sequence[Any], index: int, item: Any) -> tuple[Any, ...]:
+    """Returns the items with the one at `index` replaced."""
     return (*items[:index], item, *items[index + 1 :])
 
 
@@ -95,6 +96,7 @@ view: Op = Op(
 
 
 def to_rank(x: Node, rank: int) -> Node:
+    """Adds leading axes of size 1 until `x` has this rank."""
     if x.rank == rank:
         return x
     return view(x, axes=(None,) * (rank - x.rank) + tuple(range(x.rank)))
@@ -161,6 +163,7 @@ expand = Op(
 
 
 def broadcast_to(x: Node, shape: Shape, batched: bool = False) -> Node:
+    """Expands `x` to this shape, and with `batched` gives it a batch axis too."""
     return expand(to_rank(x, len(shape)), shape=shape, batched=batched or x.batched)
 
 
@@ -247,6 +250,7 @@ pad: Op = Op(
 
 
 def concat_starts(node: Node) -> list[Size]:
+    """Returns where each operand of a `concat` starts along its axis."""
     lengths = [part.shape[node["axis"]] for part in node.args[:-1]]
     return [sizes.normal(start) for start in accumulate(lengths, initial=0)]
 
@@ -370,3 +374,11 @@ scatter_min = _scatter("scatter_min", "new_full(%s, torch.inf)", 'scatter_reduce
 
 VIEWS = (view, reshape, expand, slice_)
 MOVES = (*VIEWS, take)  # each element of the result is an element of the first operand
+
+
+def is_ones(x: Node) -> bool:
+    """Whether `x` is a constant, or a view of one, whose elements are all 1."""
+    while x.op in VIEWS:
+        x = x.args[0]
+    value = value_of(x)
+    return value is not None and bool((value == 1).all())

@@ -23,7 +23,7 @@ def _running_text(node: Node) -> str:
 
 
 def masked_sums(x: Node, axis: int, reverse: bool) -> Node:
-    """Returns running sums, with one plain sum for each."""
+    """Returns the running sums as one masked sum for each place, which a kernel can compute."""
     result, source = (positions(x.rank + 1, a, x.shape[axis]) for a in (axis, axis + 1))
     counts = le(result, source) if reverse else le(source, result)
     return sum_(where(counts, restore_axes(x, (axis,)), 0), axes=(axis + 1,))

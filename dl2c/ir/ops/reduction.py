@@ -36,6 +36,7 @@ def reduced_type(x: Node, axes: Axes) -> Type:
 
 
 def never_empty(x: Node, axes: Axes) -> bool:
+    """Whether each of these axes has an element, for every value of the named sizes."""
     return all(sizes.at_most(1, x.shape[axis]) for axis in axes)
 
 
@@ -123,10 +124,7 @@ norm2 = _reduction(
 
 
 def _composite(name: str, expand: Callable[[Node, Axes], Node]) -> Op:
-    """Returns a reduction that passes recognise by name.
-
-    Its derivative is that of its expansion.
-    """
+    """Returns a reduction that passes recognise by name, and that backends expand."""
     return Op(name, reduced_type, expand=expand)
 
 
@@ -155,6 +153,7 @@ logsumexp = _reduction(
 
 
 def along(reduction: Op, x: Node, axis: int) -> Node:
+    """Reduces one axis, and keeps it with size 1."""
     return restore_axes(reduction(x, axes=(axis,)), (axis,))
 
 
@@ -235,7 +234,7 @@ batch_sum = Op("batch_sum", lambda x: x.type._replace(batched=False), torch="{0}
 def pick(scores: Node, label: Node) -> Node:
     """Returns the score at `label` along the last axis, which stays with size 1.
 
-    Other axes broadcast.
+    The other axes of `scores` and `label` broadcast.
     """
     shape = (*broadcast(scores.shape[:-1], label.shape[:-1]), 1)
     known = value_of(label)

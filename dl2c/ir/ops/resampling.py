@@ -22,8 +22,9 @@ def _batched_alike(*operands: Node) -> list[Node]:
 
 
 def _slopes(name: str, place: int) -> Op:
-    """Returns the gradient of operand `place`, from the images, the grid and the result's
-    cotangent.
+    """Returns the op that gives the gradient of operand `place` of `resample`.
+
+    Its operands are the images, the grid and the result's cotangent.
     """
     return Op(
         name,

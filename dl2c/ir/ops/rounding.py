@@ -21,6 +21,8 @@ rounded = Op("rounded", lambda x: x.type, torch="{0}", triton="{0}", numpy=np.fl
 
 
 def _directed(name: str, nearest: Op, too_high: Callable[[Node, Node, Node], Node]) -> Op:
+    """Returns `nearest` as an op that rounds down. `too_high` tells where it rounded up."""
+
     def expand(a: Node, b: Node) -> Node:
         result = nearest(a, b)
         return where(too_high(result, a, b), below(result), result)
@@ -36,7 +38,7 @@ def _directed(name: str, nearest: Op, too_high: Callable[[Node, Node, Node], Nod
 
 
 def _sum_too_high(total: Node, a: Node, b: Node) -> Node:
-    """Knuth's two-sum gives the rounding error exactly."""
+    """Returns where `total` exceeds the exact a + b, by Knuth's two-sum."""
     from_b = sub(total, a)
     return lt(add(sub(a, sub(total, from_b)), sub(b, from_b)), 0)
 

@@ -1,4 +1,4 @@
-"""Choosing a few bindings of a quantifier, as `forall top k` does."""
+"""Ops that choose a few bindings of a quantifier, as `forall top k` does."""
 
 from dl2c.ir.node import Node, Op
 from dl2c.ir.ops.leaves import size_text

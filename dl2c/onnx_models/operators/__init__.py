@@ -7,7 +7,7 @@ unless its parameter is a `Tensor`. These are passed if the function names them:
 of all floats, after a call such as `.double()`) and `scope`.
 
 A function runs under `torch.vmap`, so it never reads a tensor's elements in Python. It makes a
-tensor from an array with `constants.table`, which copies to a device only once.
+tensor from an array with `host_values.table`, which copies to a device only once.
 """
 
 from collections.abc import Callable

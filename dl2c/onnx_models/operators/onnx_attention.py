@@ -11,7 +11,7 @@ from dl2c.onnx_models.operators.onnx_arithmetic import widened
 
 
 def _heads(x: Tensor, count: int) -> Tensor:
-    """Returns [batch, head, position, element], which an input with four axes is already."""
+    """Returns `x` with the axes batch, head, position and element."""
     return x if x.ndim == 4 else x.unflatten(-1, (count, -1)).transpose(1, 2)
 
 

@@ -24,6 +24,7 @@ def rows_of(x: Tensor) -> Tensor:
 
 
 def transformed(scores: Tensor, post_transform: str) -> Tensor:
+    """Applies a classical model's `post_transform` to its scores."""
     if post_transform == "NONE":
         return scores
     if post_transform == "LOGISTIC":
@@ -84,7 +85,7 @@ def _feature_vectorizer(
 def _one_hot_encoder(
     x: Tensor, cats_int64s: Tensor, zeros: int = 1, *, precision: torch.dtype | None
 ) -> Tensor:
-    """An unknown category that the file forbids gives NaN. Raising would wait for a device."""
+    """Encodes categories. A forbidden one gives NaN, since raising would wait for a device."""
     is_hot = x.long()[..., None] == cats_int64s
     encoded = is_hot.to(precision or torch.float32)
     return encoded if zeros else torch.where(is_hot.any(-1, keepdim=True), encoded, torch.nan)

@@ -48,6 +48,7 @@ class _Window:
         return getattr(F, f"{name}{self.rank}d")
 
     def share(self, totals: Sequence[int], auto_pad: str) -> None:
+        """Sets the pads by splitting each axis's total between its two ends."""
         before = [(total + (auto_pad != "SAME_UPPER")) // 2 for total in totals]
         self.pads = before + [total - part for total, part in zip(totals, before, strict=True)]
 

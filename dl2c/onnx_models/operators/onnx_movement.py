@@ -16,10 +16,7 @@ _SCATTER_REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
 
 
 def padded(x: Tensor, pads: Sequence[int], fill: float = 0) -> Tensor:
-    """Pads the last axes.
-
-    `pads` has what comes before each of the last axes, then what comes after.
-    """
+    """Pads the last axes. `pads` lists what comes before each, and then what comes after each."""
     if not any(pads):
         return x
     count = len(pads) // 2

@@ -1,4 +1,4 @@
-"""What onnxruntime's quantiser writes.
+"""The operators that onnxruntime's quantiser writes.
 
 Integer levels that depend on the data are held as floats, and rounding has the slope 1. So a
 gradient passes through a quantised model, while its values stay those of the integers.
@@ -18,7 +18,7 @@ _BEYOND_LEVELS = 2.0**33
 
 
 def gives_levels(operator: str, has_levels: bool) -> bool:
-    """Says whether an operator gives integers as floats, given whether its first input is such."""
+    """Whether an operator gives integers as floats, given whether its first input holds them."""
     if operator.startswith("QLinear") or operator.endswith("QuantizeLinear"):
         return True
     return has_levels and operator not in ("Cast", "DequantizeLinear")
@@ -36,6 +36,7 @@ def _along(axis: int, x: Tensor, values: Tensor, block_size: int = 0) -> Tensor:
 
 
 def _levels(scaled: Tensor, zero: Tensor | None, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """Rounds scaled values to the levels of the zero point's type, with the slope 1."""
     # A zero point that is a float comes from DynamicQuantizeLinear, whose levels are bytes.
     limits = torch.iinfo(dtype if zero is None or zero.is_floating_point() else zero.dtype)
     # A quantised mask has infinities and NaN. onnxruntime gives NaN the lowest level.

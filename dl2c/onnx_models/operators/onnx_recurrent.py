@@ -84,7 +84,7 @@ def _plain(weight: Tensor) -> Product:
 
 
 def _with_biases(products: Sequence[Product], bias: Tensor | None) -> Sequence[Product]:
-    """The first half of the bias goes with the input, and the second with the state."""
+    """Adds the first half of the bias to the input's product, and the second to the state's."""
 
     def biased(product: Product, own: Tensor) -> Product:
         return lambda x, direction, rows: product(x, direction, rows) + own[direction, rows]
