@@ -57,8 +57,8 @@ class Model:
             self._bind_calls(env, value)
         elif not self.called_once or value is None or isinstance(value, str | numbers.Number):
             hint = (
-                "; its output can stand in only where a rule has no search, reads no layer, "
-                "and calls it once or on inputs alone for one result"
+                "; its output can stand in only where a rule has no search, takes no `grad` "
+                "through it, reads no layer, and calls it once or on inputs alone for one result"
             )
             raise TypeError(
                 f"model {self.name} must be callable, not {type(value).__name__}"
@@ -67,7 +67,10 @@ class Model:
         elif self.results:
             env[self.name] = {}  # so that `Call` looks under the other keys
             for key, (name, *place) in zip(self.output_keys, self.results, strict=True):
-                found = declared_result(self.name, value, Site(name, place=tuple(place)))
+                if isinstance(value, Mapping) and key in value:  # as `project` names it
+                    found = value[key]
+                else:
+                    found = declared_result(self.name, value, Site(name, place=tuple(place)))
                 env[key] = tensor_in(found, f"result {name} of model {self.name}")
         else:
             env[self.name] = tensor_in(value, f"the output that stands for model {self.name}")

@@ -144,7 +144,8 @@ class Call:
         try:
             return called(model, own, self.keywords)
         except (RuntimeError, IndexError, ValueError) as error:
-            if not (hint := scalar_hint(self.model, arguments, error)):
+            hint = scalar_hint(self.model, arguments, error) or _type_hint(model, arguments, error)
+            if not hint:
                 raise
             shapes = " and ".join(str(list(x.shape)) for x in arguments if isinstance(x, Tensor))
             message = f"model {self.model} fails on an input of shape {shapes}: {error}{hint}"
@@ -198,6 +199,8 @@ class Call:
         label = self._labels[output.key]
         if not tensor.dtype.is_floating_point:
             raise TypeError(f"{label} must be a float tensor, not {tensor.dtype}")
+        if tensor.ndim <= len(output.shape) and env.get(BATCH) == math.prod(lead) == 1:
+            tensor = _with_squeezed_axes(tensor, output.shape)
         if output.flat or (not output.shape and tensor.shape[1:] == (1,)):
             tensor = tensor.reshape(len(tensor), *[math.prod(tensor.shape[1:])] * output.flat)
         match_shape(env, label, tensor.shape, (math.prod(lead) if lead else BATCH, *output.shape))
@@ -255,6 +258,13 @@ def called(model: Any, arguments: Sequence[Any], keywords: Sequence[str]) -> Any
     return called(model, reals, keywords)
 
 
+def _with_squeezed_axes(tensor: Tensor, shape: Shape) -> Tensor:
+    """Undoes a model's `squeeze()`, which also drops the batch axis of a single sample."""
+    squeezed = [size for size in shape if size != 1]
+    sizes = [size for size in shape if isinstance(size, int)]
+    return tensor.reshape(1, *sizes) if [*tensor.shape] == squeezed else tensor
+
+
 def scalar_hint(model: str, arguments: Sequence[Any], error: Exception) -> str:
     """Returns the remedy if the error says that a model wants a vector for a scalar, or else ""."""
     has_scalar = any(isinstance(x, Tensor) and x.ndim == 1 for x in arguments)
@@ -265,6 +275,16 @@ def scalar_hint(model: str, arguments: Sequence[Any], error: Exception) -> str:
         "; a scalar reaches a model with shape [batch], so if it needs [batch, 1], "
         f"write `{model}([t])` in place of `{model}(t)`"
     )
+
+
+def _type_hint(model: Any, arguments: Sequence[Any], error: Exception) -> str:
+    """Returns the remedy if the error comes from reals of another type than the model's, or ""."""
+    weight = first_weight(model)
+    if weight is None or type(error) is not RuntimeError or "type" not in str(error):
+        return ""
+    reals = (x.dtype for x in arguments if isinstance(x, Tensor) and x.is_floating_point())
+    other = next((dtype for dtype in reals if dtype is not weight.dtype), None)
+    return f"; it got {other}, so convert the data with `.to({weight.dtype})`" if other else ""
 
 
 def _is_whole(argument: Any) -> bool:
