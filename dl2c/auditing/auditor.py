@@ -70,6 +70,12 @@ class Auditor:
             )
         self._bindings = {name: local_model(value) for name, value in bindings.items()}
         models = [x for own in constraints for x in own.signature.models if x in bindings]
+        for name in (x for x in models if not callable(bindings[x])):
+            raise TypeError(
+                f"an audit runs model {name} on each batch, so it must be callable, not "
+                f"{type(bindings[name]).__name__}; to audit stored outputs, declare them as an "
+                "`input`, and to open a file, use dl2c.load_onnx or dl2c.load_pt2"
+            )
         self._device, precision = placement(self._bindings[name] for name in models)
         if settings.device is not None:
             self._device = torch.empty(0, device=settings.device).device

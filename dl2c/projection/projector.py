@@ -48,8 +48,13 @@ class Projector:
         self._conditions = _LastResult(rule.factors, rule.addends)
 
     def __call__(self, /, **bindings: Any) -> Projection:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self.__call__)(**bindings)
+        if torch.compiler.is_exporting():
+            raise RuntimeError(
+                "`project` cannot be exported, since its steps depend on the data; "
+                "export the model alone, and project its outputs afterwards"
+            )
         rule = self._rule
         env = rule.signature.bind(rule.name, bindings)
         env.backend = rule.backend

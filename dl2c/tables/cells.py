@@ -146,7 +146,9 @@ class Cells:
             advice = 'if it names a class, list the classes in the spec, as in `labels "a", "b"`'
             raise _fault(cell, f"is not a number; {advice}")
         value = self._number(cell)
-        if (value % 1).any() or (np.abs(value) >= 2**63).any():
+        if (value % 1).any():
+            raise _fault(cell, "is not a whole number, as a class label or an `int` must be")
+        if (np.abs(value) >= 2**63).any():
             raise _fault(cell, "is not a whole number of 64 bits")
         return value.astype(np.int64)
 

@@ -68,7 +68,7 @@ class Constraint(Exported, Generic[Keywords]):
         self._extensions: dict[str, Callable[..., Any]] = {}
 
     def __call__(self, /, *positional: Keywords.args, **bindings: Keywords.kwargs) -> Result:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self.__call__)(*positional, **bindings)
         if positional:
             self._refuse(positional)

@@ -33,7 +33,7 @@ class Stage(StageParts):
         return [*self.inputs, *(key for key, _ in self.params)]
 
     def __call__(self, env: Env) -> None:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(self.__call__)(env)
         form = self._form(env, torch.is_grad_enabled())
         if repeat := self._repeat(env, form):
