@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dl2c.api import compile, load, load_onnx, query, recompile
+from dl2c.api import compile, load, load_onnx, load_pt2, query, recompile
 from dl2c.diagnostics import SpecError, SpecWarning
 from dl2c.version import __version__
 
@@ -20,11 +20,16 @@ __all__ = [
     "compile",
     "load",
     "load_onnx",
+    "load_pt2",
     "query",
     "recompile",
 ]
 # These need torch, which compiling does not wait for.
 _LAZY = {"AutoWeight": "dl2c_runtime", "audit": "dl2c.auditing"}
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})
 
 
 def __getattr__(name: str) -> Any:

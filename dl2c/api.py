@@ -76,6 +76,13 @@ def load_onnx(path: str | os.PathLike[str]) -> Any:
     return onnx_models.load(Path(path))
 
 
+def load_pt2(path: str | os.PathLike[str]) -> Any:
+    """Returns what `torch.export.save` wrote as an `nn.Module`, and runs no code from the file."""
+    from dl2c import pt2
+
+    return pt2.load(Path(path))
+
+
 def recompile(spec: str, **options: Any) -> dict[str, Any]:
     """Builds a stored module's objects anew. Stored modules call this, so it never changes."""
     options = {"edition": 1, **options}  # modules of the first edition do not record it

@@ -63,6 +63,11 @@ if FORMAT != rt.FORMAT:  # written for another release of the runtime
 else:"""
 
 
+def kernels_for(backend: object) -> frozenset[str]:
+    """Returns the kinds of kernel that a module needs under that backend."""
+    return frozenset(kind for kind in ("simd", "triton") if backend in (kind, "auto"))
+
+
 def write_module(spec: Spec, options: Mapping[str, str | int | None], is_read: bool) -> str:
     """Returns the text of the generated module.
 
@@ -71,7 +76,7 @@ def write_module(spec: Spec, options: Mapping[str, str | int | None], is_read: b
     backend = str(options["backend"])
     exported = [rule.name for rule in spec.rules] + ["query"] * spec.has_late_query
     has_kernels = not all(isinstance(rule, QueryRule) for rule in spec.rules)
-    kernels = frozenset(x for x in ("simd", "triton") if has_kernels and backend in (x, "auto"))
+    kernels = kernels_for(backend) if has_kernels else frozenset()
     module = Module(
         spec.source,
         Namer({*RESERVED_NAMES, *LOCAL_NAMES, *exported}),

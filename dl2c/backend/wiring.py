@@ -240,7 +240,9 @@ class RuleWriter:
         if isinstance(step, PlannedStage):
             name = f"{self._rule.name}_{step.name}"
             # A query's search is too short to pay for a kernel.
-            wants_kernel = not isinstance(self._rule, QueryRule) and step.name != "verdicts"
+            wants_kernel = not isinstance(self._rule, QueryRule)
+            if step.name == "verdicts":  # several must round as the loss does, to agree with it
+                wants_kernel &= step.results["#holds"].shape != (1,)
             return StageWriter(self._module, name, step, self._planner.key).record(wants_kernel)
         if step.op is ops.measure:
             return call("rt.Measure", items(self._planner.key(step)), items(step["name"]))

@@ -93,9 +93,7 @@ class Loader:
             self._files[path] = self._files.get(path) or api.load_onnx(path)
             return self._files[path]
         if suffix == ".pt2":
-            from dl2c.cli import pt2  # here, since torch's exporter is slow to import
-
-            return pt2.load(path)
+            return api.load_pt2(path)
         if suffix == ".py":
             sys.path.insert(0, str(path.resolve().parent))
             self._files[path] = self._files.get(path) or runpy.run_path(

@@ -115,7 +115,16 @@ def _extract(quantifier: Node, header: _Extracted) -> tuple[Node, list[Node]]:
     is_implication = bool(clause.given)
     _substitute_equalities(clause, header.definitions)
     found = {node: SearchedVariable(_name(node), node) for node in clause.variables}
-    clause.given = [rest for part in clause.given for rest in _assume_box(part, found)]
+    assumed = clause.given
+    clause.given = [rest for part in assumed for rest in _assume_box(part, found)]
+    for part in assumed:
+        # A witness may be rounded off the value that pins it, so only its box says if it can hold.
+        if (
+            part not in clause.given
+            and _is_equality(part)
+            and (node := _last_variable(part, found))
+        ):
+            header.loosened[part] = ops.holds(_inhabited(found[node]))
     implied: dict[Node, Node] = {}  # the negations of conclusions, which a counterexample meets too
     for part, assumption in zip(list(clause.concluded), negations(clause.concluded), strict=True):
         others = (other for other in clause.given + clause.concluded if other is not part)
@@ -146,16 +155,21 @@ def _extract(quantifier: Node, header: _Extracted) -> tuple[Node, list[Node]]:
     rest = ops.implies(ops.and_(*clause.given), rest) if clause.given else rest
     nested = {inner: _extract(inner, header)[0] for inner in _outermost_searches(rest)}
     (rest,) = graph.substitute([rest], nested)
-    flags = [
-        ops.local(key=variable.inhabited_key, type=Type(BOOL, (), True))
-        for variable in variables
-        if variable.domain
-    ]
+    flags = [_inhabited(variable) for variable in variables if variable.domain]
     # A point at which a check is unknown counts, so that a NaN reaches the loss.
     flags += [ops.invert(ops.crisp(failure)) for failure in negations(checks)]
     moving = graph.dependents(clause.given, found.__contains__)
     conditions = checks + [part for part in clause.given if part in moving]
     return ops.all_(rest, reduce(ops.both, flags), over=()) if flags else rest, conditions
+
+
+def _inhabited(variable: SearchedVariable) -> Node:
+    return ops.local(key=variable.inhabited_key, type=Type(BOOL, (), True))
+
+
+def _is_equality(formula: Node) -> bool:
+    atom = formula.args[0] if formula.op is ops.all_ else formula
+    return atom.op is ops.compare and atom["relation"] == "="
 
 
 def _assume_limits(

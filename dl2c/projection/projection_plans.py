@@ -8,6 +8,7 @@ import dl2c_runtime as rt
 from dl2c import compiler
 from dl2c.backend.function import size_names
 from dl2c.backend.fusion import PlannedStage
+from dl2c.backend.module_text import kernels_for
 from dl2c.diagnostics import Diagnostic, Fault, Source, SpecError
 from dl2c.ir import graph, ops
 from dl2c.ir.node import Node
@@ -60,7 +61,7 @@ def compile_rule(source: Source, name: str, options: Mapping[str, Any]) -> Compi
     assert isinstance(rule, ConstraintRule)
     rule = _within_kinds(rule, spec)
     form = _convex_form(rule, source)
-    kernels = frozenset(x for x in ("simd", "triton") if settings.backend in (x, "auto"))
+    kernels = kernels_for(settings.backend)
     return _ProjectionWriter(spec, rule, kernels).compiled(form, settings.backend)
 
 

@@ -99,7 +99,9 @@ class LazyVerdicts:
                 )
             with torch.no_grad():
                 self._plan(env)
-        return Verdicts(env["#holds"], env["#fires"])
+        # Rounding may part two computations of a tie. The loss's own verdict then counts.
+        holds, whole = env["#holds"], env["#satisfied"][:, None]
+        return Verdicts(whole if holds.shape[1] == 1 else holds | whole, env["#fires"])
 
 
 def _versions(plan: Plan, env: Env) -> list[int]:

@@ -63,6 +63,12 @@ def test_every_measure():
         assert own.witness["z"].argmax() != y[own.index]
 
 
+def test_outputs_cannot_stand_in_for_a_model():
+    """They would serve for every batch."""
+    with pytest.raises(TypeError, match="declare them as an `input`"):
+        dl2c.audit(RULES.both, {"x": torch.rand(16, 2)}, N=torch.zeros(8, 2), batch_size=8)
+
+
 def test_the_interval_is_wilsons():
     c = dl2c.compile("input x: real constraint c: x < 81").c
     assert dl2c.audit(c, torch.arange(263.0))["c"].interval == pytest.approx(

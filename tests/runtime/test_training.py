@@ -12,6 +12,7 @@ import torchmetrics
 from torch import nn
 
 import dl2c
+from dl2c_runtime import EmptyDomainWarning
 from helpers import EXAMPLES, NAN, mlp, rule, tensor
 
 SPEC = """
@@ -134,6 +135,50 @@ def test_an_output_can_stand_for_a_model_that_is_called_once():
         RULES.sure(N=logits)
     with pytest.raises(TypeError, match="only where a rule has no search"):
         RULES.robust(N=logits, **given)
+
+
+@pytest.mark.parametrize("formula", ["w >= 0, sum(w) = 1", "w[0] > 0.1 -> sum(w) = 1"])
+def test_the_rules_agree_with_the_whole_where_rounding_decides(formula):
+    result = rule("input w: real[5]", formula, "auto")(w=torch.rand(500, 5).softmax(1))
+    assert 0 < result.satisfied.sum() < 500
+    assert torch.equal(result.rules.satisfied.all(1), result.satisfied)
+
+
+def test_a_value_that_half_precision_rounds_still_fires():
+    formula = "forall z[2]: z[0] = 0.3 and z[1] in [0, top] -> N(z) <= 9"
+    pinned, model = rule("model N -> real input top: real", formula), nn.Linear(2, 1).half()
+    with pytest.warns(EmptyDomainWarning):
+        assert pinned(N=model, top=tensor(1, -1)).rules.fired[:, 0].tolist() == [True, False]
+
+
+@pytest.mark.parametrize(("declared", "width"), [("real", 1), ("real[1]", 1), ("real[3]", 3)])
+def test_a_model_may_squeeze_a_batch_of_one(declared, width):
+    limit = rule(f"model N -> {declared} input x: real[3]", "N(x) <= 1")
+    assert limit(N=lambda x: x[:, :width].squeeze(), x=tensor([3, 1, 0])).loss.tolist() == [2]
+
+
+def test_data_of_another_type_than_the_model_names_the_remedy():
+    with pytest.raises(RuntimeError, match=r"convert the data with `.to\(torch.float32\)`"):
+        RULES.sure(N=mlp(8, 3), x=torch.rand(2, 8).double(), y=torch.zeros(2).long())
+
+
+def test_a_constraint_can_be_exported_and_a_projection_says_that_it_cannot():
+    limit = rule("model N -> real[2] input x: any", "N(x) <= 1", "auto")
+
+    class Wrapped(nn.Module):
+        def forward(self, x):
+            return limit.project(N=x).values["N"] if self.training else limit(N=x).loss
+
+    exported = torch.export.export(Wrapped().eval(), (torch.zeros(1, 2),)).module()
+    assert exported(tensor([3, 0])).tolist() == [2]
+    with pytest.raises(RuntimeError, match="`project` cannot be exported"):
+        torch.export.export(Wrapped(), (torch.zeros(1, 2),))
+
+
+def test_projected_values_can_be_bound_back():
+    ordered = rule("model A -> (a: real, b: real) input x: any", "A(x).a <= A(x).b")
+    given = {"a": tensor(2), "b": tensor(0)}
+    assert not ordered(A=given).satisfied and ordered(A=ordered.project(A=given).values).satisfied
 
 
 PAIR = """model N -> real[K]  input a: real[2]  input b: real[2]

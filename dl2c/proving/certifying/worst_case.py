@@ -7,6 +7,7 @@ from typing import Any
 
 import dl2c_runtime as rt
 from dl2c import compiler
+from dl2c.backend.module_text import kernels_for
 from dl2c.diagnostics import Source
 from dl2c.frontend.vnnlib import is_vnnlib
 from dl2c.ir import graph, ops, sizes
@@ -57,7 +58,7 @@ class WorstCase:
         if any(map(_is_source, graph.walk(bound.roots))):
             raise refusal(name, "a model or a searched variable selects the parts of its formula")
         bound = lower_logic(bound, compiler.logic_of(rule, settings)).transform(graph.merged)
-        kernels = frozenset(x for x in ("simd", "triton") if settings.backend in (x, "auto"))
+        kernels = kernels_for(settings.backend)
         self.loss, self.verdicts = _LossBuilder(spec, bound, kernels).plans(bound)
 
         # The ends of VNN-LIB were rounded inward, which only the prover's own regions undo.

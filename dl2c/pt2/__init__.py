@@ -4,6 +4,6 @@
 Python. So this package reads only the graph's JSON and the raw weights, and interprets the graph.
 """
 
-from dl2c.cli.pt2.archive_reader import load
+from dl2c.pt2.archive_reader import load
 
 __all__ = ["load"]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dl2c import fixed_batch
-from dl2c.cli.pt2.interpreter import ExportedGraph, Resizing, names_in, tagged
+from dl2c.pt2.interpreter import ExportedGraph, Resizing, names_in, tagged
 from dl2c_runtime.torch_internals import CHILDREN, archive_enums, tree_leaves, tree_map
 
 _SCHEMA = 8
@@ -117,7 +117,8 @@ class ExportedModel(nn.Module):
         batch, count = self._batch, len(inputs[0])
         padded = torch.arange(-(-count // batch) * batch, device=inputs[0].device)
         pieces = padded.clamp(max=count - 1).split(batch)
-        return tree_map(_joined(count), *(self._run([x[rows] for x in inputs]) for rows in pieces))
+        results = (self._run([x[rows] for x in inputs]) for rows in pieces)
+        return tree_map(_joined(count, batch), *results)
 
     def _run(self, ordered: Sequence[Tensor], described: Mapping[str, Any] | None = None) -> Any:
         """Runs the graph once. With `described`, the run is a trial of another batch size."""
@@ -144,12 +145,15 @@ class ExportedModel(nn.Module):
             owner.register_buffer(name, tensor)
 
 
-def _joined(count: int) -> Any:
+def _joined(count: int, batch: int) -> Any:
     """Returns a function that joins the results of the pieces, and drops their padding."""
 
     def join(*parts: Any) -> Any:
-        has_batch_axis = isinstance(parts[0], Tensor) and parts[0].ndim
-        return torch.cat(parts)[:count] if has_batch_axis else None
+        if not isinstance(parts[0], Tensor):
+            return None
+        if batch == 1 and parts[0].shape[:1] != (1,):  # the model has squeezed the batch axis away
+            return torch.stack(parts)
+        return torch.cat(parts)[:count] if parts[0].ndim else None
 
     return join
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from dl2c.cli import pt2
+import dl2c
+from dl2c import pt2
 from dl2c_runtime.network.recording import record
 
 
@@ -109,6 +110,13 @@ def test_an_lstm_never_gets_a_state_of_another_batch_size(batch_first, tmp_path)
     model.lstm, x = nn.LSTM(8, 4, batch_first=batch_first), torch.rand(9, 12, 8)
     loaded = pt2.load(saved(tmp_path / "m.pt2", model.eval(), x[:1]))
     torch.testing.assert_close(loaded(x), model(x))
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_batch_of_one_that_is_squeezed_takes_more(width, tmp_path):
+    model, x = Shaped(lambda m, x: x[:, :width].squeeze()), torch.rand(5, 4)
+    loaded = dl2c.load_pt2(saved(tmp_path / "m.pt2", model, x[:1].clone()))
+    assert torch.equal(loaded(x), model(x))
 
 
 @pytest.mark.parametrize("layer", [nn.Dropout(), nn.BatchNorm1d(4)])
