@@ -19,7 +19,7 @@ from dl2c_runtime.searching.problem import UNMET, Problem
 from dl2c_runtime.searching.search import SOFTNESS
 from dl2c_runtime.stages.agreement import disagreement
 from dl2c_runtime.strategies import steering
-from dl2c_runtime.strategies.conditions import meet
+from dl2c_runtime.strategies.conditions import meet, slid
 from dl2c_runtime.strategies.fused_step import PATHS, FusedStep
 from dl2c_runtime.strategies.whole_climb import Climbed, WholeClimb
 
@@ -281,7 +281,8 @@ class Ascent:
         if not self.problem.state.condition or not space.is_box:
             return direction
         # A condition would undo a step by signs, but it turns the gradient along its boundary.
-        along = unit_rms(space.box.unblocked(own.points, gradient) * space.scale(own.points))
+        # Steps that slide travel far, and the others settle into corners, so they take turns.
+        along = unit_rms(slid(self.problem, own.points, gradient, own.steering.left % 2 == 0))
         return along.where(own.is_pressed[:, None], direction)
 
     def _sizes(self, margins: Tensor, gradient: Tensor) -> Tensor:

@@ -13,6 +13,8 @@ from dl2c_runtime.searching.space import Space
 # How far past the boundary each step aims. Some can hit an equality, and others go well inside.
 _BEYOND = (1e-3, 0, 0, 1e-2, 0.1, 0.5, 0, 0.5)
 _CHEAP_STEPS, _COSTLY_STEPS = len(_BEYOND), 2  # for a condition without a model, and with one
+_NEAR = 0.02  # the distance from the boundary, in units of the region, within which a step slides
+_TURNED = 0.9  # of a gradient's outward part; the rest keeps the point on a boundary that bends
 _FEWEST_SPARED = 256  # once more lanes than this pass, it pays to go on with only the others
 
 
@@ -51,6 +53,26 @@ def _corrected(problem: Problem, points: Tensor, shares: Sequence[float]) -> tup
         moved = newton_step(problem.space, points, -margins * (1 + beyond), gradient)
         points = moved.where(fails[:, None], points)
     return points, failed
+
+
+def slid(problem: Problem, points: Tensor, gradient: Tensor, is_wanted: Tensor) -> Tensor:
+    """Returns the gradient in units of the region, turned along the condition's boundary.
+
+    Where the gradient points almost straight out of the boundary, the condition would undo most of
+    a step. So in the wanted lanes that lie at the boundary, most of that part is taken away.
+    """
+    space, scale = problem.space, problem.space.scale(points)
+    slopes = space.box.unblocked(points, gradient) * scale
+    if has_models(problem) or (is_free_to_read(is_wanted) and not is_wanted.any()):
+        return slopes
+    margins, inward = problem.condition(points)
+    inward = inward.to(slopes.dtype) * scale
+    is_near = margins < _NEAR * inward.norm(dim=1)
+    inward = inward.where(slopes != 0, 0)
+    share = (slopes * inward).sum(1) / inward.square().sum(1)
+    turned = space.box.unblocked(points, slopes - _TURNED * share[:, None] * inward)
+    is_turned = is_wanted & is_near & (share < 0) & (turned != 0).any(1)
+    return turned.where(is_turned[:, None], slopes)
 
 
 def has_models(problem: Problem) -> bool:
