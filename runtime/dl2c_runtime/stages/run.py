@@ -132,8 +132,8 @@ class Run:
         if len(found) == (count := len(stage.inputs) + len(stage.params)):
             return found
         gradients: Gradients = [None] * count
-        for index, gradient in zip(stage.differentiable, found, strict=True):
-            gradients[index] = gradient
+        for slot, index in enumerate(stage.differentiable):
+            gradients[index] = found[slot]
         return gradients
 
     def scaled(self, gradients: Gradients, seed: Tensor) -> Gradients:

@@ -19,6 +19,8 @@ MOVED = {1: "i8", 4: FLOAT, 8: DOUBLE}
 class Buffer:
     """The elements of a value. If it `varies`, each is a vector over the samples of a block."""
 
+    start: SymbolicNumber  # the first value of a total
+
     def __init__(self, address: SymbolicNumber, dtype: str, count: Operand, varies: bool) -> None:
         self.address, self.dtype, self.count, self.varies = address, dtype, count, varies
         self._code, self._stored = address.code, "i8" if dtype == BOOL else dtype
@@ -30,7 +32,7 @@ class Buffer:
         address = SymbolicNumber(code, code.fresh("%total"), "ptr", False)
         code.lines.insert(0, f"{address.name} = alloca [{code.lanes} x i64]")
         total = cls(address, start.dtype, 1, varies)
-        total[0] = start
+        total[0] = total.start = start
         return total
 
     def __getitem__(self, index: Operand) -> SymbolicNumber:
