@@ -5,9 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dl2c_runtime.env import widened
+from dl2c_runtime.env import is_free_to_read, widened
 from dl2c_runtime.regions.box import Box
 from dl2c_runtime.regions.region import Region, Restriction, unit_rms
+from dl2c_runtime.stages.precision import has_float64
+
+_LONG_GROUP = 2**12  # elements
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Total(Restriction):
         return Box(*(self._placed(old, new) for old, new in zip(box, ends, strict=True)))
 
     def project(self, points: Tensor, region: Region) -> Tensor:
+        if (found := self._well_inside(points, region)) is not None:
+            return found
         values, lower, upper = (widened(x[:, self.places]) for x in (points, *region.box))
         inside, is_whole = values.clamp(lower, upper), self._is_whole(region)
         totals = inside.round().where(is_whole, inside).sum(2, keepdim=True)
@@ -81,6 +86,20 @@ class Total(Restriction):
             *(self._placed(x, hot.where(is_category, x[:, self.places])) for x in region.box)
         )
 
+    def _well_inside(self, points: Tensor, region: Region) -> Tensor | None:
+        """Moves long groups of reals a little inside their bounds, with no sorting, if it can."""
+        is_long = self.places.shape[1] >= _LONG_GROUP and widened(points) is points
+        if not (is_long and region.grain is None and is_free_to_read(points)):
+            return None
+        values, lower, upper = (x[:, self.places] for x in (points, *region.box))
+        inside = values.clamp(lower, upper)
+        room = 4 * torch.finfo(points.dtype).eps * inside.abs().sum(2, keepdim=True)
+        room = torch.minimum(room, (self.most - self.least) / 2)
+        totals = inside.sum(2, keepdim=True).clamp(self.least + room, self.most - room)
+        found, is_exact = _shared_out(values, lower, upper, totals)
+        is_met = is_exact & ((found.sum(2, keepdim=True) - totals).abs() < room / 2)
+        return self._placed(points, found) if is_met.all() else None
+
     def _is_whole(self, region: Region) -> Tensor:
         if region.grain is None:
             return torch.zeros_like(self.most, dtype=torch.bool)
@@ -108,6 +127,33 @@ def build(box: Box, places: Tensor, least: Tensor, most: Tensor) -> Total:
 
 def _levelled(values: Tensor, lower: Tensor, upper: Tensor, totals: Tensor) -> Tensor:
     """Returns the values shifted alike and clamped, so that they have the total."""
+    found, is_exact = _shared_out(values, lower, upper, totals)
+    if is_free_to_read(found) and is_exact.all():
+        return found
+    # Sorting finds the elements that meet a bound, but its sums lose much where sides are open.
+    is_long = values.shape[2] >= _LONG_GROUP and has_float64(values.device)
+    given = (x.double() if is_long else x for x in (values, lower, upper, totals))
+    shifted = values + _shift_by_sorting(*given).to(values.dtype)
+    return found.where(is_exact, _shared_out(shifted, lower, upper, totals)[0])
+
+
+def _shared_out(
+    values: Tensor, lower: Tensor, upper: Tensor, totals: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Shares what the total lacks among the elements within their bounds.
+
+    It also says where that gives the total, since no element has met or left a bound.
+    """
+    inside = values.clamp(lower, upper)
+    is_free, lacking = inside == values, totals - inside.sum(2, keepdim=True)
+    counts = is_free.sum(2, keepdim=True)
+    moved = values + lacking / counts.clamp(min=1)
+    found = moved.clamp(lower, upper)
+    is_exact = (found == moved.where(is_free, inside)).all(2, keepdim=True)
+    return found, is_exact & (counts > 0)
+
+
+def _shift_by_sorting(values: Tensor, lower: Tensor, upper: Tensor, totals: Tensor) -> Tensor:
     # The sum is piecewise linear in the shift, with a kink where an element meets a bound.
     kinks, order = torch.cat([lower - values, upper - values], 2).sort(dim=2, stable=True)
     slopes = torch.where(order < values.shape[2], 1, -1).cumsum(2)[:, :, :-1]
@@ -115,7 +161,7 @@ def _levelled(values: Tensor, lower: Tensor, upper: Tensor, totals: Tensor) -> T
     rises = slopes * widths
     needed = totals - lower.sum(2, keepdim=True) - (rises.cumsum(2) - rises)
     covered = (needed / slopes).nan_to_num_(0.0).clamp_(min=0).minimum(widths)
-    return (values + kinks[:, :, :1] + covered.sum(2, keepdim=True)).clamp(lower, upper)
+    return kinks[:, :, :1] + covered.sum(2, keepdim=True)
 
 
 def _apportioned(values: Tensor, lower: Tensor, upper: Tensor, totals: Tensor) -> Tensor:
