@@ -23,7 +23,7 @@ from dl2c_runtime.torch_internals import (
 )
 
 SOURCE = "_dl2c_source"  # the attribute of a copy that holds the module it was made from
-_UNCHANGING = {bool, int, float, str, type(None)}
+UNCHANGING = {bool, int, float, str, type(None)}
 _CONTAINERS = {dict, OrderedDict, defaultdict, list, set}
 _REGISTERS = frozenset(vars(nn.Module()))  # the attributes that every module has
 
@@ -65,7 +65,7 @@ class Copier:
     def value(self, value: Any) -> Any:
         """Returns a copy that a forward pass may change without changing the original."""
         kind = type(value)
-        if kind in _UNCHANGING:
+        if kind in UNCHANGING:
             return value
         if id(value) in self._copies:  # what two attributes share, their copies share too
             return self._copies[id(value)]
@@ -74,7 +74,7 @@ class Copier:
             for key, item in list(
                 enumerate(twin) if kind is list else () if kind is set else twin.items()
             ):
-                if type(item) not in _UNCHANGING:
+                if type(item) not in UNCHANGING:
                     twin[key] = self.value(item)
         elif isinstance(value, nn.Module):
             self._module(value)
@@ -134,7 +134,7 @@ class Copier:
             changes = {"training": True, "dropout": 0.0}
         state = vars(module).copy()
         for name, value in state.items():  # most are plain, or hold no hooks yet
-            if (kind := type(value)) not in _UNCHANGING:
+            if (kind := type(value)) not in UNCHANGING:
                 state[name] = kind() if name in _REGISTERS and not value else self.value(value)
         # A wrapper would talk to other processes, or run compiled code that holds the original.
         if isinstance(module, nn.parallel.DistributedDataParallel):

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from dl2c_runtime import torch_internals
-from dl2c_runtime.models.copies import SOURCE
+from dl2c_runtime.models.copies import SOURCE, UNCHANGING
 from dl2c_runtime.torch_internals import BUFFERS, CHILDREN, PARAMETERS
 
-_SETTINGS = {bool, int, float, str, type(None)}
 _SKIPPED = {SOURCE, CHILDREN, PARAMETERS, BUFFERS}
 
 
@@ -31,7 +30,7 @@ def description(model: Any, arguments: Sequence[Tensor]) -> tuple[list[Any], lis
         state = vars(module)
         for name, value in state.items():
             kind = type(value)
-            if kind in _SETTINGS or (kind is tuple and _SETTINGS.issuperset(map(type, value))):
+            if kind in UNCHANGING or (kind is tuple and UNCHANGING.issuperset(map(type, value))):
                 facts.append(value)
             elif name not in _SKIPPED and not (isinstance(value, dict | set) and not value):
                 return None

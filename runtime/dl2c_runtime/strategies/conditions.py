@@ -35,6 +35,7 @@ def meet(problem: Problem, points: Tensor, thorough: bool) -> tuple[Tensor, Tens
 
 def _corrected(problem: Problem, points: Tensor, shares: Sequence[float]) -> tuple[Tensor, Tensor]:
     """Takes one step for each of the `shares`, aiming that share of the gap past the boundary."""
+    can_part = problem.state.is_divisible and not (problem.space.is_chained or problem.estimator)
     for index, beyond in enumerate(shares):
         margins, gradient = problem.condition(points)
         fails = margins < 0
@@ -43,9 +44,6 @@ def _corrected(problem: Problem, points: Tensor, shares: Sequence[float]) -> tup
         count = int(fails.sum()) if is_free_to_read(fails) else len(fails)
         if not count:
             break
-        can_part = problem.state.is_divisible and not (
-            problem.space.is_chained or problem.estimator
-        )
         if can_part and len(fails) - count > max(3 * count, _FEWEST_SPARED):
             lanes = fails.nonzero()[:, 0]
             moved, _ = _corrected(problem.take(lanes), points[lanes], shares[index:])

@@ -64,7 +64,7 @@ class Row:
 
     def part(self, total: Buffer) -> "RowTotal":
         """Returns a running total for this sample, which starts at its lane of `total`."""
-        return RowTotal(self, self.own(total.start))
+        return RowTotal(self, total.start)
 
     def range(self, count: Operand) -> Iterator[RowSpan]:
         """Writes the caller's loop for the full vectors, and again for the rest."""
